@@ -1,0 +1,42 @@
+set(warnings -Wall -Wextra -Wshadow $<$<BOOL:${JAX_GEMM_WERROR}>:-Werror>)
+
+add_library(core STATIC core/problem.cc core/validate.cc)
+target_include_directories(core PUBLIC .)
+# The compiler may not fuse a multiply with an add on its own: it could do so in one kernel and not
+# in another, and their bits have to agree.
+target_compile_options(core PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:${warnings};-ffp-contract=off>")
+
+add_library(cpu_backend STATIC cpu/gemm.cc cpu/machine.cc cpu/parallel.cc cpu/schedule.cc
+                               cpu/worker.cc cpu/isa/portable.cc)
+target_link_libraries(cpu_backend PUBLIC core)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(cpu_backend PRIVATE cpu/isa/avx2.cc cpu/isa/avx512.cc)
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12")
+    # GCC 12 warns about the deliberately undefined values in its own intrinsics.
+    list(APPEND avx512_flags -Wno-uninitialized -Wno-maybe-uninitialized)
+  endif()
+  if(JAX_GEMM_EMULATE_AVX512)
+    target_compile_definitions(cpu_backend PRIVATE JAX_GEMM_EMULATE_AVX512)
+    set(avx512_flags ${avx2_flags} -Wno-psabi)
+  endif()
+  set_source_files_properties(cpu/isa/avx2.cc PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
+  set_source_files_properties(cpu/isa/avx512.cc PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
+endif()
+
+add_library(xla_glue OBJECT xla/binding.cc xla/decode.cc)
+nanobind_build_library(nanobind-static AS_SYSINCLUDE)
+target_link_libraries(xla_glue PUBLIC core nanobind-static)
+target_include_directories(xla_glue SYSTEM PUBLIC "${xla_include}")
+
+# The modules live beside jax_gemm and not inside it, so that a checkout in the working directory
+# does not hide them.
+function(add_native_module name)
+  nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS ${ARGN})
+  target_link_libraries(${name} PRIVATE xla_glue)
+  install(TARGETS ${name} LIBRARY DESTINATION _jax_gemm_native)
+endfunction()
+
+add_native_module(cpu xla/cpu_module.cc)
+target_link_libraries(cpu PRIVATE cpu_backend)

@@ -1,0 +1,101 @@
+// One call as it crosses the FFI, before anything about it is trusted.
+//
+// Exported programs store these attributes, so the meaning and the number of every enumerator are
+// permanent. docs/ffi.md describes the schema.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <vector>
+
+#include "core/portability.h"
+
+namespace jax_gemm {
+
+inline constexpr int32_t kSchemaVersion = 1;
+
+// Axis labels lie in [0, kMaxAxes).
+inline constexpr int kMaxAxes = 16;
+
+enum class DType : uint8_t { kF32, kBF16, kF16, kU8, kOther };
+
+JG_INLINE constexpr int64_t SizeOf(DType dtype) {
+  return dtype == DType::kF32 ? 4 : (dtype == DType::kU8 ? 1 : 2);
+}
+
+// NOLINTBEGIN(performance-enum-size): these cross the FFI as int32.
+enum class Activation : int32_t {
+  kNone = 0,
+  kRelu = 1,
+  kGelu = 2,
+  kGeluErf = 3,
+  kSilu = 4,
+  kClamp = 5,
+};
+
+// What the call's bias gradient sums.
+enum class SumOf : int32_t {
+  kNothing = 0,
+  kOutput = 1,  // The result before it is narrowed, over the axes that the sum lacks.
+  kB = 2,       // The second operand, over K.
+  kA = 3,       // Never crosses the FFI: it is what kB becomes when the operands trade places.
+};
+// NOLINTEND(performance-enum-size)
+
+struct Epilogue {
+  Activation activation;
+  float clamp_lo;
+  float clamp_hi;
+  bool gated;       // The pre-activation has two parts, gate and up.
+  bool aux;         // Also write the pre-activation.
+  bool derivative;  // Multiply the product by the activation's derivative at the operand z.
+  SumOf sum_of;
+};
+
+// Hints change the speed and never the meaning.
+struct Hints {
+  std::optional<int32_t> sm_count;
+  bool split_accumulator = true;
+};
+
+// Each tensor labels its axes, as in einsum. A label in a and b but not in out is summed over.
+using Labels = std::span<const int32_t>;
+
+struct Attributes {
+  Labels a_axes;
+  Labels b_axes;
+  Labels out_axes;
+  // The optional tensors are present exactly when their labels are.
+  std::optional<Labels> bias_axes;
+  std::optional<Labels> residual_axes;
+  std::optional<Labels> z_axes;
+  std::optional<Labels> sum_axes;
+  Epilogue epilogue{};
+  bool allow_tf32 = false;
+  Hints hints;
+};
+
+// A dense row-major array.
+struct Buffer {
+  std::byte* data;
+  DType dtype;
+  std::span<const int64_t> shape;
+};
+
+struct Call {
+  Attributes attributes;
+  std::vector<Buffer> operands;  // a, b..., bias..., residual, z...
+  std::vector<Buffer> results;   // out..., aux..., sum...
+  std::span<std::byte> scratch;
+};
+
+// The caller's mistake, as opposed to a failure of the device.
+class InvalidCall : public std::invalid_argument {
+ public:
+  using std::invalid_argument::invalid_argument;
+};
+
+}  // namespace jax_gemm

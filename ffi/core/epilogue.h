@@ -1,0 +1,48 @@
+// Everything between the product and the results, written once for every back end.
+#pragma once
+
+#include "core/activation.h"
+#include "core/portability.h"
+#include "core/problem.h"
+
+namespace jax_gemm {
+
+// A gate's value and an up's. Without gating only `first` means anything.
+template <typename Math>
+struct Parts {
+  typename Math::F first;
+  typename Math::F second;
+};
+
+// Finishes the elements at one position of the output, and returns what it stored there before
+// narrowing. `at` has Load(tensor, slot) and Store(tensor, value) for that position.
+template <typename Math, typename Position>
+JG_INLINE Parts<Math> ApplyEpilogue(const Epilogue& epilogue, const Tensors& tensors,
+                                    const Position& at, Parts<Math> product) {
+  using F = typename Math::F;
+  using Act = Activations<Math>;
+  Parts<Math> y = product;
+  if (epilogue.derivative) {
+    const F z = at.Load(tensors.z[0], kZ);
+    y.first = y.first * Act::Slope(epilogue, z);
+    if (epilogue.gated) {
+      y.first = y.first * at.Load(tensors.z[1], kZ);
+      y.second = product.first * Act::Value(epilogue, z);
+      at.Store(tensors.out[1], y.second);
+    }
+  } else {
+    if (tensors.bias[0].present) y.first = y.first + at.Load(tensors.bias[0], kBias);
+    if (epilogue.aux) at.Store(tensors.aux[0], y.first);
+    y.first = Act::Value(epilogue, y.first);
+    if (epilogue.gated) {
+      if (tensors.bias[1].present) y.second = y.second + at.Load(tensors.bias[1], kBias);
+      if (epilogue.aux) at.Store(tensors.aux[1], y.second);
+      y.first = y.first * y.second;
+    }
+    if (tensors.residual.present) y.first = y.first + at.Load(tensors.residual, kResidual);
+  }
+  at.Store(tensors.out[0], y.first);
+  return y;
+}
+
+}  // namespace jax_gemm

@@ -1,0 +1,114 @@
+#include "core/problem.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+#include "core/validate.h"
+
+namespace jax_gemm {
+namespace {
+
+constexpr Axis kUnitAxis{.size = 1, .stride = {}};
+
+std::span<Axis> AxesOf(Loops& loops) { return {loops.axes, static_cast<size_t>(loops.rank)}; }
+
+bool Merges(const Axis& outer, const Axis& inner) {
+  for (int slot = 0; slot < kSlots; ++slot) {
+    if (outer.stride.of[slot] != inner.stride.of[slot] * inner.size) return false;
+  }
+  return true;
+}
+
+// Adds an innermost loop, as part of the previous one if every tensor walks the two as one.
+void Append(Loops& loops, const Axis& axis) {
+  if (axis.size == 1) return;
+  if (loops.rank > 0 && axis.size > 0 && Merges(loops.axes[loops.rank - 1], axis)) {
+    Axis& last = loops.axes[loops.rank - 1];
+    last = {.size = last.size * axis.size, .stride = axis.stride};
+  } else {
+    loops.axes[loops.rank++] = axis;
+  }
+}
+
+// Removes and returns the best eligible axis: one along which out is contiguous, else the longest.
+template <typename Eligible>
+Axis Take(Loops& loops, Eligible eligible) {
+  const auto merit = [](const Axis& axis) { return std::pair(axis.stride[kOut] == 1, axis.size); };
+  const std::span<Axis> axes = AxesOf(loops);
+  auto best = axes.end();
+  for (auto it = axes.begin(); it != axes.end(); ++it) {
+    if (eligible(*it) && (best == axes.end() || merit(*it) > merit(*best))) best = it;
+  }
+  if (best == axes.end()) return kUnitAxis;
+  const Axis taken = *best;
+  std::copy(best + 1, axes.end(), best);
+  --loops.rank;
+  return taken;
+}
+
+void SwapOperands(Axis& axis) { std::swap(axis.stride.of[kA], axis.stride.of[kB]); }
+
+}  // namespace
+
+Problem MakeProblem(const Call& call) {
+  const ValidCall valid = Validate(call);
+  const Attributes& attributes = call.attributes;
+  Problem problem{};
+  problem.tensors = valid.tensors;
+  problem.epilogue = attributes.epilogue;
+  problem.allow_tf32 = attributes.allow_tf32;
+  problem.hints = attributes.hints;
+
+  Loops& summed = problem.outer_k;
+  for (const int32_t label : attributes.a_axes) {
+    if (valid.axes[label].stride[kOut] == 0) Append(summed, valid.axes[label]);
+  }
+  problem.k = summed.rank == 0 ? kUnitAxis : summed.axes[--summed.rank];
+
+  // One axis of a alone becomes m and one of b alone becomes n. The others are batch loops in which
+  // the operand that lacks them has stride 0, so broadcasting copies nothing.
+  Loops& loops = problem.batch;
+  for (const int32_t label : attributes.out_axes) Append(loops, valid.axes[label]);
+  const bool sums_output = problem.epilogue.sum_of == SumOf::kOutput;
+  const auto is_folded = [&](const Axis& axis) { return sums_output && axis.stride[kSum] == 0; };
+  problem.m = Take(loops, [&](const Axis& axis) {
+    return axis.stride[kB] == 0 && is_folded(axis) == sums_output;
+  });
+  problem.n =
+      Take(loops, [&](const Axis& axis) { return axis.stride[kA] == 0 && !is_folded(axis); });
+  const std::span<Axis> rest = AxesOf(loops);
+  loops.rank = 0;
+  for (const Axis axis : rest) Append(is_folded(axis) ? problem.folded : loops, axis);
+
+  // Every back end is fastest when out is contiguous along n.
+  if (problem.m.stride[kOut] == 1 && problem.n.size > 1 && CanTranspose(problem)) {
+    Transpose(problem);
+  }
+  return problem;
+}
+
+bool CanTranspose(const Problem& problem) {
+  return problem.products() == 1 && problem.epilogue.sum_of != SumOf::kOutput;
+}
+
+void Transpose(Problem& problem) {
+  std::swap(problem.tensors.a, problem.tensors.b[0]);
+  std::swap(problem.m, problem.n);
+  for (Axis* axis : {&problem.m, &problem.n, &problem.k}) SwapOperands(*axis);
+  for (Loops* loops : {&problem.outer_k, &problem.batch}) {
+    std::ranges::for_each(AxesOf(*loops), SwapOperands);
+  }
+  SumOf& sum_of = problem.epilogue.sum_of;
+  if (sum_of != SumOf::kNothing) sum_of = sum_of == SumOf::kA ? SumOf::kB : SumOf::kA;
+}
+
+int64_t SumSize(const Problem& problem) {
+  if (problem.epilogue.sum_of == SumOf::kNothing) return 0;
+  const auto extent = [](const Axis& axis) { return axis.stride[kSum] == 0 ? 1 : axis.size; };
+  int64_t size = extent(problem.m) * extent(problem.n);
+  for (int i = 0; i < problem.batch.rank; ++i) size *= extent(problem.batch.axes[i]);
+  return size;
+}
+
+}  // namespace jax_gemm

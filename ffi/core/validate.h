@@ -1,0 +1,24 @@
+// Checks a call, which an exported program can send without passing through the Python checks.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "core/call.h"
+#include "core/problem.h"
+
+namespace jax_gemm {
+
+// Bit i is set when label i is in the set.
+using LabelSet = uint32_t;
+
+struct ValidCall {
+  Tensors tensors;
+  std::array<Axis, kMaxAxes> axes;  // By label.
+  std::array<LabelSet, kSlots> labels;
+};
+
+// Throws InvalidCall, with the shapes, unless the attributes and the buffers agree.
+ValidCall Validate(const Call& call);
+
+}  // namespace jax_gemm

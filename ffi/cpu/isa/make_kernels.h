@@ -1,0 +1,26 @@
+// Instantiates every kernel for one instruction set.
+#pragma once
+
+#include "cpu/isa/few_rows.h"
+#include "cpu/isa/finish.h"
+#include "cpu/isa/micro_kernel.h"
+#include "cpu/isa/pack.h"
+#include "cpu/isa/vector.h"
+#include "cpu/kernels.h"
+
+namespace jax_gemm::cpu {
+
+template <typename Isa>
+consteval Kernels MakeKernels(const char* name) {
+  using V = Vector<Isa>;
+  return {.name = name,
+          .tile_rows = Isa::kTileRows,
+          .tile_cols = int64_t{Isa::kTileVectors} * Isa::kLanes,
+          .lanes = Isa::kLanes,
+          .pack = &Pack<V>,
+          .multiply_strip = &MultiplyStrip<V>,
+          .multiply_few_rows = &MultiplyFewRows<V>,
+          .finish = &Finish<V>};
+}
+
+}  // namespace jax_gemm::cpu

@@ -1,0 +1,84 @@
+// The register-tiled product of a few rows of A with packed panels of B.
+#pragma once
+
+#include "cpu/isa/vector.h"
+#include "cpu/kernels.h"
+
+namespace jax_gemm::cpu {
+
+// Computes kRows x kVectors vectors of c from column `col` on, of which the last has `last` lanes.
+template <typename V, int kRows, int kVectors>
+JG_INLINE void MultiplyTile(const StripArgs& args, int64_t col, int64_t last) {
+  using F = typename V::F;
+  constexpr int64_t kLanes = V::kLanes;
+  constexpr int64_t kUnroll = 4;
+  const int64_t panel_stride = args.panel_stride;
+  const int64_t a_stride = args.a_stride;
+  const int64_t c_stride = args.c_stride;
+  const float* a = args.a;
+  const float* b = args.b + col / kPanel * panel_stride + col % kPanel;
+  float* c = args.c + col;
+
+  F sum[kRows][kVectors];
+  JG_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    JG_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      sum[r][v] = F{};
+      if ((v + 1) * kLanes % kPanel == 0) Prefetch<kToL1>(c + r * c_stride, v * kLanes * 4);
+    }
+  }
+  const auto step = [&](int64_t k) JG_LAMBDA {
+    F row[kVectors];
+    JG_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      row[v] = V::Load(b + k * kPanel + v * kLanes / kPanel * panel_stride + v * kLanes % kPanel);
+    }
+    JG_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const F x = V::Splat(a[r * a_stride + k]);
+      JG_UNROLL
+      for (int v = 0; v < kVectors; ++v) sum[r][v] = V::Fma(x, row[v], sum[r][v]);
+    }
+  };
+  int64_t left = args.depth;
+  for (; left >= kUnroll; left -= kUnroll, a += kUnroll, b += kUnroll * kPanel) {
+    JG_UNROLL
+    for (int64_t k = 0; k < kUnroll; ++k) step(k);
+  }
+  for (; left > 0; --left, ++a, b += kPanel) step(0);
+
+  const bool accumulate = args.accumulate;
+  JG_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    JG_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      float* to = c + r * c_stride + v * kLanes;
+      if (v < kVectors - 1 || last == kLanes) {
+        V::Store(to, accumulate ? V::Load(to) + sum[r][v] : sum[r][v]);
+      } else {
+        V::StoreFirst(to, last, accumulate ? V::LoadFirst(to, last) + sum[r][v] : sum[r][v]);
+      }
+    }
+  }
+}
+
+template <typename V, int kRows>
+[[gnu::noinline]] void MultiplyRows(const StripArgs& args) {
+  constexpr int64_t kTileCols = int64_t{V::kTileVectors} * V::kLanes;
+  int64_t col = 0;
+  for (; col + kTileCols <= args.cols; col += kTileCols) {
+    MultiplyTile<V, kRows, V::kTileVectors>(args, col, V::kLanes);
+  }
+  if (col == args.cols) return;
+  WithCount<V::kTileVectors>(CeilDiv(args.cols - col, V::kLanes), [&]<int kVectors>() {
+    MultiplyTile<V, kRows, kVectors>(args, col, args.cols - col - (kVectors - 1) * V::kLanes);
+  });
+}
+
+template <typename V>
+void MultiplyStrip(const StripArgs& args) {
+  WithCount<V::kTileRows>(args.rows, [&]<int kRows>() { MultiplyRows<V, kRows>(args); });
+}
+
+}  // namespace jax_gemm::cpu

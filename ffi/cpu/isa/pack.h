@@ -1,0 +1,93 @@
+// Packing, which absorbs an operand's strides and dtype so that the micro-kernel sees neither.
+#pragma once
+
+#include "cpu/isa/vector.h"
+#include "cpu/kernels.h"
+
+namespace jax_gemm::cpu {
+
+// The source is contiguous along its columns, or along neither axis.
+template <typename V, DType kType>
+void PackStraight(const PackArgs args) {
+  constexpr int64_t kSize = SizeOf(kType);
+  // Several rows at once keep several memory streams busy, and write a panel in long runs.
+  constexpr int64_t kRows = 8;
+  const int64_t row_bytes = args.source.row_stride * kSize;
+  const int64_t col_stride = args.source.col_stride;
+  for (int64_t row = 0; row < args.rows; row += kRows) {
+    const int64_t rows = Min(kRows, args.rows - row);
+    for (int64_t col = 0; col < args.cols; col += kPanel) {
+      const std::byte* from = args.source.data + row * row_bytes + col * col_stride * kSize;
+      float* to = args.packed + row * args.row_stride + col / kPanel * args.panel_stride;
+      if (col_stride == 1 && col + kPanel <= args.cols) {
+        for (int64_t r = 0; r < rows; ++r) {
+          Prefetch<kToL2>(from, (r + kRows) * row_bytes);
+          JG_UNROLL
+          for (int64_t j = 0; j < kPanel; j += V::kLanes) {
+            V::Store(to + r * args.row_stride + j,
+                     V::template Load<kType>(from + r * row_bytes + j * kSize));
+          }
+        }
+        continue;
+      }
+      for (int64_t r = 0; r < rows; ++r) {
+        for (int64_t j = 0; j < kPanel; j += V::kLanes) {
+          const int64_t count = args.cols - col - j;
+          V::Store(to + r * args.row_stride + j,
+                   count <= 0
+                       ? typename V::F{}
+                       : V::template Gather<kType>(from + r * row_bytes + j * col_stride * kSize,
+                                                   col_stride, count));
+        }
+      }
+    }
+  }
+}
+
+// The source is contiguous along its rows: each column is a line of memory.
+template <typename V, DType kType>
+void PackTransposed(const PackArgs args) {
+  using F = typename V::F;
+  constexpr int64_t kSize = SizeOf(kType);
+  constexpr int64_t kDepth = V::template kTransposeDepth<kType>;
+  const int64_t line_bytes = args.source.col_stride * kSize;
+  const int64_t whole_cols = RoundDown(args.cols, kPanel);
+  const int64_t whole_rows = RoundDown(args.rows, kDepth);
+  for (int64_t col = 0; col < whole_cols; col += V::kLanes) {
+    const std::byte* lines = args.source.data + col * line_bytes;
+    float* to = args.packed + col / kPanel * args.panel_stride + col % kPanel;
+    for (int64_t row = 0; row < whole_rows; row += kDepth) {
+      const std::byte* from = lines + row * kSize;
+      if (row * kSize % kCacheLine == 0) {
+        JG_UNROLL
+        for (int i = 0; i < V::kLanes; ++i) Prefetch<kToL2>(from, (i + kPanel) * line_bytes);
+      }
+      V::template ForEachTransposed<kType>(
+          [&](int i) JG_LAMBDA { return from + i * line_bytes; },
+          [&](int j, F x) JG_LAMBDA { V::Store(to + (row + j) * args.row_stride, x); });
+    }
+    for (int64_t row = whole_rows; row < args.rows; ++row) {
+      V::Store(to + row * args.row_stride,
+               V::template Gather<kType>(lines + row * kSize, args.source.col_stride, V::kLanes));
+    }
+  }
+  if (whole_cols == args.cols) return;
+  PackArgs edge = args;
+  edge.source.data += whole_cols * line_bytes;
+  edge.cols -= whole_cols;
+  edge.packed += whole_cols / kPanel * args.panel_stride;
+  PackStraight<V, kType>(edge);
+}
+
+template <typename V>
+void Pack(const PackArgs& args) {
+  WithDType(args.source.dtype, [&]<DType kType>() {
+    if (args.source.row_stride == 1 && args.source.col_stride != 1) {
+      PackTransposed<V, kType>(args);
+    } else {
+      PackStraight<V, kType>(args);
+    }
+  });
+}
+
+}  // namespace jax_gemm::cpu

@@ -1,0 +1,160 @@
+// Vector operations that the kernels build from an instruction set's few primitives.
+//
+// An instruction set is a struct, private to its source file, that has:
+//   kLanes, and the vector types F (float) and U (uint32_t) of that many lanes
+//   kTileRows, kTileVectors       the register tile
+//   Splat(x), Fma(x, y, z)
+//   LoadFirst(p, n), StoreFirst(p, n, x)   the first n floats; no other memory is touched
+//   Widen(p), Narrow(p, u)        between kLanes 16-bit words in memory and the low halves of a U
+//   LoadF16(p), StoreF16(p, x), SplitF16(u, even, odd)
+//   Transpose(line, out)          word w of the 16 bytes at line(i) goes to lane i of out[w]
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "core/call.h"
+#include "core/portability.h"
+
+#define JG_UNROLL _Pragma("GCC unroll 32")
+#define JG_LAMBDA __attribute__((always_inline))
+
+namespace jax_gemm::cpu {
+
+inline constexpr int64_t kCacheLine = 64;
+
+// The address may lie outside any buffer, so it is formed without pointer arithmetic.
+enum Locality : uint8_t { kToL2 = 2, kToL1 = 3 };
+template <Locality kLocality>
+JG_INLINE void Prefetch(const void* base, int64_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0,
+                     kLocality);
+}
+
+// Calls body.template operator()<dtype>() with a run-time float dtype as a constant.
+template <typename Body>
+JG_INLINE auto WithDType(DType dtype, const Body& body) {
+  if (dtype == DType::kF32) return body.template operator()<DType::kF32>();
+  if (dtype == DType::kBF16) return body.template operator()<DType::kBF16>();
+  return body.template operator()<DType::kF16>();
+}
+
+// Likewise for a count in [1, kMax].
+template <int kMax, typename Body>
+JG_INLINE void WithCount(int64_t count, const Body& body) {
+  if constexpr (kMax > 1) {
+    if (count < kMax) return WithCount<kMax - 1>(count, body);
+  }
+  body.template operator()<kMax>();
+}
+
+template <typename Isa>
+struct Vector : Isa {
+  using F = typename Isa::F;
+  using U = typename Isa::U;
+  using Isa::Fma;
+  using Isa::kLanes;
+  using Isa::Splat;
+
+  static JG_INLINE U Bits(F x) { return __builtin_bit_cast(U, x); }
+  static JG_INLINE F Floats(U x) { return __builtin_bit_cast(F, x); }
+  static JG_INLINE F Abs(F x) { return Floats(Bits(x) & 0x7FFFFFFFU); }
+
+  // e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. The polynomial is a minimax fit.
+  static JG_INLINE F Exp(F x) {
+    // Adding 1.5 * 2^23 rounds to an integer, and leaves it, biased, in the low bits.
+    const F magic = Splat(0x1.8p23F + 127);
+    const F shifted = Fma(x, Splat(1.44269504F), magic);
+    const F n = shifted - magic;
+    const F r = Fma(n, Splat(-1.42860682e-6F), Fma(n, Splat(-0.693145752F), x));
+    F p = Fma(Splat(0.00833332823F), r, Splat(0.0418753012F));
+    p = Fma(p, r, Splat(0.166669354F));
+    p = Fma(p, r, Splat(0.499993758F));
+    p = Fma(p, r, Splat(0.999999946F));
+    const F power = Floats(Bits(shifted) << 23);
+    return x < Splat(-87.0F) ? F{} : Fma(p, r * power, power);
+  }
+
+  template <DType kType = DType::kF32>
+  static JG_INLINE F Load(const void* from) {
+    if constexpr (kType == DType::kF32) {
+      F x;
+      __builtin_memcpy(&x, from, sizeof x);
+      return x;
+    } else if constexpr (kType == DType::kBF16) {
+      return Floats(Isa::Widen(from) << 16);
+    } else {
+      return Isa::LoadF16(from);
+    }
+  }
+
+  template <DType kType = DType::kF32>
+  static JG_INLINE void Store(void* to, F x) {
+    if constexpr (kType == DType::kF32) {
+      __builtin_memcpy(to, &x, sizeof x);
+    } else if constexpr (kType == DType::kBF16) {
+      // Rounding a NaN's bits could carry into its sign, or leave an infinity.
+      const U bits = Bits(x);
+      const U rounded = bits + 0x7FFFU + ((bits >> 16) & 1U);
+      // NOLINTNEXTLINE(misc-redundant-expression)
+      Isa::Narrow(to, (x == x ? rounded : bits | 0x400000U) >> 16);
+    } else {
+      Isa::StoreF16(to, x);
+    }
+  }
+
+  // `count` elements that lie `stride` apart; the other lanes are 0.
+  template <DType kType>
+  static JG_INLINE F Gather(const std::byte* from, int64_t stride, int64_t count) {
+    constexpr int64_t kSize = SizeOf(kType);
+    if (stride == 1 && count >= kLanes) return Load<kType>(from);
+    if (stride == 1 && kType == DType::kF32) return Isa::LoadFirst(from, count);
+    std::byte staged[kLanes * kSize] = {};
+    for (int64_t i = 0; i < Min<int64_t>(count, kLanes); ++i) {
+      __builtin_memcpy(staged + i * kSize, from + i * stride * kSize, kSize);
+    }
+    return Load<kType>(staged);
+  }
+
+  template <DType kType>
+  static JG_INLINE void Scatter(std::byte* to, int64_t stride, int64_t count, F x) {
+    constexpr int64_t kSize = SizeOf(kType);
+    if (stride == 1 && count >= kLanes) return Store<kType>(to, x);
+    if (stride == 1 && kType == DType::kF32) return Isa::StoreFirst(to, count, x);
+    std::byte staged[kLanes * kSize];
+    Store<kType>(staged, x);
+    for (int64_t i = 0; i < Min<int64_t>(count, kLanes); ++i) {
+      __builtin_memcpy(to + i * stride * kSize, staged + i * kSize, kSize);
+    }
+  }
+
+  // How many elements of each line one transposition reads.
+  template <DType kType>
+  static constexpr int kTransposeDepth = 16 / SizeOf(kType);
+
+  // Calls use(j, x) for ascending j, where lane i of x is element j of line(i).
+  template <DType kType, typename Line, typename Use>
+  static JG_INLINE void ForEachTransposed(const Line& line, const Use& use) {
+    F words[4];
+    Isa::Transpose(line, words);
+    JG_UNROLL
+    for (int w = 0; w < 4; ++w) {
+      if constexpr (kType == DType::kF32) {
+        use(w, words[w]);
+      } else if constexpr (kType == DType::kBF16) {
+        use(2 * w, Floats(Bits(words[w]) << 16));
+        use(2 * w + 1, Floats(Bits(words[w]) & 0xFFFF0000U));
+      } else {
+        F even;
+        F odd;
+        Isa::SplitF16(Bits(words[w]), even, odd);
+        use(2 * w, even);
+        use(2 * w + 1, odd);
+      }
+    }
+  }
+};
+
+}  // namespace jax_gemm::cpu

@@ -1,0 +1,79 @@
+#include "cpu/machine.h"
+
+#include <unistd.h>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace jax_gemm::cpu {
+namespace {
+
+#if defined(__x86_64__)
+constexpr uint64_t kFlushBits = 0x8040;  // Flush to zero, and denormals are zero.
+uint64_t FloatMode() { return _mm_getcsr(); }
+void SetFloatMode(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
+#elif defined(__aarch64__)
+constexpr uint64_t kFlushBits = uint64_t{1} << 24;
+uint64_t FloatMode() {
+  uint64_t mode = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+void SetFloatMode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+constexpr uint64_t kFlushBits = 0;
+uint64_t FloatMode() { return 0; }
+void SetFloatMode(uint64_t /*mode*/) {}
+#endif
+
+std::vector<const Kernels*> DetectKernels() {
+  std::vector<const Kernels*> found{&kPortableKernels};
+#ifdef __x86_64__
+  // Every processor with these two also has F16C.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
+  found.push_back(&kAvx2Kernels);
+#ifndef JAX_GEMM_EMULATE_AVX512
+  if (!__builtin_cpu_supports("avx512f")) return found;
+#endif
+  found.push_back(&kAvx512Kernels);
+#endif
+  return found;
+}
+
+int64_t DetectL2CacheBytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) return bytes;
+#endif
+  return int64_t{512} << 10;
+}
+
+}  // namespace
+
+const std::vector<const Kernels*>& SupportedKernels() {
+  static const std::vector<const Kernels*> kernels = DetectKernels();
+  return kernels;
+}
+
+int64_t L2CacheBytes() {
+  static const int64_t bytes = DetectL2CacheBytes();
+  return bytes;
+}
+
+FlushSubnormals::FlushSubnormals() : saved_(FloatMode()) {
+  if ((saved_ & kFlushBits) != kFlushBits) SetFloatMode(saved_ | kFlushBits);
+}
+
+FlushSubnormals::~FlushSubnormals() {
+  if ((saved_ & kFlushBits) != kFlushBits) SetFloatMode(saved_);
+}
+
+void Relax() {
+#if defined(__x86_64__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace jax_gemm::cpu

@@ -1,0 +1,117 @@
+// Cuts a problem into independent tasks that fit the caches, the threads and the scratch.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.h"
+#include "cpu/kernels.h"
+
+namespace jax_gemm::cpu {
+
+// The most scratch that any call asks for.
+inline constexpr int64_t kMaxScratchBytes = int64_t{16} << 20;
+
+// Scratch may start anywhere, and is rounded up to this.
+inline constexpr int64_t kScratchAlignment = 64;
+
+enum class Path : uint8_t {
+  kBlocked,  // B is packed a block at a time, and strips of A pass over it.
+  kFewRows,  // B is read in place.
+};
+
+// The floats that one worker needs.
+struct WorkerScratch {
+  int64_t a;
+  int64_t b;
+  int64_t products;
+  int64_t sums;
+
+  int64_t total() const { return a + b + products + sums; }
+};
+
+// A rectangle of one batch index's output. Rows count through Problem::folded, then m.
+struct Tile {
+  int64_t batch;
+  int64_t row_group;
+  int64_t row_begin;
+  int64_t row_end;
+  int64_t col_begin;
+  int64_t col_end;
+};
+
+struct Schedule {
+  Path path;
+  int64_t chunk;  // Steps of K that are summed from zero. Only this affects the product's bits.
+  int64_t span;   // Steps of K per pass: a chunk when blocked, several for few rows.
+  bool packs_a;   // Otherwise A is read in place.
+  bool sums_in_output;  // The chunks are added up in the result itself, not in scratch.
+
+  int64_t rows;
+  int64_t cols;
+  int64_t group_rows;  // A tile's height.
+  int64_t block_cols;  // A tile's width.
+  int64_t pass_rows;   // Rows that share one packing of B.
+  int64_t slab_rows;   // Rows of A that are packed at once.
+
+  int64_t workers;
+  int64_t tiles;
+  int64_t tiles_per_task;  // Tiny tiles are claimed in bunches.
+  int64_t tail_tiles;      // The last tiles are cut again, so that the workers finish together.
+  int64_t tail_cols;
+
+  WorkerScratch worker;
+  int64_t shared_floats;  // Each row group's share of a sum of the output.
+
+  int64_t row_groups() const { return CeilDiv(rows, group_rows); }
+  int64_t col_blocks() const { return CeilDiv(cols, block_cols); }
+  int64_t head_tasks() const { return CeilDiv(tiles - tail_tiles, tiles_per_task); }
+  int64_t tail_parts() const { return CeilDiv(block_cols, tail_cols); }
+  int64_t tasks() const { return head_tasks() + tail_tiles * tail_parts(); }
+
+  // Strides of the scratch arrays. Their extra line keeps power-of-two sizes from crowding into a
+  // few cache sets.
+  int64_t a_stride() const { return RoundUp(span, kPanel) + kPanel; }
+  int64_t panel_stride() const { return (chunk + 1) * kPanel; }
+  int64_t product_stride() const { return block_cols + kPanel; }
+
+  int64_t scratch_bytes() const {
+    return (workers * worker.total() + shared_floats) * int64_t{sizeof(float)} + kScratchAlignment;
+  }
+
+  Tile TileAt(int64_t index) const;
+
+  // Calls visit(tile) for each tile of a task.
+  template <typename Visit>
+  void ForEachTile(int64_t task, const Visit& visit) const {
+    const int64_t head_tiles = tiles - tail_tiles;
+    if (const int64_t part = task - head_tasks(); part >= 0) {
+      Tile tile = TileAt(head_tiles + part / tail_parts());
+      tile.col_begin += part % tail_parts() * tail_cols;
+      tile.col_end = Min(tile.col_end, tile.col_begin + tail_cols);
+      if (tile.col_begin < tile.col_end) visit(tile);
+      return;
+    }
+    const int64_t end = Min((task + 1) * tiles_per_task, head_tiles);
+    for (int64_t index = task * tiles_per_task; index < end; ++index) visit(TileAt(index));
+  }
+};
+
+struct Resources {
+  int64_t threads;
+  int64_t scratch_bytes;
+  int64_t l2_bytes;
+};
+
+// Transposes a problem with few columns into one with few rows, and returns the path that it takes.
+Path ChoosePath(Problem& problem);
+
+// The problem must not be empty. The schedule needs more scratch than there is only when not even
+// one worker with small blocks fits.
+Schedule MakeSchedule(const Problem& problem, Path path, const Kernels& kernels,
+                      const Resources& resources);
+
+// The scratch worth asking for. It depends on the problem alone, so that a program lowered on one
+// machine suits every other.
+int64_t ScratchBytes(Problem problem);
+
+}  // namespace jax_gemm::cpu

@@ -1,0 +1,226 @@
+#include "cpu/worker.h"
+
+#include <algorithm>
+#include <array>
+
+namespace jax_gemm::cpu {
+namespace {
+
+// An operand is summed over K by multiplying it with ones, in the same kernel as the product.
+constexpr auto kOnes = [] {
+  std::array<float, 512 * kPanel> ones{};
+  ones.fill(1);
+  return ones;
+}();
+
+float* Floats(const Tensor& tensor, int64_t offset) {
+  return reinterpret_cast<float*>(tensor.At(offset));
+}
+
+}  // namespace
+
+Worker::Worker(const Problem& problem, const Schedule& schedule, const Kernels& kernels,
+               float* scratch, float* shared)
+    : problem_(problem),
+      schedule_(schedule),
+      kernels_(kernels),
+      a_(scratch),
+      b_(a_ + schedule.worker.a),
+      products_(b_ + schedule.worker.b),
+      sums_(products_ + schedule.worker.products),
+      shared_(shared) {}
+
+void Worker::Run(const Tile& tile) const {
+  const SumOf sum_of = problem_.epilogue.sum_of;
+  const Offsets corner = problem_.n.Advance(problem_.batch.Advance({}, tile.batch), tile.col_begin);
+  const bool owns_sum = sum_of != SumOf::kNothing && OwnsOperandSum(problem_.batch, tile.batch);
+  const bool sums_a = sum_of == SumOf::kA && owns_sum && tile.col_begin == 0;
+  const bool sums_b = sum_of == SumOf::kB && owns_sum && tile.row_begin == 0;
+  std::fill_n(sums_, schedule_.worker.sums, 0.0F);
+
+  for (int64_t row = tile.row_begin; row < tile.row_end;) {
+    const int64_t m = row % problem_.m.size;
+    const Pass pass{
+        .at = problem_.m.Advance(problem_.folded.Advance(corner, row / problem_.m.size), m),
+        .rows = std::min({schedule_.pass_rows, tile.row_end - row, problem_.m.size - m}),
+        .cols = tile.col_end - tile.col_begin,
+        .sums_a = sums_a,
+        .sums_b = sums_b && row == 0};
+    if (schedule_.path == Path::kBlocked) {
+      RunBlocked(pass);
+    } else {
+      RunFewRows(pass);
+    }
+    row += pass.rows;
+  }
+  if (sums_b || sum_of == SumOf::kOutput) StoreSums(tile, corner);
+}
+
+void Worker::RunBlocked(const Pass& pass) const {
+  const int64_t depth = problem_.depth();
+  // With K = 0 one empty chunk still zeroes the product and runs the epilogue.
+  for (int64_t k = 0; k < Max<int64_t>(depth, 1); k += schedule_.chunk) {
+    const Steps steps{k, Min(schedule_.chunk, depth - k)};
+    PackB(pass, steps);
+    if (pass.sums_b) {
+      kernels_.multiply_strip({.rows = 1,
+                               .cols = pass.cols,
+                               .depth = steps.size,
+                               .a = kOnes.data(),
+                               .a_stride = 0,
+                               .b = b_,
+                               .panel_stride = schedule_.panel_stride(),
+                               .c = sums_,
+                               .c_stride = 0,
+                               .accumulate = k > 0});
+    }
+    for (int64_t slab = 0; slab < pass.rows; slab += schedule_.slab_rows) {
+      const int64_t rows = Min(schedule_.slab_rows, pass.rows - slab);
+      const Rows a = LoadA(problem_.m.Advance(pass.at, slab), rows, steps);
+      for (int64_t row = 0; row < rows; row += kernels_.tile_rows) {
+        RunStrip(pass, steps, slab + row, Min(kernels_.tile_rows, rows - row),
+                 {a.data + row * a.stride, a.stride});
+      }
+    }
+  }
+}
+
+void Worker::RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, Rows a) const {
+  const Tensors& tensors = problem_.tensors;
+  const Offsets at = problem_.m.Advance(pass.at, row);
+  const int products = problem_.products();
+  const bool is_last = steps.begin + steps.size == problem_.depth();
+
+  float* c = products_;
+  int64_t c_stride = schedule_.product_stride() * products;
+  if (schedule_.sums_in_output) {
+    c = Floats(tensors.out[0], at[kOut]);
+    c_stride = problem_.m.stride[kOut];
+  } else if (steps.size < problem_.depth()) {
+    c += row * c_stride;
+  }
+  float* up = products == 2 ? c + schedule_.product_stride() : nullptr;
+
+  StripArgs strip{.rows = rows,
+                  .cols = pass.cols,
+                  .depth = steps.size,
+                  .a = a.data,
+                  .a_stride = a.stride,
+                  .b = b_,
+                  .panel_stride = schedule_.panel_stride(),
+                  .c = c,
+                  .c_stride = c_stride,
+                  .accumulate = steps.begin > 0};
+  kernels_.multiply_strip(strip);
+  if (up != nullptr) {
+    strip.b = PackedB(1);
+    strip.c = up;
+    kernels_.multiply_strip(strip);
+  }
+  if (pass.sums_a) {
+    strip.cols = 1;
+    strip.b = kOnes.data();
+    strip.c = Floats(tensors.sum[0], at[kSum]);
+    strip.c_stride = problem_.m.stride[kSum];
+    kernels_.multiply_strip(strip);
+  }
+  // Only now: an activation of a partial sum would be wrong.
+  if (is_last && (problem_.has_epilogue() || !schedule_.sums_in_output)) {
+    Finish(at, rows, pass.cols, c, up, c_stride);
+  }
+}
+
+void Worker::RunFewRows(const Pass& pass) const {
+  const int64_t stride = schedule_.product_stride();
+  const auto product = [&](int part) { return products_ + (part + 1) * pass.rows * stride; };
+  for (int64_t k = 0; k < problem_.k.size; k += schedule_.span) {
+    const Steps steps{k, Min(schedule_.span, problem_.k.size - k)};
+    const Rows a = LoadA(pass.at, pass.rows, steps);
+    for (int part = 0; part < problem_.products(); ++part) {
+      const Tensor& b = problem_.tensors.b[part];
+      kernels_.multiply_few_rows({.rows = pass.rows,
+                                  .cols = pass.cols,
+                                  .depth = steps.size,
+                                  .chunk = schedule_.chunk,
+                                  .a = a.data,
+                                  .a_stride = a.stride,
+                                  .b = {b.At(problem_.k.Advance(pass.at, k)[kB]), b.dtype,
+                                        problem_.k.stride[kB], problem_.n.stride[kB]},
+                                  .c = product(part),
+                                  .partial = products_,
+                                  .c_stride = stride,
+                                  .accumulate = k > 0});
+    }
+  }
+  Finish(pass.at, pass.rows, pass.cols, product(0), problem_.products() == 2 ? product(1) : nullptr,
+         stride);
+}
+
+// Calls visit(at, done, size) for each evenly strided run of the steps, after `done` of them.
+template <typename Visit>
+void Worker::ForEachRun(const Offsets& at, Steps steps, const Visit& visit) const {
+  const Axis& k = problem_.k;
+  for (int64_t done = 0; done < steps.size;) {
+    const int64_t index = steps.begin + done;
+    const int64_t size = Min(steps.size - done, k.size - index % k.size);
+    visit(k.Advance(problem_.outer_k.Advance(at, index / k.size), index % k.size), done, size);
+    done += size;
+  }
+}
+
+Worker::Rows Worker::LoadA(const Offsets& at, int64_t rows, Steps steps) const {
+  const Tensor& a = problem_.tensors.a;
+  if (!schedule_.packs_a) return {Floats(a, at[kA] + steps.begin), problem_.m.stride[kA]};
+  // Each run overwrites the padding of the one before it.
+  ForEachRun(at, steps, [&](const Offsets& run, int64_t done, int64_t size) {
+    kernels_.pack({.source = {a.At(run[kA]), a.dtype, problem_.m.stride[kA], problem_.k.stride[kA]},
+                   .rows = rows,
+                   .cols = size,
+                   .packed = a_ + done,
+                   .row_stride = schedule_.a_stride(),
+                   .panel_stride = kPanel});
+  });
+  return {a_, schedule_.a_stride()};
+}
+
+void Worker::PackB(const Pass& pass, Steps steps) const {
+  for (int part = 0; part < problem_.products(); ++part) {
+    const Tensor& b = problem_.tensors.b[part];
+    ForEachRun(pass.at, steps, [&](const Offsets& run, int64_t done, int64_t size) {
+      kernels_.pack(
+          {.source = {b.At(run[kB]), b.dtype, problem_.k.stride[kB], problem_.n.stride[kB]},
+           .rows = size,
+           .cols = pass.cols,
+           .packed = PackedB(part) + done * kPanel,
+           .row_stride = kPanel,
+           .panel_stride = schedule_.panel_stride()});
+    });
+  }
+}
+
+void Worker::Finish(const Offsets& at, int64_t rows, int64_t cols, const float* gate,
+                    const float* up, int64_t stride) const {
+  FinishArgs args{
+      .rows = rows, .cols = cols, .products = {gate, up}, .stride = stride, .at = at, .sums = {}};
+  if (problem_.epilogue.sum_of == SumOf::kOutput) {
+    for (int part = 0; part < problem_.outputs(); ++part) args.sums[part] = Sums(part);
+  }
+  kernels_.finish(problem_, args);
+}
+
+void Worker::StoreSums(const Tile& tile, const Offsets& corner) const {
+  for (int part = 0; part < problem_.outputs(); ++part) {
+    float* to = schedule_.shared_floats == 0
+                    ? Floats(problem_.tensors.sum[part], 0)
+                    : shared_ + (tile.row_group * problem_.outputs() + part) * SumSize(problem_);
+    for (int64_t col = 0; col < tile.col_end - tile.col_begin; ++col) {
+      to[corner[kSum] + col * problem_.n.stride[kSum]] = Sums(part)[col];
+    }
+  }
+}
+
+float* Worker::PackedB(int part) const { return b_ + part * (schedule_.worker.b / 2); }
+
+float* Worker::Sums(int part) const { return sums_ + part * schedule_.block_cols; }
+
+}  // namespace jax_gemm::cpu

@@ -1,0 +1,66 @@
+// Computes tiles: the one loop nest behind every dtype, layout and instruction set.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.h"
+#include "cpu/kernels.h"
+#include "cpu/schedule.h"
+
+namespace jax_gemm::cpu {
+
+class Worker {
+ public:
+  // `scratch` is this worker's own; `shared` holds Schedule::shared_floats.
+  Worker(const Problem& problem, const Schedule& schedule, const Kernels& kernels, float* scratch,
+         float* shared);
+
+  void Run(const Tile& tile) const;
+
+ private:
+  // Rows of a tile that lie in one matrix and share one packing of B.
+  struct Pass {
+    Offsets at;
+    int64_t rows;
+    int64_t cols;
+    bool sums_a;
+    bool sums_b;
+  };
+
+  // Steps [begin, begin + size) of the flattened K.
+  struct Steps {
+    int64_t begin;
+    int64_t size;
+  };
+
+  // Float rows of A, in place or packed.
+  struct Rows {
+    const float* data;
+    int64_t stride;
+  };
+
+  void RunBlocked(const Pass& pass) const;
+  void RunFewRows(const Pass& pass) const;
+  void RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, Rows a) const;
+  Rows LoadA(const Offsets& at, int64_t rows, Steps steps) const;
+  void PackB(const Pass& pass, Steps steps) const;
+  void Finish(const Offsets& at, int64_t rows, int64_t cols, const float* gate, const float* up,
+              int64_t stride) const;
+  void StoreSums(const Tile& tile, const Offsets& corner) const;
+  float* PackedB(int part) const;
+  float* Sums(int part) const;
+
+  template <typename Visit>
+  void ForEachRun(const Offsets& at, Steps steps, const Visit& visit) const;
+
+  const Problem& problem_;
+  const Schedule& schedule_;
+  const Kernels& kernels_;
+  float* a_;
+  float* b_;
+  float* products_;
+  float* sums_;
+  float* shared_;
+};
+
+}  // namespace jax_gemm::cpu

@@ -1,0 +1,74 @@
+// The CPU handler and its Python module.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <atomic>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "cpu/gemm.h"
+#include "cpu/machine.h"
+#include "cpu/schedule.h"
+#include "xla/binding.h"
+#include "xla/decode.h"
+
+namespace jax_gemm {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// An index into SupportedKernels(), and how often each has run.
+std::atomic<size_t> selected_isa;
+std::array<std::atomic<int64_t>, 3> calls_by_isa;
+
+ffi::Error CpuGemm(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                   ffi::Dictionary attributes) {
+  return ReportErrors([&] {
+    const Call call = DecodeCall(args, rets, attributes);
+    const cpu::ThreadPool threads{
+        .threads = pool.num_threads(),
+        .schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
+    const size_t isa = selected_isa;
+    cpu::Gemm(MakeProblem(call), *cpu::SupportedKernels()[isa], threads, call.scratch);
+    calls_by_isa[isa].fetch_add(1, std::memory_order_relaxed);
+  });
+}
+
+XLA_FFI_DEFINE_HANDLER(
+    kHandler, CpuGemm,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+
+Plan PlanGemm(const Problem& problem, int64_t max_scratch) {
+  return {Min(cpu::ScratchBytes(problem), max_scratch),
+          cpu::Describe(problem, *cpu::SupportedKernels()[selected_isa])};
+}
+
+std::vector<std::string> SupportedIsas() {
+  std::vector<std::string> names;
+  for (const cpu::Kernels* kernels : cpu::SupportedKernels()) names.emplace_back(kernels->name);
+  return names;
+}
+
+size_t IndexOf(const std::string& isa) {
+  const std::vector<std::string> names = SupportedIsas();
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (names[i] == isa) return i;
+  }
+  throw InvalidCall("this processor cannot run the " + isa + " kernels");
+}
+
+}  // namespace
+}  // namespace jax_gemm
+
+NB_MODULE(cpu, module) {
+  using namespace jax_gemm;  // NOLINT(google-build-using-namespace)
+  selected_isa = cpu::SupportedKernels().size() - 1;
+  DefineBackend(module, kHandler, &PlanGemm);
+  module.def("supported_isas", &SupportedIsas);
+  module.def("selected_isa", [] { return SupportedIsas()[selected_isa]; });
+  module.def("select_isa", [](const std::string& isa) { selected_isa = IndexOf(isa); });
+  module.def("calls", [](const std::string& isa) { return calls_by_isa[IndexOf(isa)].load(); });
+}

@@ -1,0 +1,99 @@
+#include "xla/decode.h"
+
+#include <optional>
+#include <string_view>
+#include <type_traits>
+
+#include "xla/attributes.h"
+
+XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jax_gemm::Activation);
+XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jax_gemm::SumOf);
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jax_gemm::Epilogue,
+                                      StructMember<jax_gemm::Activation>("activation"),
+                                      StructMember<float>("clamp_lo"),
+                                      StructMember<float>("clamp_hi"), StructMember<bool>("gated"),
+                                      StructMember<bool>("aux"), StructMember<bool>("derivative"),
+                                      StructMember<jax_gemm::SumOf>("sum_of"));
+
+namespace jax_gemm {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// The source that ReadAttributes wants.
+class DictionarySource {
+ public:
+  explicit DictionarySource(ffi::Dictionary dictionary) : dictionary_(dictionary) {}
+
+  size_t size() const { return dictionary_.size(); }
+  bool Has(std::string_view name) const { return dictionary_.contains(name); }
+
+  template <typename T>
+  T Get(std::string_view name) const {
+    if constexpr (std::is_same_v<T, Labels>) {
+      const auto labels = Get<ffi::Span<const int32_t>>(name);
+      return {labels.begin(), labels.size()};
+    } else {
+      const ffi::ErrorOr<T> value = dictionary_.get<T>(name);
+      if (value.has_value()) return *value;
+      throw InvalidCall("attribute " + std::string(name) + ": " +
+                        (Has(name) ? value.error().message() : "missing"));
+    }
+  }
+
+ private:
+  ffi::Dictionary dictionary_;
+};
+
+DType ToDType(ffi::DataType type) {
+  switch (type) {
+    case ffi::DataType::F32:
+      return DType::kF32;
+    case ffi::DataType::BF16:
+      return DType::kBF16;
+    case ffi::DataType::F16:
+      return DType::kF16;
+    case ffi::DataType::U8:
+      return DType::kU8;
+    default:
+      return DType::kOther;
+  }
+}
+
+Buffer ToBuffer(const ffi::AnyBuffer& buffer) {
+  const auto shape = buffer.dimensions();
+  return {.data = static_cast<std::byte*>(buffer.untyped_data()),
+          .dtype = ToDType(buffer.element_type()),
+          .shape = {shape.begin(), shape.size()}};
+}
+
+template <typename T>
+T Unwrap(const ffi::ErrorOr<T>& value) {
+  if (!value.has_value()) throw InvalidCall(value.error().message());
+  return *value;
+}
+
+}  // namespace
+
+Call DecodeCall(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes) {
+  Call call;
+  DictionarySource source(attributes);
+  call.attributes = ReadAttributes(source);
+  call.operands.reserve(args.size());
+  call.results.reserve(rets.size());
+  for (size_t i = 0; i < args.size(); ++i) {
+    call.operands.push_back(ToBuffer(Unwrap(args.get<ffi::AnyBuffer>(i))));
+  }
+  for (size_t i = 0; i < rets.size(); ++i) {
+    call.results.push_back(ToBuffer(*Unwrap(rets.get<ffi::AnyBuffer>(i))));
+  }
+  if (call.results.empty() || call.results.back().dtype != DType::kU8 ||
+      call.results.back().shape.size() != 1) {
+    throw InvalidCall("the last result must be the scratch, a vector of uint8");
+  }
+  call.scratch = {call.results.back().data, static_cast<size_t>(call.results.back().shape[0])};
+  call.results.pop_back();
+  return call;
+}
+
+}  // namespace jax_gemm

@@ -1,0 +1,181 @@
+"""The JVP and transpose rules.
+
+The primal is one fused call that also keeps the pre-activation. The tangent is built from GEMMs
+without activations, so only those need a transpose, and that is again a GEMM.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jax_gemm import _reference
+from jax_gemm._activation import Fused
+from jax_gemm._axes import Axes, align, cast_like, explicit_sharding, sum_to
+from jax_gemm._primitive import gemm, gemm_p, product, unfused
+from jax_gemm._spec import GemmSpec, Operands, Parts, accumulator
+
+# None stands for a symbolic zero.
+Tangent = jax.Array | None
+
+
+def nonzero(tangents: Sequence[Any]) -> list[Tangent]:
+    zeros = (ad.Zero, jax.custom_derivatives.SymbolicZero)
+    return [None if isinstance(tangent, zeros) else tangent for tangent in tangents]
+
+
+def add_broadcast(
+    total: Tangent, term: Tangent, axes: Axes, spec: GemmSpec, like: jax.Array
+) -> Tangent:
+    """Adds a term that has some of the result's axes. `like` is an array of the result's type."""
+    if term is None:
+        return total
+    if axes == spec.out:
+        term = cast_like(term, jax.typeof(like))
+    else:
+        # Widened first, so that the transposed sum runs in the accumulator type.
+        wide = accumulator(like.dtype)
+        term = jnp.zeros_like(like, wide) + align(term.astype(wide), axes, spec.out)
+        term = term.astype(like.dtype)
+    return term if total is None else total + term
+
+
+def preactivation_tangents(
+    spec: GemmSpec, primals: Operands, tangents: Operands, like: jax.Array, start: Tangent = None
+) -> list[Tangent]:
+    """`start + da b + a db + dbias`, for each part of the pre-activation."""
+    (a,), (da,) = primals.a, tangents.a
+    parts = []
+    for b, db, dbias in zip(primals.b, tangents.b, tangents.bias or (None, None), strict=False):
+        total = start
+        # The bias joins the weight's product, whose transpose then yields both gradients at once.
+        for left, right, bias in ((da, b, None), (a, db, dbias)):
+            if left is None or right is None:
+                total = add_broadcast(total, bias, spec.bias or (), spec, like)
+                continue
+            term = spec.product(
+                bias=None if bias is None else spec.bias,
+                residual=None if total is None else spec.out,
+            )
+            extras = (() if x is None else (x,) for x in (bias, total))
+            (total,) = gemm(term, Operands((left,), (right,), *extras)).out
+        parts.append(total)
+    return parts
+
+
+def activation_tangent(activation: Fused, z: Parts, dz: Sequence[Tangent]) -> Tangent:
+    wide = accumulator(z[0].dtype)
+    slopes = _reference.slopes(activation, [part.astype(wide) for part in z])
+    terms = [d.astype(wide) * slope for d, slope in zip(dz, slopes, strict=True) if d is not None]
+    return functools.reduce(jnp.add, terms).astype(z[0].dtype) if terms else None
+
+
+def _as_function_of(
+    function: Callable[..., Any], arguments: Sequence[Any], chosen: Sequence[bool]
+) -> Callable[..., Any]:
+    def partial(*values: Any) -> Any:
+        given = iter(values)
+        return function(*(next(given) if c else x for x, c in zip(arguments, chosen, strict=True)))
+
+    return partial
+
+
+def jvp_through(
+    function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
+) -> Any:
+    """A JVP rule from a function that equals the primitive. Symbolic zeros stay symbolic."""
+    moving = [tangent is not None for tangent in nonzero(tangents)]
+    moved = [[x for x, m in zip(xs, moving, strict=True) if m] for xs in (primals, tangents)]
+    return jax.jvp(_as_function_of(function, primals, moving), *moved)
+
+
+def _jvp(flat: Sequence[Any], flat_tangents: Sequence[Any], *, spec: GemmSpec) -> Any:
+    if spec.derivative or spec.sum is not None:
+        return jvp_through(functools.partial(unfused, spec=spec), flat, flat_tangents)
+
+    primals, tangents = spec.operands(flat), spec.operands(nonzero(flat_tangents))
+    moves_z = any(t is not None for t in tangents.a + tangents.b + tangents.bias)
+    results = gemm(spec.replace(aux=spec.aux or (spec.nonlinear and moves_z)), primals)
+    (y,) = results.out
+    dz = preactivation_tangents(spec, primals, tangents, y)
+    dy = (
+        activation_tangent(spec.activation, results.aux, dz)
+        if spec.nonlinear and moves_z
+        else dz[0]
+    )
+    if spec.residual is not None:
+        dy = add_broadcast(dy, tangents.residual[0], spec.residual, spec, y)
+
+    outputs, out_tangents = ([y, *results.aux], [dy, *dz]) if spec.aux else ([y], [dy])
+    zero = ad.Zero(jax.typeof(y).to_tangent_aval())
+    return outputs, [zero if tangent is None else tangent for tangent in out_tangents]
+
+
+def toward(spec: GemmSpec, aval: Any, *, a: Axes, b: Axes, out: Axes) -> GemmSpec:
+    """The spec of a product that yields the cotangent of an operand with type `aval`."""
+    return spec.product(
+        a=a, b=b, out=out, out_dtype=aval.dtype, out_sharding=explicit_sharding(aval)
+    )
+
+
+def _broadcast_cotangent(ct: jax.Array, axes: Axes, kept: Axes, aval: Any) -> jax.Array:
+    if axes != kept:
+        ct = sum_to(ct.astype(accumulator(ct.dtype)), axes, kept)
+    return cast_like(ct, aval)
+
+
+def _transpose_unfused(cts: Sequence[Any], flat: Sequence[Any], spec: GemmSpec) -> list[Any]:
+    linear = [ad.is_undefined_primal(x) for x in flat]
+    function = _as_function_of(functools.partial(unfused, spec=spec), flat, linear)
+    types = [x.aval for x in flat if ad.is_undefined_primal(x)]
+    found = iter(jax.linear_transpose(function, *types)([ad.instantiate_zeros(ct) for ct in cts]))
+    return [next(found) if is_linear else None for is_linear in linear]
+
+
+def _transpose(cts: Sequence[Any], *flat: Any, spec: GemmSpec) -> list[Any]:
+    if all(ct is None for ct in nonzero(cts)):
+        return [None] * len(flat)
+    if spec.nonlinear or spec.derivative or len(cts) > 1:
+        return _transpose_unfused(cts, flat, spec)
+
+    (ct,) = cts
+    operands = spec.operands(flat)
+    (a,), (b,) = operands.a, operands.b
+    if ad.is_undefined_primal(a) and ad.is_undefined_primal(b):
+        raise ValueError("jax_gemm: a product is linear in one operand at a time, not in both.")
+    da = db = None
+    bias_ct, bias_ct_axes = ct, spec.out
+    if ad.is_undefined_primal(a):
+        da = product(toward(spec, a.aval, a=spec.out, b=spec.b, out=spec.a), ct, b)
+    if ad.is_undefined_primal(b):
+        weight_spec = toward(spec, b.aval, a=spec.a, b=spec.out, out=spec.b)
+        columns = tuple(label for label in spec.out if label in spec.b)
+        bias_axes = set(spec.bias or ())
+        if any(map(ad.is_undefined_primal, operands.bias)) and bias_axes <= set(columns):
+            # The weight gradient reads all of ct anyway, so it sums the rows on the way.
+            is_final = bias_axes == set(columns)
+            dtype = operands.bias[0].aval.dtype if is_final else accumulator(ct.dtype)
+            weight_spec = weight_spec.replace(sum=columns, sum_dtype=dtype)
+        results = gemm(weight_spec, Operands((a,), (ct,)))
+        (db,) = results.out
+        if results.sum:
+            bias_ct, bias_ct_axes = results.sum[0], columns
+
+    addends = [
+        _broadcast_cotangent(source, source_axes, kept, x.aval)
+        if ad.is_undefined_primal(x)
+        else None
+        for parts, kept, source, source_axes in (
+            (operands.bias, spec.bias or (), bias_ct, bias_ct_axes),
+            (operands.residual, spec.residual or (), ct, spec.out),
+        )
+        for x in parts
+    ]
+    return [da, db, *addends]
+
+
+ad.primitive_jvps[gemm_p] = _jvp
+ad.primitive_transposes[gemm_p] = _transpose

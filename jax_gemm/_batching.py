@@ -1,0 +1,91 @@
+"""The vmap rule: the mapped axis gets a new label, and each operand stays where it lies."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import batching
+
+from jax_gemm._axes import Axes, inserted
+from jax_gemm._primitive import gemm, gemm_p, unfused
+from jax_gemm._spec import GemmSpec, Operands, Parts, flatten
+
+Dim = int | None
+
+
+def to_front(axis_data: Any, parts: Parts, dims: Sequence[Dim]) -> Parts:
+    return tuple(
+        batching.bdim_at_front(x, dim, axis_data.size, mesh_axis=axis_data.explicit_mesh_axis)
+        for x, dim in zip(parts, dims, strict=True)
+    )
+
+
+def share_dim(axis_data: Any, parts: Parts, dims: Sequence[Dim]) -> tuple[Parts, Dim]:
+    """Gate and up have the same axes, so they must be mapped along the same one."""
+    if len(set(dims)) > 1:
+        return to_front(axis_data, parts, dims), 0
+    return parts, dims[0] if dims else None
+
+
+def new_label(spec: GemmSpec) -> int:
+    return max(spec.labels, default=0) + 1
+
+
+def map_product(spec: GemmSpec, axis_data: Any, a_dim: Dim, b_dim: Dim) -> tuple[GemmSpec, int]:
+    """Adds the mapped axis to a, b and out, and returns its position in out."""
+    position = 0
+    if b_dim is None:
+        # Rows that keep their order merge into one M, and so share one pass over the weights.
+        before = [spec.out.index(label) + 1 for label in spec.a[:a_dim] if label in spec.out]
+        position = min(max(before, default=0), max(len(spec.out) - 1, 0))
+    sharding: Any = spec.out_sharding
+    if sharding is not None:
+        partitions = [*sharding.spec.partitions, *[None] * len(spec.out)][: len(spec.out)]
+        partitions.insert(position, axis_data.explicit_mesh_axis)
+        sharding = sharding.update(spec=sharding.spec.update(partitions=partitions))
+    label = new_label(spec)
+    mapped = spec.replace(
+        a=inserted(spec.a, a_dim, label),
+        b=inserted(spec.b, b_dim, label),
+        out=inserted(spec.out, position, label),
+        out_sharding=sharding,
+    )
+    return mapped, position
+
+
+def _batch(axis_data: Any, flat: Sequence[Any], flat_dims: Sequence[Dim], *, spec: GemmSpec) -> Any:
+    if all(dim is None for dim in flat_dims):
+        results = gemm_p.bind(*flat, spec=spec)
+        return results, [None] * len(results)
+
+    operands, dims = spec.operands(flat), spec.operands(flat_dims)
+    (a_dim,), b_dim = dims.a, dims.b[0]
+    if (a_dim is None and b_dim is None) or len(set(dims.b)) > 1:
+        # Staying fused would repeat an unmapped product, or copy a weight.
+        results = jax.vmap(
+            functools.partial(unfused, spec=spec),
+            in_axes=tuple(flat_dims),
+            spmd_axis_name=axis_data.spmd_name,
+        )(*flat)
+        return results, [0] * len(results)
+
+    label = new_label(spec)
+    mapped, out_dim = map_product(spec, axis_data, a_dim, b_dim)
+    extras = {}
+    for name in ("bias", "residual", "z"):
+        extras[name], dim = share_dim(axis_data, getattr(operands, name), getattr(dims, name))
+        axes: Axes | None = getattr(spec, name)
+        if axes is not None:
+            mapped = mapped.replace(**{name: inserted(axes, dim, label)})
+    sum_dim = None if spec.sum_of == "b" and b_dim is None else 0
+    if spec.sum is not None:
+        mapped = mapped.replace(sum=inserted(spec.sum, sum_dim, label))
+
+    results = gemm(mapped, Operands(operands.a, operands.b, **extras))
+    return flatten(results), [out_dim] * len(results.out + results.aux) + [sum_dim] * len(
+        results.sum
+    )
+
+
+batching.fancy_primitive_batchers[gemm_p] = _batch

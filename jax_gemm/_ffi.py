@@ -1,0 +1,84 @@
+"""Turns a spec into an FFI call. docs/ffi.md describes the schema."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from jax_gemm import _activation
+from jax_gemm._native import SCHEMA_VERSION, Library
+from jax_gemm._primitive import result_types
+from jax_gemm._spec import GemmSpec, accumulator, flatten
+
+_ACTIVATIONS = {None: 0, "relu": 1, "gelu": 2, "gelu_erf": 3, "silu": 4, "clamp": 5}
+_SUMS = {None: 0, "output": 1, "b": 2}
+
+# Scratch is sized as if each symbolic dimension were this. The handler fits its work to any size.
+_SYMBOLIC_SIZE = 1024
+
+
+class Call(NamedTuple):
+    """One call of a handler. `results` ends with the scratch."""
+
+    target: str
+    kernel: str
+    attributes: dict[str, Any]
+    operand_dtypes: list[Any]
+    results: list[jax.ShapeDtypeStruct]
+
+
+def _attributes(spec: GemmSpec) -> dict[str, Any]:
+    clamp = spec.activation if isinstance(spec.activation, _activation.Clamp) else None
+    with np.errstate(over="ignore"):
+        lo, hi = np.float32((clamp.lo, clamp.hi) if clamp else (0, 0)).flat
+    attributes = {
+        "version": np.int32(SCHEMA_VERSION),
+        "epilogue": {
+            "activation": np.int32(_ACTIVATIONS[_activation.name_of(spec.activation)]),
+            "clamp_lo": lo,
+            "clamp_hi": hi,
+            "gated": spec.gated,
+            "aux": spec.aux,
+            "derivative": spec.derivative,
+            "sum_of": np.int32(_SUMS[spec.sum_of]),
+        },
+        "allow_tf32": lax.Precision.HIGHEST not in (spec.precision or ()),
+        "split_accumulator": spec.config.split_accumulator,
+    }
+    for name in ("a", "b", "out", "bias", "residual", "z", "sum"):
+        if (axes := getattr(spec, name)) is not None:
+            attributes[f"{name}_axes"] = np.array([spec.labels.index(x) for x in axes], np.int32)
+    if spec.config.sm_count:
+        attributes["sm_count"] = np.int32(min(spec.config.sm_count, 2**31 - 1))
+    return attributes
+
+
+def prepare(library: Library, spec: GemmSpec, avals: Sequence[Any]) -> Call:
+    dtypes = spec.operands([aval.dtype for aval in avals])
+    if library.name == "cuda" and dtypes.a[0] != dtypes.b[0]:
+        # cuBLASLt multiplies like with like. The CPU kernels convert as they read.
+        wide = (accumulator(*dtypes.a, *dtypes.b),)
+        dtypes = dtypes._replace(a=wide, b=wide * len(dtypes.b))
+    if library.name == "cpu" and spec.sum is not None:
+        spec = spec.replace(sum_dtype=np.dtype(np.float32))
+    results = [jax.ShapeDtypeStruct(r.shape, r.dtype) for r in result_types(*avals, spec=spec)]
+
+    def describe(dtype: Any, shape: Sequence[Any]) -> tuple[str, list[int]]:
+        return dtype.name, [_SYMBOLIC_SIZE if jax.export.is_symbolic_dim(d) else d for d in shape]
+
+    attributes = _attributes(spec)
+    scratch, kernel = library.module.plan(
+        attributes,
+        [describe(dtype, aval.shape) for dtype, aval in zip(flatten(dtypes), avals, strict=True)],
+        [describe(result.dtype, result.shape) for result in results],
+        min(spec.config.max_workspace, 2**62),
+    )
+    results.append(jax.ShapeDtypeStruct((scratch,), np.uint8))
+    return Call(library.target, kernel, attributes, flatten(dtypes), results)
+
+
+def run(call: Call, *flat: jax.Array) -> list[jax.Array]:
+    operands = [x.astype(dtype) for x, dtype in zip(flat, call.operand_dtypes, strict=True)]
+    return list(jax.ffi.ffi_call(call.target, call.results)(*operands, **call.attributes))[:-1]

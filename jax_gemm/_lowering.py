@@ -1,0 +1,98 @@
+"""Chooses a back end for each GEMM, and lowers to it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jax_gemm import _ffi, _native, _reference
+from jax_gemm._axes import cast_like
+from jax_gemm._primitive import gemm_p, unfused
+from jax_gemm._spec import GemmSpec, flatten
+
+_NATIVE_DTYPES = ("float32", "bfloat16", "float16")
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    backend: str
+    kernel: str
+    fused: tuple[str, ...]
+    reason: str
+    run: Callable[..., list[jax.Array]]
+
+
+def _on_xla(spec: GemmSpec, reason: str) -> Choice:
+    def run(*flat: jax.Array) -> list[jax.Array]:
+        return flatten(_reference.evaluate(spec, spec.operands(flat), _reference.lax_product))
+
+    return Choice("xla", "dot_general", (), reason, run)
+
+
+def _objection(
+    library: _native.Library, spec: GemmSpec, avals: Sequence[Any], platform: str
+) -> str:
+    """Why a library cannot run a spec. This asks no driver and no device."""
+    if library.platform != platform:
+        return f"the program is for the {platform} platform"
+    if library.module is None:
+        return library.problem
+    for dtype in (*(aval.dtype for aval in avals), spec.out_dtype):
+        if dtype.name not in _NATIVE_DTYPES:
+            return f"the kernels take {', '.join(_NATIVE_DTYPES)}, and not {dtype.name}"
+    if spec.precision is not None and not isinstance(spec.precision, tuple):
+        return f"the kernels do not implement the dot algorithm {spec.precision}"
+    if len(spec.labels) > library.module.MAX_AXES:
+        return f"the product has {len(spec.labels)} axes, and the kernels take {library.module.MAX_AXES}"
+    return ""
+
+
+def choose(spec: GemmSpec, avals: Sequence[Any], platform: str) -> Choice:
+    """The decision that lowering acts on and `explain` reports."""
+    wanted = spec.config.backend
+    if wanted == "xla":
+        return _on_xla(spec, "requested")
+    library = _native.LIBRARIES.get(wanted or platform)
+    if library is None:
+        return _on_xla(spec, f"there are no kernels for the {platform} platform")
+    if objection := _objection(library, spec, avals, platform):
+        if wanted is None:
+            return _on_xla(spec, objection)
+        raise ValueError(
+            f"jax_gemm: Config(backend={wanted!r}) cannot run {avals[0].str_short()} @ "
+            f"{avals[1].str_short()}: {objection.rstrip('.')}. With backend=None, XLA would."
+        )
+    if spec.sum_of == "b" and 0 in avals[0].shape:
+        product = choose(spec.product(), avals, platform)
+        reason = "an empty product does not read the operand that dbias sums"
+        return dataclasses.replace(
+            product, reason=reason, run=functools.partial(unfused, spec=spec)
+        )
+    call = _ffi.prepare(library, spec, avals)
+    reason = "requested" if wanted else "native"
+    return Choice(library.name, call.kernel, spec.fused, reason, functools.partial(_ffi.run, call))
+
+
+def _lower(
+    platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, spec: GemmSpec
+) -> Any:
+    if platform is None:
+        platforms = ctx.platforms or ctx.module_context.platforms
+        platform = next(name for name in platforms if name not in _native.LIBRARIES)
+    if spec.config.backend is None:
+        _native.warn_if_missing(platform)
+    choice = choose(spec, ctx.avals_in, platform)
+
+    def run(*flat: jax.Array) -> list[jax.Array]:
+        return [
+            cast_like(x, aval) for x, aval in zip(choice.run(*flat), ctx.avals_out, strict=True)
+        ]
+
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+
+
+for _platform in (None, *_native.LIBRARIES):
+    mlir.register_lowering(gemm_p, functools.partial(_lower, _platform), platform=_platform)

@@ -1,0 +1,85 @@
+"""Loads the native libraries and registers their handlers with XLA."""
+
+import dataclasses
+import importlib
+import os
+import pathlib
+import re
+import warnings
+from typing import Any
+
+import jax
+
+SCHEMA_VERSION = 1
+
+# Slowest first.
+ISAS = ("portable", "avx2", "avx512")
+
+_REBUILD = {
+    "cpu": "Build it with `pip install .` in the jax_gemm source folder.",
+    "cuda": "With nvcc on the PATH, run `JAX_GEMM_CUDA=1 pip install .` in the jax_gemm source folder.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Library:
+    """A native back end. When it could not be loaded, `module` is None and `problem` says why."""
+
+    name: str
+    platform: str
+    module: Any = None
+    problem: str = ""
+
+    @property
+    def target(self) -> str:
+        return f"jax_gemm_{self.name}"
+
+
+def _jaxlib_ffi_version() -> tuple[int, ...]:
+    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text("utf-8")
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+
+
+def load(name: str, platform: str, module_name: str) -> Library:
+    def missing(why: str) -> Library:
+        return Library(name, platform, problem=f"the {name} library {why}. {_REBUILD[name]}")
+
+    try:
+        module = importlib.import_module(f"_jax_gemm_native.{module_name}")
+    except ModuleNotFoundError:
+        return missing("is not part of this build")
+    except ImportError as error:
+        return missing(f"does not load ({error})")
+    if module.SCHEMA_VERSION != SCHEMA_VERSION:
+        return missing("belongs to another version of jax_gemm")
+    # XLA refuses a handler that is newer than itself only when it starts, and then all of JAX fails.
+    if _jaxlib_ffi_version() < module.FFI_VERSION:
+        return missing(f"was built for a newer jaxlib than that of JAX {jax.__version__}")
+    library = Library(name, platform, module)
+    jax.ffi.register_ffi_target(
+        library.target, module.handler, "CUDA" if platform == "cuda" else platform
+    )
+    return library
+
+
+def _cap_isa(module: Any, cap: str) -> None:
+    if cap not in ISAS:
+        raise ValueError(f"JAX_GEMM_ISA is {cap!r}. Set it to one of {ISAS}, or unset it.")
+    allowed = ISAS[: ISAS.index(cap) + 1]
+    module.select_isa([isa for isa in module.supported_isas() if isa in allowed][-1])
+
+
+LIBRARIES = {name: load(name, name, name) for name in ("cpu", "cuda")}
+
+if LIBRARIES["cpu"].module and (_cap := os.environ.get("JAX_GEMM_ISA")):
+    _cap_isa(LIBRARIES["cpu"].module, _cap.lower())
+
+_warned: set[str] = set()
+
+
+def warn_if_missing(platform: str) -> None:
+    """Says once that a platform's native kernels exist, but not in this installation."""
+    library = LIBRARIES.get(platform)
+    if library is not None and library.module is None and platform not in _warned:
+        _warned.add(platform)
+        warnings.warn(f"jax_gemm is using XLA's kernels, because {library.problem}", stacklevel=2)

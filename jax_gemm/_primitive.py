@@ -1,0 +1,98 @@
+"""The GEMM primitive and its types. Other modules add its transformations and its lowering."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive
+
+from jax_gemm import _reference
+from jax_gemm._axes import select, select_sharding
+from jax_gemm._spec import GemmSpec, Operands, Results, flatten
+
+gemm_p = Primitive("jax_gemm")
+gemm_p.multiple_results = True
+
+
+def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside shard_map, marks each array as varying over every mesh axis that any of them does."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    union = frozenset().union(*varying)
+    return [
+        x if axes == union else lax.pcast(x, tuple(sorted(union - axes, key=str)), to="varying")
+        for x, axes in zip(arrays, varying, strict=True)
+    ]
+
+
+def gemm(spec: GemmSpec, operands: Operands) -> Results:
+    return spec.results(gemm_p.bind(*vary_alike(flatten(operands)), spec=spec))
+
+
+def product(spec: GemmSpec, a: jax.Array, b: jax.Array) -> jax.Array:
+    out: jax.Array = gemm(spec, Operands((a,), (b,))).out[0]
+    return out
+
+
+def unfused(*flat: jax.Array, spec: GemmSpec) -> list[jax.Array]:
+    """Equals `gemm_p.bind`, with the products on our kernels and the epilogue in JAX."""
+    return flatten(_reference.evaluate(spec, spec.operands(flat), product))
+
+
+def product_type(spec: GemmSpec, a: Any, b: Any) -> Any:
+    """Asking dot_general gives JAX's own rules and errors for shardings and varying axes."""
+    dot, _ = lax.dot_general_p.abstract_eval(
+        a.update(dtype=spec.out_dtype),
+        b.update(dtype=spec.out_dtype),
+        dimension_numbers=spec.dimension_numbers,
+        precision=None,
+        preferred_element_type=spec.out_dtype,
+        out_sharding=spec.out_sharding
+        and select_sharding(spec.out_sharding, spec.out, spec.dot_axes),
+    )
+    return dot.update(
+        shape=select(dot.shape, spec.dot_axes, spec.out),
+        sharding=select_sharding(dot.sharding, spec.dot_axes, spec.out),
+        weak_type=False,
+    )
+
+
+@gemm_p.def_abstract_eval
+def result_types(*avals: Any, spec: GemmSpec) -> list[Any]:
+    out = product_type(spec, *avals[:2])
+    axes = spec.result_axes
+    sums = [
+        out.update(
+            shape=select(out.shape, spec.out, kept),
+            sharding=select_sharding(out.sharding, spec.out, kept),
+            dtype=spec.sum_dtype,
+        )
+        for kept in axes.sum
+    ]
+    return [out] * len(axes.out + axes.aux) + sums
+
+
+@functools.partial(jax.jit, static_argnames="spec")
+def _compiled(*flat: jax.Array, spec: GemmSpec) -> Any:
+    return gemm_p.bind(*flat, spec=spec)
+
+
+@gemm_p.def_impl
+def _run_eagerly(*flat: jax.Array, spec: GemmSpec) -> Any:
+    # Under disable_jit the call would come straight back here.
+    with jax.disable_jit(False):
+        return _compiled(*flat, spec=spec)
+
+
+def gemms_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
+    """A `jax.checkpoint` policy that saves the results of our GEMMs and of stock dots.
+
+    JAX's own `dots_saveable` does not know our primitive, and would recompute it.
+
+    >>> layer = jax.checkpoint(lambda x, w: jg.matmul(x, w) ** 2, policy=jg.gemms_saveable)
+    >>> jax.grad(layer)(jnp.ones(2), jnp.ones(2)).tolist()
+    [4.0, 4.0]
+    """
+    dots_saveable: Callable[..., bool] = jax.checkpoint_policies.dots_saveable
+    return primitive is gemm_p or dots_saveable(primitive, *args, **params)

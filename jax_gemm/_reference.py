@@ -1,0 +1,93 @@
+"""The one plain-JAX definition of a GEMM.
+
+With `lax_product` it is the XLA back end. With our own primitive as the product, it is what the
+transformations fall back on when they cannot keep an epilogue fused.
+"""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_gemm import _activation
+from jax_gemm._axes import align, select_sharding, sum_to
+from jax_gemm._spec import GemmSpec, Operands, Results, accumulator
+
+# Computes a spec that has no epilogue.
+Product = Callable[[GemmSpec, jax.Array, jax.Array], jax.Array]
+
+
+def common_dtype(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    dtype = a.dtype if a.dtype == b.dtype else accumulator(a.dtype, b.dtype)
+    return a.astype(dtype), b.astype(dtype)
+
+
+def lax_product(spec: GemmSpec, a: jax.Array, b: jax.Array) -> jax.Array:
+    sharding = spec.out_sharding and select_sharding(spec.out_sharding, spec.out, spec.dot_axes)
+    product = lax.dot_general(
+        *common_dtype(a, b),
+        spec.dimension_numbers,
+        precision=spec.precision,
+        preferred_element_type=spec.out_dtype,
+        out_sharding=sharding,
+    )
+    return align(product, spec.dot_axes, spec.out)
+
+
+def slopes(activation: _activation.Fused, z: Sequence[jax.Array]) -> list[jax.Array]:
+    """The derivative of `act(z)`, or of `act(gate) * up`, with respect to each part of z."""
+    slope = _activation.slope(activation, z[0])
+    return [slope] if len(z) == 1 else [slope * z[1], _activation.value(activation, z[0])]
+
+
+def evaluate(
+    spec: GemmSpec,
+    operands: Operands,
+    product: Product,
+    function: Callable[[jax.Array], jax.Array] | None = None,
+) -> Results:
+    """Computes a spec. A `function` takes the place of its activation."""
+
+    def activate(parts: Sequence[jax.Array]) -> jax.Array:
+        y = parts[0]
+        if function is not None:
+            y = function(y)
+        elif spec.activation is not None:
+            y = _activation.value(spec.activation, y)
+        return y * parts[1] if spec.gated else y
+
+    (a,) = operands.a
+    dtype = accumulator(a.dtype, operands.b[0].dtype, spec.out_dtype)
+    axes = spec.operand_axes
+    bias, residual, z = (
+        [
+            align(part, part_axes, spec.out).astype(dtype)
+            for part, part_axes in zip(*pair, strict=True)
+        ]
+        for pair in (
+            (operands.bias, axes.bias),
+            (operands.residual, axes.residual),
+            (operands.z, axes.z),
+        )
+    )
+
+    pre = [product(spec.product(out_dtype=dtype), a, b) for b in operands.b]
+    if spec.derivative and function is not None:
+        out = jax.vjp(activate, z)[1](pre[0])[0]
+    elif spec.derivative:
+        out = [pre[0] * slope for slope in slopes(spec.activation, z)]
+    else:
+        if bias:
+            pre = [part + offset for part, offset in zip(pre, bias, strict=True)]
+        out = [activate(pre) + residual[0] if residual else activate(pre)]
+
+    sums = []
+    if spec.sum is not None:
+        terms, term_axes = (out, spec.out) if spec.derivative else (operands.b, spec.b)
+        sums = [sum_to(jnp.astype(term, dtype), term_axes, spec.sum) for term in terms]
+    return Results(
+        out=tuple(part.astype(spec.out_dtype) for part in out),
+        aux=tuple(part.astype(spec.out_dtype) for part in pre if spec.aux),
+        sum=tuple(part.astype(spec.sum_dtype) for part in sums),
+    )

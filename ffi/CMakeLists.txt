@@ -7,8 +7,10 @@ target_include_directories(core PUBLIC .)
 target_compile_options(core PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:${warnings};-ffp-contract=off>")
 
 add_library(cpu_backend STATIC cpu/gemm.cc cpu/machine.cc cpu/parallel.cc cpu/schedule.cc
-                               cpu/worker.cc cpu/isa/portable.cc)
+                               cpu/scratch.cc cpu/worker.cc cpu/isa/portable.cc)
 target_link_libraries(cpu_backend PUBLIC core)
+# Otherwise GCC puts the epilogue's interleaved chains back one after another.
+target_compile_options(cpu_backend PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(cpu_backend PRIVATE cpu/isa/avx2.cc cpu/isa/avx512.cc)
   set(avx2_flags -mavx2 -mfma -mf16c)

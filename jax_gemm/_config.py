@@ -18,7 +18,7 @@ class Config:
       sm_count: the number of SMs that cuBLASLt should plan for, or the most threads to use on a
         CPU. `None` and 0 mean all.
       split_accumulator: `False` permits cuBLASLt's fast accumulation, which only fp8 has.
-      max_workspace: the most scratch, in bytes, that one call asks XLA for.
+      max_workspace: the most workspace, in bytes, that one call on a GPU asks XLA for.
       autotune: permits timing candidate kernels. No back end does so at present.
 
     >>> jg.matmul(jnp.ones(3), jnp.ones((3, 2)), config=jg.Config(sm_count=1)).tolist()

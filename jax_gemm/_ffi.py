@@ -15,18 +15,19 @@ from jax_gemm._spec import GemmSpec, accumulator, flatten
 _ACTIVATIONS = {None: 0, "relu": 1, "gelu": 2, "gelu_erf": 3, "silu": 4, "clamp": 5}
 _SUMS = {None: 0, "output": 1, "b": 2}
 
-# Scratch is sized as if each symbolic dimension were this. The handler fits its work to any size.
+# Workspace is sized as if each symbolic dimension were this. The handler fits its work to any size.
 _SYMBOLIC_SIZE = 1024
 
 
 class Call(NamedTuple):
-    """One call of a handler. `results` ends with the scratch."""
+    """One call of a handler."""
 
     target: str
     kernel: str
     attributes: dict[str, Any]
     operand_dtypes: list[Any]
     results: list[jax.ShapeDtypeStruct]
+    workspace: int | None
 
 
 def _attributes(spec: GemmSpec) -> dict[str, Any]:
@@ -69,16 +70,19 @@ def prepare(library: Library, spec: GemmSpec, avals: Sequence[Any]) -> Call:
         return dtype.name, [_SYMBOLIC_SIZE if jax.export.is_symbolic_dim(d) else d for d in shape]
 
     attributes = _attributes(spec)
-    scratch, kernel = library.module.plan(
+    workspace, kernel = library.module.plan(
         attributes,
         [describe(dtype, aval.shape) for dtype, aval in zip(flatten(dtypes), avals, strict=True)],
         [describe(result.dtype, result.shape) for result in results],
         min(spec.config.max_workspace, 2**62),
     )
-    results.append(jax.ShapeDtypeStruct((scratch,), np.uint8))
-    return Call(library.target, kernel, attributes, flatten(dtypes), results)
+    return Call(library.target, kernel, attributes, flatten(dtypes), results, workspace)
 
 
 def run(call: Call, *flat: jax.Array) -> list[jax.Array]:
     operands = [x.astype(dtype) for x, dtype in zip(flat, call.operand_dtypes, strict=True)]
-    return list(jax.ffi.ffi_call(call.target, call.results)(*operands, **call.attributes))[:-1]
+    workspace = (
+        [] if call.workspace is None else [jax.ShapeDtypeStruct((call.workspace,), np.uint8)]
+    )
+    handler = jax.ffi.ffi_call(call.target, call.results + workspace)
+    return list(handler(*operands, **call.attributes))[: len(call.results)]

@@ -1,7 +1,8 @@
 // The activations and their derivatives, written once for CPU vectors and CUDA scalars.
 //
 // `Math` supplies the value type `F` and:
-//   Splat(float), Fma(x, y, z), Abs(x), and Exp(x) for x <= 0, which must reach exactly 0.
+//   Splat(float), Fma(x, y, z), NegativeAbs(x), IfLess(x, y, then, otherwise)
+//   Exp(x) for x <= 0, which must reach exactly 0
 // Comparisons are ordered so that NaN passes through every activation.
 #pragma once
 
@@ -19,7 +20,7 @@ struct Activations {
       case Activation::kNone:
         break;
       case Activation::kRelu:
-        return z < C(0) ? C(0) : z;
+        return Math::IfLess(z, C(0), C(0), z);
       case Activation::kGelu:
         return z * Logistic(GeluArgument(z)).value;
       case Activation::kGeluErf:
@@ -40,7 +41,7 @@ struct Activations {
       case Activation::kNone:
         break;
       case Activation::kRelu:
-        return z > C(0) ? C(1) : C(0);
+        return Math::IfLess(C(0), z, C(1), C(0));
       case Activation::kGelu: {
         const F chain = Math::Fma(bounded * bounded, C(3 * kGeluCubic), C(kGeluLinear));
         return ProductRule(bounded * chain, Logistic(GeluArgument(bounded)));
@@ -50,8 +51,8 @@ struct Activations {
       case Activation::kSilu:
         return ProductRule(bounded, Logistic(bounded));
       case Activation::kClamp: {
-        const F below_hi = z < C(epilogue.clamp_hi) ? C(1) : C(0);
-        return z > C(epilogue.clamp_lo) ? below_hi : C(0);
+        const F below_hi = Math::IfLess(z, C(epilogue.clamp_hi), C(1), C(0));
+        return Math::IfLess(C(epilogue.clamp_lo), z, below_hi, C(0));
       }
     }
     return C(1);
@@ -71,8 +72,8 @@ struct Activations {
   static JG_INLINE F C(float value) { return Math::Splat(value); }
 
   static JG_INLINE F Clamp(F z, float lo, float hi) {
-    const F floored = z < C(lo) ? C(lo) : z;
-    return floored > C(hi) ? C(hi) : floored;
+    const F floored = Math::IfLess(z, C(lo), C(lo), z);
+    return Math::IfLess(C(hi), floored, C(hi), floored);
   }
 
   static JG_INLINE F ProductRule(F z, Sigmoid s) { return Math::Fma(z, s.slope, s.value); }
@@ -82,17 +83,17 @@ struct Activations {
   }
 
   static JG_INLINE Sigmoid Logistic(F u) {
-    const F e = Math::Exp(-Math::Abs(u));
+    const F e = Math::Exp(Math::NegativeAbs(u));
     const F upper = C(1) / (C(1) + e);
     const F lower = e * upper;
-    return {u < C(0) ? lower : upper, upper * lower};
+    return {Math::IfLess(u, C(0), lower, upper), upper * lower};
   }
 
   // The tail beyond x is exp(-x^2 / 2) times a polynomial in 1 / (1 + 5x / 16): a minimax fit whose
   // relative error is 2e-7 until the tail underflows.
   static JG_INLINE Sigmoid Normal(F z) {
     const F bell = Math::Exp(C(-0.5F) * z * z);
-    const F t = C(1) / Math::Fma(Math::Abs(z), C(0.3125F), C(1));
+    const F t = C(1) / Math::Fma(Math::NegativeAbs(z), C(-0.3125F), C(1));
     F p = Math::Fma(C(0.0351434464F), t, C(-0.134998563F));
     p = Math::Fma(p, t, C(0.138904615F));
     p = Math::Fma(p, t, C(-0.00311572303F));
@@ -101,7 +102,7 @@ struct Activations {
     p = Math::Fma(p, t, C(0.124860577F));
     p = Math::Fma(p, t, C(0.124665297F));
     const F tail = p * t * bell;
-    return {z < C(0) ? tail : C(1) - tail, bell * C(0.3989422804014327F)};
+    return {Math::IfLess(z, C(0), tail, C(1) - tail), bell * C(0.3989422804014327F)};
   }
 };
 

@@ -20,11 +20,9 @@ inline constexpr int32_t kSchemaVersion = 1;
 // Axis labels lie in [0, kMaxAxes).
 inline constexpr int kMaxAxes = 16;
 
-enum class DType : uint8_t { kF32, kBF16, kF16, kU8, kOther };
+enum class DType : uint8_t { kF32, kBF16, kF16, kOther };
 
-JG_INLINE constexpr int64_t SizeOf(DType dtype) {
-  return dtype == DType::kF32 ? 4 : (dtype == DType::kU8 ? 1 : 2);
-}
+JG_INLINE constexpr int64_t SizeOf(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
 
 // NOLINTBEGIN(performance-enum-size): these cross the FFI as int32.
 enum class Activation : int32_t {
@@ -89,7 +87,6 @@ struct Call {
   Attributes attributes;
   std::vector<Buffer> operands;  // a, b..., bias..., residual, z...
   std::vector<Buffer> results;   // out..., aux..., sum...
-  std::span<std::byte> scratch;
 };
 
 // The caller's mistake, as opposed to a failure of the device.

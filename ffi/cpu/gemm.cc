@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <vector>
+#include <memory>
 
 #include "cpu/machine.h"
 #include "cpu/schedule.h"
+#include "cpu/scratch.h"
 #include "cpu/worker.h"
 
 namespace jax_gemm::cpu {
@@ -24,40 +25,33 @@ void AddShares(const Problem& problem, const float* shares, int64_t groups) {
   }
 }
 
-float* Align(std::byte* scratch) {
-  const auto address = reinterpret_cast<uintptr_t>(scratch);
-  return reinterpret_cast<float*>(scratch + (RoundUp(address, kScratchAlignment) - address));
-}
-
 }  // namespace
 
-void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool,
-          std::span<std::byte> scratch) {
+void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool) {
   if (problem.tensors.sum[0].present && problem.tensors.sum[0].dtype != DType::kF32) {
     throw InvalidCall("on the CPU, sum must be float32");
   }
   if (problem.empty()) return AddShares(problem, nullptr, 0);
 
   const Path path = ChoosePath(problem);
-  const auto given = static_cast<int64_t>(scratch.size());
   const Schedule schedule =
-      MakeSchedule(problem, path, kernels,
-                   {.threads = pool.threads, .scratch_bytes = given, .l2_bytes = L2CacheBytes()});
-  // A tiny max_workspace, or a program exported by another version, must still run.
-  std::vector<std::byte> own;
-  if (schedule.scratch_bytes() > given) {
-    own.resize(schedule.scratch_bytes());
-    scratch = own;
-  }
-  float* shared = Align(scratch.data());
+      MakeSchedule(problem, path, kernels, {.threads = pool.threads, .l2_bytes = L2CacheBytes()});
+  std::unique_ptr<float[]> shares;
+  if (schedule.shared_floats > 0) shares.reset(new float[schedule.shared_floats]);
+  float* shared = shares.get();
 
-  const auto run = [&](int64_t task, int64_t index) {
-    float* mine = shared + schedule.shared_floats + index * schedule.worker.total();
-    const Worker worker(problem, schedule, kernels, mine, shared);
+  const auto run = [&](int64_t task) {
+    const Worker worker(problem, schedule, kernels, ThreadScratch(schedule.worker.total()), shared);
     schedule.ForEachTile(task, [&](const Tile& tile) { worker.Run(tile); });
   };
   ParallelFor(pool, schedule.workers, schedule.tasks(), std::cref(run));
-  if (schedule.shared_floats > 0) AddShares(problem, shared, schedule.row_groups());
+
+  const FlushSubnormals flush;
+  if (schedule.k_parts > 1) {
+    Worker(problem, schedule, kernels, shared, shared).Combine();
+  } else if (schedule.shared_floats > 0) {
+    AddShares(problem, shared, schedule.row_groups());
+  }
 }
 
 std::string Describe(Problem problem, const Kernels& kernels) {

@@ -59,8 +59,9 @@ struct FewRowsArgs {
   int64_t a_stride;
   Matrix b;
   float* c;
-  float* partial;  // Holds a chunk's sum while it grows; shaped like c.
   int64_t c_stride;
+  float* partial;  // Holds a chunk's sum while it grows.
+  int64_t partial_stride;
   bool accumulate;
 };
 

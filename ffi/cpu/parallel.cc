@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <memory>
 #include <mutex>
 
@@ -18,13 +19,18 @@ constexpr std::chrono::microseconds kSpinTime{200};
 // no task, and so never touches `run_`.
 class Job {
  public:
-  Job(int64_t tasks, const std::function<void(int64_t, int64_t)>& run)
+  Job(int64_t tasks, const std::function<void(int64_t)>& run)
       : tasks_(tasks), unfinished_(tasks), run_(&run) {}
 
-  void Work(int64_t worker) {
+  void Work() {
     const FlushSubnormals flush;
     for (int64_t task = next_++; task < tasks_; task = next_++) {
-      (*run_)(task, worker);
+      try {
+        (*run_)(task);
+      } catch (...) {
+        const std::scoped_lock lock(mutex_);
+        error_ = std::current_exception();
+      }
       if (--unfinished_ == 0) {
         const std::scoped_lock lock(mutex_);
         finished_.notify_one();
@@ -35,16 +41,19 @@ class Job {
   void Wait() {
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     while (unfinished_ > 0 && std::chrono::steady_clock::now() < deadline) Relax();
-    if (unfinished_ == 0) return;
-    std::unique_lock lock(mutex_);
-    finished_.wait(lock, [this] { return unfinished_ == 0; });
+    if (unfinished_ > 0) {
+      std::unique_lock lock(mutex_);
+      finished_.wait(lock, [this] { return unfinished_ == 0; });
+    }
+    if (error_) std::rethrow_exception(error_);
   }
 
  private:
   const int64_t tasks_;
   std::atomic<int64_t> next_ = 0;
   std::atomic<int64_t> unfinished_;
-  const std::function<void(int64_t, int64_t)>* run_;
+  const std::function<void(int64_t)>* run_;
+  std::exception_ptr error_;
   std::mutex mutex_;
   std::condition_variable finished_;
 };
@@ -52,17 +61,17 @@ class Job {
 }  // namespace
 
 void ParallelFor(const ThreadPool& pool, int64_t workers, int64_t tasks,
-                 const std::function<void(int64_t, int64_t)>& run) {
+                 const std::function<void(int64_t)>& run) {
   if (workers <= 1) {
     const FlushSubnormals flush;
-    for (int64_t task = 0; task < tasks; ++task) run(task, 0);
+    for (int64_t task = 0; task < tasks; ++task) run(task);
     return;
   }
   const auto job = std::make_shared<Job>(tasks, run);
   for (int64_t worker = 1; worker < workers; ++worker) {
-    pool.schedule([job, worker] { job->Work(worker); });
+    pool.schedule([job] { job->Work(); });
   }
-  job->Work(0);
+  job->Work();
   job->Wait();
 }
 

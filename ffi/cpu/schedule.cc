@@ -1,44 +1,35 @@
 #include "cpu/schedule.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace jax_gemm::cpu {
 namespace {
-int64_t Env(const char* n, int64_t d) {
-  const char* v = std::getenv(n);
-  return v ? atol(v) : d;
-}
 
-// A strip of A this deep stays in the first-level cache while the panels of B stream past it.
-const int64_t kMaxChunk = Env("KC", 256);
-const int64_t kMaxFewRows = Env("FR", 8);
-const int64_t kMaxFewRowsNK = Env("FRNK", 4);
-const int64_t kL2Percent = Env("L2P", 50);
-const int64_t kTailParts = Env("TP", 4);
-const int64_t kPackA = Env("PA", 0);
-const int64_t kSlabStrips = Env("SS", 8);
-const int64_t kMaxPassRows = Env("PR", 1024);
-const int64_t kFewCols = Env("FC", 4096);
+constexpr int64_t kMaxFewRows = 8;
 constexpr int64_t kMaxFewCols = 4;
-constexpr int64_t kMaxBlockCols = 1024;
+constexpr int64_t kFewRowsFloats = 16384;  // The sums that a few-row tile keeps growing.
 constexpr int64_t kFewRowsSpanChunks = 16;
 
-// Blocks are not shrunk below this to make room for more workers.
-constexpr int64_t kMinBlockCols = 64;
+constexpr int64_t kMaxGroupCols = 1024;
+constexpr int64_t kMaxPassRows = 1024;
+constexpr int64_t kSlabStrips = 16;  // A transposed A is read in runs of this many strips.
+constexpr int64_t kTailParts = 4;
+
+// Tiles are not shrunk below this to save scratch.
+constexpr int64_t kMinGroupCols = 64;
 constexpr int64_t kMinPassRows = 96;
 
 // Costs are rough counts of processor cycles. Waking a thread takes a good part of this many.
-const double kCyclesPerWorker = Env("CW", 60000);
+constexpr double kCyclesPerWorker = 60'000;
 constexpr double kCyclesPerTask = 10'000;
 
 // A sum of the output is split by the shapes alone, so its bits do not depend on the threads.
 constexpr int64_t kSumGroupRows = 256;
 constexpr int64_t kMaxSharedFloats = int64_t{1} << 18;
 
-// The machine that scratch is sized for.
-constexpr Resources kAmpleResources{
-    .threads = 128, .scratch_bytes = kMaxScratchBytes, .l2_bytes = int64_t{1} << 20};
+// The threads of a pool keep at most this much scratch between them, and each at most a sixteenth.
+constexpr int64_t kPoolScratchFloats = (int64_t{28} << 20) / sizeof(float);
+constexpr int64_t kMaxL2Bytes = int64_t{1} << 20;
 
 // The smallest multiple of `multiple` that covers `size` in `parts` parts.
 int64_t PartSize(int64_t size, int64_t parts, int64_t multiple) {
@@ -54,8 +45,8 @@ bool SuitsFewRows(const Problem& problem, const Axis& rows, const Axis& cols, Sl
   const SumOf sum_of = problem.epilogue.sum_of;
   if (problem.outer_k.rank > 0 || problem.k.size == 0) return false;
   if (sum_of == SumOf::kA || sum_of == SumOf::kB) return false;
-  if (cols.stride[streamed] == 1) return rows.size <= kMaxFewRows;
-  return problem.k.stride[streamed] == 1 && rows.size <= kMaxFewRowsNK;
+  return rows.size <= kMaxFewRows &&
+         (cols.stride[streamed] == 1 || problem.k.stride[streamed] == 1);
 }
 
 class Scheduler {
@@ -75,8 +66,11 @@ class Scheduler {
         Min<int64_t>(resources_.threads, problem_.hints.sm_count.value_or(INT32_MAX));
     s_.workers = static_cast<int64_t>(
         std::clamp(cycles / kCyclesPerWorker, 1.0, static_cast<double>(Max<int64_t>(threads, 1))));
+    if (s_.workers > 1) {
+      SplitK();
+      SplitForWorkers();
+    }
     FitScratch();
-    if (s_.workers > 1) SplitForWorkers();
     MakeTasks();
     return s_;
   }
@@ -98,8 +92,6 @@ class Scheduler {
     const int64_t depth = Max<int64_t>(problem_.depth(), 1);
     s_.chunk = Min(EvenPartSize(depth, kMaxChunk, kPanel), depth);
     s_.span = blocked() ? s_.chunk : Min(s_.chunk * kFewRowsSpanChunks, depth);
-    s_.packs_a = kPackA || tensors.a.dtype != DType::kF32 || problem_.k.stride[kA] != 1 ||
-                 problem_.outer_k.rank > 0;
     s_.sums_in_output = blocked() && tensors.out[0].dtype == DType::kF32 &&
                         problem_.products() == 1 &&
                         (problem_.n.stride[kOut] == 1 || problem_.n.size == 1);
@@ -107,14 +99,16 @@ class Scheduler {
     s_.cols = problem_.n.size;
 
     // A block of packed B takes half of the second-level cache.
-    const int64_t block_floats =
-        Min(resources_.l2_bytes, kAmpleResources.l2_bytes) * kL2Percent / 400;
+    const int64_t block_floats = Min(resources_.l2_bytes, kMaxL2Bytes) / 2 / int64_t{sizeof(float)};
     const int64_t max_cols =
-        blocked() ? Min(block_floats / s_.chunk, kMaxBlockCols) : kFewCols / problem_.m.size;
-    s_.block_cols = EvenPartSize(s_.cols, max_cols / problem_.products(), col_multiple_);
+        blocked() ? Min(block_floats / s_.chunk, kMaxGroupCols) : kFewRowsFloats / problem_.m.size;
+    s_.group_cols = EvenPartSize(s_.cols, max_cols / problem_.products(), col_multiple_);
+    s_.packs_a =
+        tensors.a.dtype != DType::kF32 || problem_.k.stride[kA] != 1 || problem_.outer_k.rank > 0;
     s_.pass_rows = problem_.m.size;
     if (keeps_products())
       s_.pass_rows = EvenPartSize(s_.pass_rows, kMaxPassRows, kernels_.tile_rows);
+    s_.k_parts = 1;
     s_.slab_rows = kernels_.tile_rows * (problem_.k.stride[kA] == 1 ? 1 : kSlabStrips);
 
     s_.group_rows = s_.rows;
@@ -131,27 +125,42 @@ class Scheduler {
     return blocked() && !s_.sums_in_output && s_.chunk < problem_.depth();
   }
 
+  // Rows of B are read fastest whole, so the workers take chunks of K before they take columns.
+  void SplitK() {
+    if (blocked() || problem_.n.stride[kB] != 1 || sums_output() || problem_.batch.rank > 0) return;
+    const int64_t chunks = CeilDiv(problem_.depth(), s_.chunk);
+    const int64_t floats = chunks * problem_.products() * s_.rows * s_.share_stride();
+    if (chunks == 1 || floats > kMaxSharedFloats) return;
+    s_.k_parts = chunks;
+    s_.span = s_.chunk;
+    s_.shared_floats = floats;
+  }
+
   void MeasureWorker() {
     const int64_t products = problem_.products();
+    s_.pass_rows = Min(s_.pass_rows, s_.group_rows);
+    int64_t a_rows = Min(s_.slab_rows, s_.pass_rows);
     int64_t product_rows = s_.sums_in_output ? 0 : kernels_.tile_rows * products;
-    if (keeps_products()) product_rows = Min(s_.pass_rows, s_.group_rows) * products;
-    if (!blocked()) product_rows = problem_.m.size * (products + 1);
-    s_.worker = {.a = s_.packs_a ? (blocked() ? s_.slab_rows : problem_.m.size) * s_.a_stride() : 0,
-                 .b = blocked() ? s_.block_cols / kPanel * s_.panel_stride() * products : 0,
+    if (keeps_products()) product_rows = s_.pass_rows * products;
+    if (!blocked()) {
+      a_rows = s_.pass_rows;
+      product_rows = s_.pass_rows * (products + 1);
+    }
+    s_.worker = {.a = s_.packs_a ? a_rows * s_.a_stride() : 0,
+                 .b = blocked() ? s_.group_cols / kPanel * s_.panel_stride() * products : 0,
                  .products = product_rows * s_.product_stride(),
-                 .sums = problem_.tensors.sum[0].present ? problem_.outputs() * s_.block_cols : 0};
+                 .sums = problem_.tensors.sum[0].present ? problem_.outputs() * s_.group_cols : 0};
   }
 
   void FitScratch() {
-    for (MeasureWorker(); s_.scratch_bytes() > resources_.scratch_bytes; MeasureWorker()) {
-      const bool can_narrow = s_.block_cols > kMinBlockCols;
+    const int64_t limit = kPoolScratchFloats / Max<int64_t>(resources_.threads, 16);
+    for (MeasureWorker(); s_.worker.total() > limit; MeasureWorker()) {
+      const bool can_narrow = s_.group_cols > kMinGroupCols;
       const bool can_shorten = keeps_products() && s_.pass_rows > kMinPassRows;
-      if (can_shorten && (s_.pass_rows >= s_.block_cols || !can_narrow)) {
+      if (can_shorten && (s_.pass_rows >= s_.group_cols || !can_narrow)) {
         s_.pass_rows = PartSize(s_.pass_rows, 2, kernels_.tile_rows);
       } else if (can_narrow) {
-        s_.block_cols = PartSize(s_.block_cols, 2, col_multiple_);
-      } else if (s_.workers > 1) {
-        --s_.workers;
+        s_.group_cols = PartSize(s_.group_cols, 2, col_multiple_);
       } else {
         return;
       }
@@ -160,36 +169,36 @@ class Scheduler {
 
   // Makes the tiles smaller step by step, and keeps the size with which the workers finish first.
   void SplitForWorkers() {
-    const int64_t batch = problem_.batch.size();
-    const auto tiles = [&](const Schedule& s) { return batch * s.row_groups() * s.col_blocks(); };
+    const int64_t batch = problem_.batch.size() * s_.k_parts;
+    const auto tiles = [&](const Schedule& s) { return batch * s.row_groups() * s.col_groups(); };
     const auto makespan = [&](const Schedule& s) {
-      return static_cast<double>(CeilDiv(tiles(s), s.workers)) * Cycles(s.group_rows, s.block_cols);
+      return static_cast<double>(CeilDiv(tiles(s), s.workers)) * Cycles(s.group_rows, s.group_cols);
     };
     Schedule trial = s_;
     int64_t groups = trial.row_groups();
-    int64_t blocks = trial.col_blocks();
+    int64_t blocks = trial.col_groups();
     while (batch * groups * blocks < 8 * s_.workers) {
       const bool can_shorten = blocked() && !sums_output() && trial.group_rows > kernels_.tile_rows;
-      const bool can_narrow = trial.block_cols > col_multiple_;
+      const bool can_narrow = trial.group_cols > col_multiple_;
       if (!can_shorten && !can_narrow) break;
       // More row groups pack B more often, and more column blocks read A more often, for less.
-      if (can_shorten && (trial.group_rows > 2 * trial.block_cols || !can_narrow)) {
+      if (can_shorten && (trial.group_rows > 2 * trial.group_cols || !can_narrow)) {
         trial.group_rows = PartSize(s_.rows, ++groups, kernels_.tile_rows);
       } else {
-        trial.block_cols = PartSize(s_.cols, ++blocks, col_multiple_);
+        trial.group_cols = PartSize(s_.cols, ++blocks, col_multiple_);
       }
       if (makespan(trial) < makespan(s_)) s_ = trial;
     }
-    MeasureWorker();
   }
 
   void MakeTasks() {
-    s_.tiles = problem_.batch.size() * s_.row_groups() * s_.col_blocks();
-    const double cycles = Cycles(s_.group_rows, s_.block_cols);
+    s_.tiles = problem_.batch.size() * s_.k_parts * s_.row_groups() * s_.col_groups();
+    const double cycles = Cycles(s_.group_rows, s_.group_cols);
     s_.tiles_per_task = static_cast<int64_t>(Max(kCyclesPerTask / cycles, 1.0));
     s_.workers = Min(s_.workers, s_.tiles);
-    s_.tail_cols = Max(PartSize(s_.block_cols, kTailParts, col_multiple_), kMinBlockCols);
-    if (s_.workers > 1 && s_.tiles_per_task == 1) s_.tail_tiles = s_.workers;
+    s_.tail_cols = Max(PartSize(s_.group_cols, kTailParts, col_multiple_), kMinGroupCols);
+    if (s_.workers > 1 && s_.tiles_per_task == 1 && (blocked() || problem_.n.stride[kB] != 1))
+      s_.tail_tiles = s_.workers;
   }
 
   const Problem& problem_;
@@ -202,15 +211,18 @@ class Scheduler {
 }  // namespace
 
 Tile Schedule::TileAt(int64_t index) const {
-  const int64_t col = index % col_blocks() * block_cols;
-  index /= col_blocks();
+  const int64_t col = index % col_groups() * group_cols;
+  index /= col_groups();
+  const int64_t k_part = index % k_parts;
+  index /= k_parts;
   const int64_t group = index % row_groups();
   return {.batch = index / row_groups(),
           .row_group = group,
+          .k_part = k_part,
           .row_begin = group * group_rows,
           .row_end = Min((group + 1) * group_rows, rows),
           .col_begin = col,
-          .col_end = Min(col + block_cols, cols)};
+          .col_end = Min(col + group_cols, cols)};
 }
 
 Path ChoosePath(Problem& problem) {
@@ -224,22 +236,6 @@ Path ChoosePath(Problem& problem) {
 Schedule MakeSchedule(const Problem& problem, Path path, const Kernels& kernels,
                       const Resources& resources) {
   return Scheduler(problem, path, kernels, resources).Make();
-}
-
-int64_t ScratchBytes(Problem problem) {
-  if (problem.empty()) return 0;
-  // The widest and tallest tile of any instruction set.
-  Kernels geometry{};
-  geometry.tile_rows = 6;
-  geometry.tile_cols = 64;
-  geometry.lanes = 8;
-  const Path path = ChoosePath(problem);
-  const Schedule many = MakeSchedule(problem, path, geometry, kAmpleResources);
-  // Fewer workers take larger blocks each.
-  Resources alone = kAmpleResources;
-  alone.threads = 1;
-  const Schedule one = MakeSchedule(problem, path, geometry, alone);
-  return Min(one.scratch_bytes() * many.workers, kMaxScratchBytes);
 }
 
 }  // namespace jax_gemm::cpu

@@ -1,4 +1,4 @@
-// Cuts a problem into independent tasks that fit the caches, the threads and the scratch.
+// Cuts a problem into independent tasks that fit the caches and the threads.
 #pragma once
 
 #include <cstdint>
@@ -8,11 +8,8 @@
 
 namespace jax_gemm::cpu {
 
-// The most scratch that any call asks for.
-inline constexpr int64_t kMaxScratchBytes = int64_t{16} << 20;
-
-// Scratch may start anywhere, and is rounded up to this.
-inline constexpr int64_t kScratchAlignment = 64;
+// A strip of A this deep stays in the first-level cache while the panels of B stream past it.
+inline constexpr int64_t kMaxChunk = 512;
 
 enum class Path : uint8_t {
   kBlocked,  // B is packed a block at a time, and strips of A pass over it.
@@ -33,6 +30,7 @@ struct WorkerScratch {
 struct Tile {
   int64_t batch;
   int64_t row_group;
+  int64_t k_part;
   int64_t row_begin;
   int64_t row_end;
   int64_t col_begin;
@@ -49,9 +47,10 @@ struct Schedule {
   int64_t rows;
   int64_t cols;
   int64_t group_rows;  // A tile's height.
-  int64_t block_cols;  // A tile's width.
+  int64_t group_cols;  // A tile's width.
   int64_t pass_rows;   // Rows that share one packing of B.
   int64_t slab_rows;   // Rows of A that are packed at once.
+  int64_t k_parts;     // Above 1, each chunk is a tile of its own, and a second phase adds them up.
 
   int64_t workers;
   int64_t tiles;
@@ -60,23 +59,21 @@ struct Schedule {
   int64_t tail_cols;
 
   WorkerScratch worker;
-  int64_t shared_floats;  // Each row group's share of a sum of the output.
+  // Each row group's share of a sum of the output, or each part of K's share of the product.
+  int64_t shared_floats;
 
   int64_t row_groups() const { return CeilDiv(rows, group_rows); }
-  int64_t col_blocks() const { return CeilDiv(cols, block_cols); }
+  int64_t col_groups() const { return CeilDiv(cols, group_cols); }
   int64_t head_tasks() const { return CeilDiv(tiles - tail_tiles, tiles_per_task); }
-  int64_t tail_parts() const { return CeilDiv(block_cols, tail_cols); }
+  int64_t tail_parts() const { return CeilDiv(group_cols, tail_cols); }
   int64_t tasks() const { return head_tasks() + tail_tiles * tail_parts(); }
 
   // Strides of the scratch arrays. Their extra line keeps power-of-two sizes from crowding into a
   // few cache sets.
   int64_t a_stride() const { return RoundUp(span, kPanel) + kPanel; }
   int64_t panel_stride() const { return (chunk + 1) * kPanel; }
-  int64_t product_stride() const { return block_cols + kPanel; }
-
-  int64_t scratch_bytes() const {
-    return (workers * worker.total() + shared_floats) * int64_t{sizeof(float)} + kScratchAlignment;
-  }
+  int64_t product_stride() const { return group_cols + kPanel; }
+  int64_t share_stride() const { return RoundUp(cols, kPanel) + kPanel; }
 
   Tile TileAt(int64_t index) const;
 
@@ -98,20 +95,14 @@ struct Schedule {
 
 struct Resources {
   int64_t threads;
-  int64_t scratch_bytes;
   int64_t l2_bytes;
 };
 
 // Transposes a problem with few columns into one with few rows, and returns the path that it takes.
 Path ChoosePath(Problem& problem);
 
-// The problem must not be empty. The schedule needs more scratch than there is only when not even
-// one worker with small blocks fits.
+// The problem must not be empty.
 Schedule MakeSchedule(const Problem& problem, Path path, const Kernels& kernels,
                       const Resources& resources);
-
-// The scratch worth asking for. It depends on the problem alone, so that a program lowered on one
-// machine suits every other.
-int64_t ScratchBytes(Problem problem);
 
 }  // namespace jax_gemm::cpu

@@ -8,7 +8,7 @@ namespace {
 
 // An operand is summed over K by multiplying it with ones, in the same kernel as the product.
 constexpr auto kOnes = [] {
-  std::array<float, 512 * kPanel> ones{};
+  std::array<float, kMaxChunk * kPanel> ones{};
   ones.fill(1);
   return ones;
 }();
@@ -48,6 +48,10 @@ void Worker::Run(const Tile& tile) const {
         .sums_b = sums_b && row == 0};
     if (schedule_.path == Path::kBlocked) {
       RunBlocked(pass);
+    } else if (schedule_.k_parts > 1) {
+      const int64_t k = tile.k_part * schedule_.chunk;
+      MultiplyFewRows(pass, {k, Min(schedule_.chunk, problem_.k.size - k)},
+                      Share(tile.k_part) + tile.col_begin, schedule_.share_stride(), false);
     } else {
       RunFewRows(pass);
     }
@@ -60,46 +64,48 @@ void Worker::RunBlocked(const Pass& pass) const {
   const int64_t depth = problem_.depth();
   // With K = 0 one empty chunk still zeroes the product and runs the epilogue.
   for (int64_t k = 0; k < Max<int64_t>(depth, 1); k += schedule_.chunk) {
-    const Steps steps{k, Min(schedule_.chunk, depth - k)};
-    PackB(pass, steps);
-    if (pass.sums_b) {
-      kernels_.multiply_strip({.rows = 1,
-                               .cols = pass.cols,
-                               .depth = steps.size,
-                               .a = kOnes.data(),
-                               .a_stride = 0,
-                               .b = b_,
-                               .panel_stride = schedule_.panel_stride(),
-                               .c = sums_,
-                               .c_stride = 0,
-                               .accumulate = k > 0});
-    }
-    for (int64_t slab = 0; slab < pass.rows; slab += schedule_.slab_rows) {
-      const int64_t rows = Min(schedule_.slab_rows, pass.rows - slab);
-      const Rows a = LoadA(problem_.m.Advance(pass.at, slab), rows, steps);
-      for (int64_t row = 0; row < rows; row += kernels_.tile_rows) {
-        RunStrip(pass, steps, slab + row, Min(kernels_.tile_rows, rows - row),
-                 {a.data + row * a.stride, a.stride});
-      }
+    RunChunk(pass, {k, Min(schedule_.chunk, depth - k)});
+  }
+}
+
+void Worker::RunChunk(const Pass& pass, Steps steps) const {
+  PackB(pass, steps);
+  if (pass.sums_b) {
+    kernels_.multiply_strip({.rows = 1,
+                             .cols = pass.cols,
+                             .depth = steps.size,
+                             .a = kOnes.data(),
+                             .a_stride = 0,
+                             .b = b_,
+                             .panel_stride = schedule_.panel_stride(),
+                             .c = sums_,
+                             .c_stride = 0,
+                             .accumulate = steps.begin > 0});
+  }
+  for (int64_t slab = 0; slab < pass.rows; slab += schedule_.slab_rows) {
+    const int64_t rows = Min(schedule_.slab_rows, pass.rows - slab);
+    const Rows a = LoadA(problem_.m.Advance(pass.at, slab), rows, steps);
+    for (int64_t row = 0; row < rows; row += kernels_.tile_rows) {
+      RunStrip(pass, steps, slab + row, Min(kernels_.tile_rows, rows - row),
+               {a.data + row * a.stride, a.stride});
     }
   }
 }
 
 void Worker::RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, Rows a) const {
   const Tensors& tensors = problem_.tensors;
-  const Offsets at = problem_.m.Advance(pass.at, row);
-  const int products = problem_.products();
-  const bool is_last = steps.begin + steps.size == problem_.depth();
+  Pass part = pass;
+  part.at = problem_.m.Advance(pass.at, row);
+  part.rows = rows;
 
   float* c = products_;
-  int64_t c_stride = schedule_.product_stride() * products;
+  int64_t c_stride = schedule_.product_stride() * problem_.products();
   if (schedule_.sums_in_output) {
-    c = Floats(tensors.out[0], at[kOut]);
+    c = Floats(tensors.out[0], part.at[kOut]);
     c_stride = problem_.m.stride[kOut];
   } else if (steps.size < problem_.depth()) {
     c += row * c_stride;
   }
-  float* up = products == 2 ? c + schedule_.product_stride() : nullptr;
 
   StripArgs strip{.rows = rows,
                   .cols = pass.cols,
@@ -112,48 +118,68 @@ void Worker::RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, 
                   .c_stride = c_stride,
                   .accumulate = steps.begin > 0};
   kernels_.multiply_strip(strip);
-  if (up != nullptr) {
+  if (problem_.products() == 2) {
     strip.b = PackedB(1);
-    strip.c = up;
+    strip.c += c_stride / 2;
     kernels_.multiply_strip(strip);
   }
   if (pass.sums_a) {
     strip.cols = 1;
     strip.b = kOnes.data();
-    strip.c = Floats(tensors.sum[0], at[kSum]);
+    strip.c = Floats(tensors.sum[0], part.at[kSum]);
     strip.c_stride = problem_.m.stride[kSum];
     kernels_.multiply_strip(strip);
   }
-  // Only now: an activation of a partial sum would be wrong.
-  if (is_last && (problem_.has_epilogue() || !schedule_.sums_in_output)) {
-    Finish(at, rows, pass.cols, c, up, c_stride);
-  }
+  // Only after the last chunk: an activation of a partial sum would be wrong.
+  const bool is_last = steps.begin + steps.size == problem_.depth();
+  if (is_last && (problem_.has_epilogue() || !schedule_.sums_in_output)) Finish(part, c, c_stride);
 }
 
 void Worker::RunFewRows(const Pass& pass) const {
   const int64_t stride = schedule_.product_stride();
-  const auto product = [&](int part) { return products_ + (part + 1) * pass.rows * stride; };
+  float* c = products_ + pass.rows * stride;
   for (int64_t k = 0; k < problem_.k.size; k += schedule_.span) {
-    const Steps steps{k, Min(schedule_.span, problem_.k.size - k)};
-    const Rows a = LoadA(pass.at, pass.rows, steps);
-    for (int part = 0; part < problem_.products(); ++part) {
-      const Tensor& b = problem_.tensors.b[part];
-      kernels_.multiply_few_rows({.rows = pass.rows,
-                                  .cols = pass.cols,
-                                  .depth = steps.size,
-                                  .chunk = schedule_.chunk,
-                                  .a = a.data,
-                                  .a_stride = a.stride,
-                                  .b = {b.At(problem_.k.Advance(pass.at, k)[kB]), b.dtype,
-                                        problem_.k.stride[kB], problem_.n.stride[kB]},
-                                  .c = product(part),
-                                  .partial = products_,
-                                  .c_stride = stride,
-                                  .accumulate = k > 0});
+    MultiplyFewRows(pass, {k, Min(schedule_.span, problem_.k.size - k)}, c, stride, k > 0);
+  }
+  Finish(pass, c, stride * problem_.products());
+}
+
+// The rows of c are `c_stride` apart, and alternate between gate and up.
+void Worker::MultiplyFewRows(const Pass& pass, Steps steps, float* c, int64_t c_stride,
+                             bool accumulate) const {
+  const Rows a = LoadA(pass.at, pass.rows, steps);
+  for (int part = 0; part < problem_.products(); ++part) {
+    const Tensor& b = problem_.tensors.b[part];
+    const Offsets at = problem_.k.Advance(pass.at, steps.begin);
+    kernels_.multiply_few_rows(
+        {.rows = pass.rows,
+         .cols = pass.cols,
+         .depth = steps.size,
+         .chunk = schedule_.chunk,
+         .a = a.data,
+         .a_stride = a.stride,
+         .b = {b.At(at[kB]), b.dtype, problem_.k.stride[kB], problem_.n.stride[kB]},
+         .c = c + part * c_stride,
+         .c_stride = c_stride * problem_.products(),
+         .partial = products_,
+         .partial_stride = schedule_.product_stride(),
+         .accumulate = accumulate});
+  }
+}
+
+void Worker::Combine() const {
+  const int64_t stride = schedule_.share_stride();
+  for (int64_t k_part = 1; k_part < schedule_.k_parts; ++k_part) {
+    for (int64_t row = 0; row < schedule_.rows * problem_.products(); ++row) {
+      float* total = shared_ + row * stride;
+      const float* share = Share(k_part) + row * stride;
+      for (int64_t col = 0; col < schedule_.cols; ++col) total[col] += share[col];
     }
   }
-  Finish(pass.at, pass.rows, pass.cols, product(0), problem_.products() == 2 ? product(1) : nullptr,
-         stride);
+  Pass whole{};
+  whole.rows = schedule_.rows;
+  whole.cols = schedule_.cols;
+  Finish(whole, shared_, stride * problem_.products());
 }
 
 // Calls visit(at, done, size) for each evenly strided run of the steps, after `done` of them.
@@ -198,12 +224,17 @@ void Worker::PackB(const Pass& pass, Steps steps) const {
   }
 }
 
-void Worker::Finish(const Offsets& at, int64_t rows, int64_t cols, const float* gate,
-                    const float* up, int64_t stride) const {
+// With gating, the second half of each row of products is up's.
+void Worker::Finish(const Pass& part, const float* products, int64_t stride) const {
   FinishArgs args{
-      .rows = rows, .cols = cols, .products = {gate, up}, .stride = stride, .at = at, .sums = {}};
+      .rows = part.rows,
+      .cols = part.cols,
+      .products = {products, problem_.products() == 2 ? products + stride / 2 : nullptr},
+      .stride = stride,
+      .at = part.at,
+      .sums = {}};
   if (problem_.epilogue.sum_of == SumOf::kOutput) {
-    for (int part = 0; part < problem_.outputs(); ++part) args.sums[part] = Sums(part);
+    for (int i = 0; i < problem_.outputs(); ++i) args.sums[i] = Sums(i);
   }
   kernels_.finish(problem_, args);
 }
@@ -221,6 +252,10 @@ void Worker::StoreSums(const Tile& tile, const Offsets& corner) const {
 
 float* Worker::PackedB(int part) const { return b_ + part * (schedule_.worker.b / 2); }
 
-float* Worker::Sums(int part) const { return sums_ + part * schedule_.block_cols; }
+float* Worker::Share(int64_t k_part) const {
+  return shared_ + k_part * (schedule_.shared_floats / schedule_.k_parts);
+}
+
+float* Worker::Sums(int part) const { return sums_ + part * schedule_.group_cols; }
 
 }  // namespace jax_gemm::cpu

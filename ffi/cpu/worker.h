@@ -17,6 +17,9 @@ class Worker {
 
   void Run(const Tile& tile) const;
 
+  // The second phase of a schedule that splits K: adds the parts in order, and finishes them.
+  void Combine() const;
+
  private:
   // Rows of a tile that lie in one matrix and share one packing of B.
   struct Pass {
@@ -41,13 +44,16 @@ class Worker {
 
   void RunBlocked(const Pass& pass) const;
   void RunFewRows(const Pass& pass) const;
+  void MultiplyFewRows(const Pass& pass, Steps steps, float* c, int64_t c_stride,
+                       bool accumulate) const;
+  void RunChunk(const Pass& pass, Steps steps) const;
   void RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, Rows a) const;
   Rows LoadA(const Offsets& at, int64_t rows, Steps steps) const;
   void PackB(const Pass& pass, Steps steps) const;
-  void Finish(const Offsets& at, int64_t rows, int64_t cols, const float* gate, const float* up,
-              int64_t stride) const;
+  void Finish(const Pass& part, const float* products, int64_t stride) const;
   void StoreSums(const Tile& tile, const Offsets& corner) const;
   float* PackedB(int part) const;
+  float* Share(int64_t k_part) const;
   float* Sums(int part) const;
 
   template <typename Visit>

@@ -1,5 +1,6 @@
 #include "xla/binding.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -63,16 +64,16 @@ std::vector<Buffer> ToBuffers(const BufferTypes& types) {
 }  // namespace
 
 void DefineBackend(nb::module_& module, XLA_FFI_Handler* handler,
-                   Plan (*plan)(const Problem& problem, int64_t max_scratch)) {
+                   Plan (*plan)(const Problem& problem, int64_t max_workspace)) {
   module.attr("SCHEMA_VERSION") = kSchemaVersion;
   module.attr("MAX_AXES") = kMaxAxes;
   module.attr("FFI_VERSION") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.attr("handler") = nb::capsule(reinterpret_cast<void*>(handler));
   module.def("plan", [plan](const nb::dict& attributes, const BufferTypes& operands,
-                            const BufferTypes& results, int64_t max_scratch) {
+                            const BufferTypes& results, int64_t max_workspace) {
     DictSource source(attributes);
-    const Call call{ReadAttributes(source), ToBuffers(operands), ToBuffers(results), {}};
-    return plan(MakeProblem(call), max_scratch);
+    const Call call{ReadAttributes(source), ToBuffers(operands), ToBuffers(results)};
+    return plan(MakeProblem(call), max_workspace);
   });
 }
 

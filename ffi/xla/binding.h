@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -12,12 +13,12 @@
 
 namespace jax_gemm {
 
-// The scratch to ask for, in bytes, and the kernel's name.
-using Plan = std::pair<int64_t, std::string>;
+// The bytes of workspace to ask XLA for, if the handler takes one, and the kernel's name.
+using Plan = std::pair<std::optional<int64_t>, std::string>;
 
 // Defines the module's versions, its `handler`, and `plan(attributes, operands, results,
-// max_scratch)`, which takes each buffer as a (dtype name, shape) pair.
+// max_workspace)`, which takes each buffer as a (dtype name, shape) pair.
 void DefineBackend(nanobind::module_& module, XLA_FFI_Handler* handler,
-                   Plan (*plan)(const Problem& problem, int64_t max_scratch));
+                   Plan (*plan)(const Problem& problem, int64_t max_workspace));
 
 }  // namespace jax_gemm

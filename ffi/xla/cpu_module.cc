@@ -11,7 +11,7 @@
 
 #include "cpu/gemm.h"
 #include "cpu/machine.h"
-#include "cpu/schedule.h"
+#include "cpu/scratch.h"
 #include "xla/binding.h"
 #include "xla/decode.h"
 
@@ -32,7 +32,7 @@ ffi::Error CpuGemm(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remaining
         .threads = pool.num_threads(),
         .schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
     const size_t isa = selected_isa;
-    cpu::Gemm(MakeProblem(call), *cpu::SupportedKernels()[isa], threads, call.scratch);
+    cpu::Gemm(MakeProblem(call), *cpu::SupportedKernels()[isa], threads);
     calls_by_isa[isa].fetch_add(1, std::memory_order_relaxed);
   });
 }
@@ -41,9 +41,8 @@ XLA_FFI_DEFINE_HANDLER(
     kHandler, CpuGemm,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
 
-Plan PlanGemm(const Problem& problem, int64_t max_scratch) {
-  return {Min(cpu::ScratchBytes(problem), max_scratch),
-          cpu::Describe(problem, *cpu::SupportedKernels()[selected_isa])};
+Plan PlanGemm(const Problem& problem, int64_t /*max_workspace*/) {
+  return {std::nullopt, cpu::Describe(problem, *cpu::SupportedKernels()[selected_isa])};
 }
 
 std::vector<std::string> SupportedIsas() {
@@ -70,5 +69,6 @@ NB_MODULE(cpu, module) {
   module.def("supported_isas", &SupportedIsas);
   module.def("selected_isa", [] { return SupportedIsas()[selected_isa]; });
   module.def("select_isa", [](const std::string& isa) { selected_isa = IndexOf(isa); });
+  module.def("scratch_bytes", &cpu::ScratchBytesHeld);
   module.def("calls", [](const std::string& isa) { return calls_by_isa[IndexOf(isa)].load(); });
 }

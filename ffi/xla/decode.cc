@@ -53,8 +53,6 @@ DType ToDType(ffi::DataType type) {
       return DType::kBF16;
     case ffi::DataType::F16:
       return DType::kF16;
-    case ffi::DataType::U8:
-      return DType::kU8;
     default:
       return DType::kOther;
   }
@@ -87,13 +85,18 @@ Call DecodeCall(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionar
   for (size_t i = 0; i < rets.size(); ++i) {
     call.results.push_back(ToBuffer(*Unwrap(rets.get<ffi::AnyBuffer>(i))));
   }
-  if (call.results.empty() || call.results.back().dtype != DType::kU8 ||
-      call.results.back().shape.size() != 1) {
-    throw InvalidCall("the last result must be the scratch, a vector of uint8");
-  }
-  call.scratch = {call.results.back().data, static_cast<size_t>(call.results.back().shape[0])};
-  call.results.pop_back();
   return call;
+}
+
+std::span<std::byte> TakeWorkspace(ffi::RemainingRets rets, Call& call) {
+  if (rets.empty() ||
+      Unwrap(rets.get<ffi::AnyBuffer>(rets.size() - 1))->element_type() != ffi::U8 ||
+      call.results.back().shape.size() != 1) {
+    throw InvalidCall("the last result must be the workspace, a vector of uint8");
+  }
+  const Buffer workspace = call.results.back();
+  call.results.pop_back();
+  return {workspace.data, static_cast<size_t>(workspace.shape[0])};
 }
 
 }  // namespace jax_gemm

@@ -1,7 +1,9 @@
 // From XLA's call frame to a Call, and from our exceptions to XLA's errors.
 #pragma once
 
+#include <cstddef>
 #include <exception>
+#include <span>
 #include <string>
 
 #include "core/call.h"
@@ -9,9 +11,12 @@
 
 namespace jax_gemm {
 
-// The last result is the scratch. Throws InvalidCall.
+// Throws InvalidCall.
 Call DecodeCall(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
                 xla::ffi::Dictionary attributes);
+
+// Removes the last result from a decoded call, and returns its bytes.
+std::span<std::byte> TakeWorkspace(xla::ffi::RemainingRets rets, Call& call);
 
 // No exception may cross the FFI.
 template <typename Body>

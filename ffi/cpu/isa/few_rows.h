@@ -10,6 +10,7 @@ namespace jax_gemm::cpu {
 inline constexpr int kRowsPerPass = 4;
 
 // B stored [K, N]. A step sweeps kSteps of its rows side by side, as that many memory streams.
+// The processor's own prefetcher follows those better than prefetch instructions do.
 template <typename V, DType kType>
 struct FewRowsKN {
   using F = typename V::F;
@@ -25,17 +26,16 @@ struct FewRowsKN {
     bool adds_to_c;
   };
 
-  template <int kRows, int kVectors, typename LoadB>
-  static JG_INLINE void Block(const FewRowsArgs& args, const Sweep& sweep, int64_t col,
-                              int64_t steps, const LoadB& load_b) {
-    const float* a = args.a + sweep.row * args.a_stride + sweep.k;
-    const int64_t corner = sweep.row * args.c_stride + col;
+  template <int kVectors, int kRows, typename LoadB>
+  static JG_INLINE void Block(const FewRowsArgs& args, const Sweep& sweep,
+                              const F (&a)[kRows][kSteps], int64_t col, int64_t steps,
+                              const LoadB& load_b) {
     F sum[kRows][kVectors];
     JG_UNROLL
     for (int r = 0; r < kRows; ++r) {
       JG_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const int64_t at = corner + r * args.c_stride + v * kLanes;
+        const int64_t at = (sweep.row + r) * args.partial_stride + col + v * kLanes;
         sum[r][v] = sweep.opens_chunk ? F{} : V::Load(args.partial + at);
       }
     }
@@ -45,17 +45,17 @@ struct FewRowsKN {
       for (int v = 0; v < kVectors; ++v) row[v] = load_b(k, v);
       JG_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const F x = V::Splat(a[r * args.a_stride + k]);
         JG_UNROLL
-        for (int v = 0; v < kVectors; ++v) sum[r][v] = V::Fma(x, row[v], sum[r][v]);
+        for (int v = 0; v < kVectors; ++v) sum[r][v] = V::Fma(a[r][k], row[v], sum[r][v]);
       }
     }
     float* to = sweep.closes_chunk ? args.c : args.partial;
+    const int64_t stride = sweep.closes_chunk ? args.c_stride : args.partial_stride;
     JG_UNROLL
     for (int r = 0; r < kRows; ++r) {
       JG_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        float* at = to + corner + r * args.c_stride + v * kLanes;
+        float* at = to + (sweep.row + r) * stride + col + v * kLanes;
         V::Store(at, sweep.adds_to_c ? V::Load(at) + sum[r][v] : sum[r][v]);
       }
     }
@@ -67,16 +67,22 @@ struct FewRowsKN {
     constexpr int kVectors = kRows <= 2 ? 4 : 2;
     const int64_t row_bytes = args.b.row_stride * kSize;
     const std::byte* b = args.b.data + sweep.k * row_bytes;
+    F a[kRows][kSteps];
+    JG_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      JG_UNROLL
+      for (int64_t k = 0; k < kSteps; ++k) {
+        a[r][k] = V::Splat(args.a[(sweep.row + r) * args.a_stride + sweep.k + Min(k, steps - 1)]);
+      }
+    }
     int64_t col = 0;
     for (; steps == kSteps && col + kVectors * kLanes <= args.cols; col += kVectors * kLanes) {
-      Block<kRows, kVectors>(args, sweep, col, kSteps, [&](int64_t k, int v) JG_LAMBDA {
-        const std::byte* from = b + k * row_bytes + (col + v * kLanes) * kSize;
-        if (v * kLanes * kSize % kCacheLine == 0) Prefetch<kToL2>(from, kSteps * row_bytes);
-        return V::template Load<kType>(from);
+      Block<kVectors>(args, sweep, a, col, kSteps, [&](int64_t k, int v) JG_LAMBDA {
+        return V::template Load<kType>(b + k * row_bytes + (col + v * kLanes) * kSize);
       });
     }
     for (; col < args.cols; col += kLanes) {
-      Block<kRows, 1>(args, sweep, col, steps, [&](int64_t k, int) JG_LAMBDA {
+      Block<1>(args, sweep, a, col, steps, [&](int64_t k, int) JG_LAMBDA {
         return V::template Gather<kType>(b + k * row_bytes + col * kSize, 1, args.cols - col);
       });
     }
@@ -107,64 +113,62 @@ struct FewRowsNK {
   static constexpr int64_t kLanes = V::kLanes;
   static constexpr int64_t kDepth = V::template kTransposeDepth<kType>;
 
-  // With kEdge, the lanes past the last column repeat it.
-  template <int kRows, int kVectors, bool kEdge>
-  [[gnu::noinline]] static void Columns(const FewRowsArgs args, int64_t row, int64_t col) {
-    const int64_t line_bytes = args.b.col_stride * kSize;
-    const int64_t cols = args.cols - col;
-    const std::byte* b = args.b.data + col * line_bytes;
-    const float* a = args.a + row * args.a_stride;
+  // Lane i takes column col + i * spacing. With kEdge, the lanes past the last column repeat it.
+  template <int kRows, bool kEdge>
+  [[gnu::noinline]] static void Columns(const FewRowsArgs& args, int64_t row, int64_t col,
+                                        int64_t spacing) {
+    const int64_t lanes = kEdge ? args.cols - col : kLanes;
+    const int64_t lane_stride = spacing * args.b.col_stride;
+    const std::byte* b = args.b.data + col * args.b.col_stride * kSize;
+    const int64_t a_stride = args.a_stride;
+    const float* a = args.a + row * a_stride;
+    const auto c = [&](int r) JG_LAMBDA {
+      return reinterpret_cast<std::byte*>(args.c + (row + r) * args.c_stride + col);
+    };
+
+    F total[kRows] = {};
+    for (int r = 0; r < kRows && args.accumulate; ++r) {
+      total[r] = V::template Gather<DType::kF32>(c(r), spacing, lanes);
+    }
     for (int64_t begin = 0; begin < args.depth; begin += args.chunk) {
       const int64_t end = Min(begin + args.chunk, args.depth);
-      F sum[kRows][kVectors] = {};
-      const auto step = [&](int64_t k, int v, F column) JG_LAMBDA {
+      F sum[kRows] = {};
+      const auto step = [&](int64_t k, F column) JG_LAMBDA {
         JG_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          sum[r][v] = V::Fma(V::Splat(a[r * args.a_stride + k]), column, sum[r][v]);
+          sum[r] = V::Fma(V::Splat(a[r * a_stride + k]), column, sum[r]);
         }
       };
       int64_t k = begin;
       for (; k + kDepth <= end; k += kDepth) {
-        JG_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          const std::byte* from = b + v * kLanes * line_bytes + k * kSize;
-          V::template ForEachTransposed<kType>(
-              [&](int64_t i)
-                  JG_LAMBDA { return from + (kEdge ? Min(i, cols - 1) : i) * line_bytes; },
-              [&](int j, F column) JG_LAMBDA { step(k + j, v, column); });
-        }
+        V::template ForEachTransposed<kType>(
+            [&](int64_t i) JG_LAMBDA { return b + (Min(i, lanes - 1) * lane_stride + k) * kSize; },
+            [&](int j, F column) JG_LAMBDA { step(k + j, column); });
       }
-      for (; k < end; ++k) {
-        JG_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          step(k, v,
-               V::template Gather<kType>(b + v * kLanes * line_bytes + k * kSize, args.b.col_stride,
-                                         cols - v * kLanes));
-        }
-      }
+      for (; k < end; ++k) step(k, V::template Gather<kType>(b + k * kSize, lane_stride, lanes));
       JG_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        JG_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          float* to = args.c + (row + r) * args.c_stride + col + v * kLanes;
-          V::Store(to, args.accumulate || begin > 0 ? V::Load(to) + sum[r][v] : sum[r][v]);
-        }
+        total[r] = args.accumulate || begin > 0 ? total[r] + sum[r] : sum[r];
       }
+    }
+    for (int r = 0; r < kRows; ++r) {
+      V::template Scatter<DType::kF32>(c(r), spacing, lanes, total[r]);
+    }
+  }
+
+  template <bool kEdge>
+  static void AllRows(const FewRowsArgs& args, int64_t col, int64_t spacing) {
+    for (int64_t row = 0; row < args.rows; row += kRowsPerPass) {
+      WithCount<kRowsPerPass>(args.rows - row,
+                              [&]<int kRows>() { Columns<kRows, kEdge>(args, row, col, spacing); });
     }
   }
 
   static void Run(const FewRowsArgs& args) {
-    for (int64_t col = 0; col < args.cols; col += kLanes) {
-      for (int64_t row = 0; row < args.rows; row += kRowsPerPass) {
-        WithCount<kRowsPerPass>(args.rows - row, [&]<int kRows>() {
-          if (col + kLanes <= args.cols) {
-            Columns<kRows, 1, false>(args, row, col);
-          } else {
-            Columns<kRows, 1, true>(args, row, col);
-          }
-        });
-      }
-    }
+    // Each lane works through a range of neighbouring columns, and so reads one long stream.
+    const int64_t spacing = args.cols / kLanes;
+    for (int64_t col = 0; col < spacing; ++col) AllRows<false>(args, col, spacing);
+    if (spacing * kLanes < args.cols) AllRows<true>(args, spacing * kLanes, 1);
   }
 };
 

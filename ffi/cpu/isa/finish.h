@@ -1,17 +1,22 @@
-// Runs the shared epilogue over a tile, a vector at a time. Edges take the same arithmetic with
-// fewer lanes, so an element's bits do not depend on its place in the tile.
+// Runs the shared epilogue over a tile. Edges take the same arithmetic with fewer lanes, so an
+// element's bits do not depend on its place in the tile.
 #pragma once
 
 #include "core/epilogue.h"
+#include "cpu/isa/math.h"
 #include "cpu/isa/vector.h"
 #include "cpu/kernels.h"
 
 namespace jax_gemm::cpu {
 
-// `count` neighbours along n. With kDense they fill a vector and are contiguous in every tensor.
+// Neighbours along n. With kDense they fill several vectors and are contiguous in every tensor;
+// otherwise there are `count` of them, in one vector.
 template <typename V, bool kDense>
 struct Lanes {
-  using F = typename V::F;
+  static constexpr int kVectors = kDense ? 4 : 1;
+  static constexpr int64_t kWidth = int64_t{kVectors} * V::kLanes;
+  using M = Math<V, kVectors>;
+  using F = typename M::F;
 
   const Offsets& row;
   const Offsets& step;
@@ -20,48 +25,56 @@ struct Lanes {
 
   JG_INLINE F Load(const Tensor& tensor, Slot slot) const {
     return WithDType(tensor.dtype, [&]<DType kType>() JG_LAMBDA {
-      return V::template Gather<kType>(Address<kType>(tensor, slot), Step(slot), Count());
+      return Read<kType>(tensor.data + row[slot] * SizeOf(kType), step[slot]);
     });
   }
 
-  JG_INLINE void Store(const Tensor& tensor, F x) const {
+  JG_INLINE void Store(const Tensor& tensor, const F& x) const {
     WithDType(tensor.dtype, [&]<DType kType>() JG_LAMBDA {
-      V::template Scatter<kType>(Address<kType>(tensor, kOut), Step(kOut), Count(), x);
+      Write<kType>(tensor.data + row[kOut] * SizeOf(kType), step[kOut], x);
     });
   }
 
   JG_INLINE F LoadFloats(const float* from) const {
-    return kDense ? V::Load(from + col) : V::LoadFirst(from + col, count);
+    return Read<DType::kF32>(reinterpret_cast<const std::byte*>(from), 1);
   }
 
-  JG_INLINE void AddTo(float* sums, F x) const {
-    V::template Scatter<DType::kF32>(reinterpret_cast<std::byte*>(sums + col), 1, Count(),
-                                     LoadFloats(sums) + x);
+  JG_INLINE void AddTo(float* sums, const F& x) const {
+    Write<DType::kF32>(reinterpret_cast<std::byte*>(sums), 1, LoadFloats(sums) + x);
   }
 
  private:
-  JG_INLINE int64_t Step(Slot slot) const { return kDense ? 1 : step[slot]; }
-  JG_INLINE int64_t Count() const { return kDense ? V::kLanes : count; }
+  template <DType kType>
+  JG_INLINE F Read(const std::byte* start, int64_t stride) const {
+    return M::Each([&](int64_t i) JG_LAMBDA {
+      if (kDense) return V::template Load<kType>(start + (col + i * V::kLanes) * SizeOf(kType));
+      return V::template Gather<kType>(start + col * stride * SizeOf(kType), stride, count);
+    });
+  }
 
   template <DType kType>
-  JG_INLINE std::byte* Address(const Tensor& tensor, Slot slot) const {
-    return tensor.data + (row[slot] + col * Step(slot)) * SizeOf(kType);
+  JG_INLINE void Write(std::byte* start, int64_t stride, const F& x) const {
+    if constexpr (kDense) {
+      JG_UNROLL
+      for (int64_t i = 0; i < kVectors; ++i) {
+        V::template Store<kType>(start + (col + i * V::kLanes) * SizeOf(kType), x.at[i]);
+      }
+    } else {
+      V::template Scatter<kType>(start + col * stride * SizeOf(kType), stride, count, x.at[0]);
+    }
   }
 };
 
-template <typename V, bool kDense>
-[[gnu::noinline]] void FinishColumns(const Problem& problem, const FinishArgs args, int64_t begin,
+template <typename L>
+[[gnu::noinline]] void FinishColumns(const Problem& problem, const FinishArgs& args, int64_t begin,
                                      int64_t end) {
-  // Copies, because the compiler must assume that a store to a tensor changes the originals.
-  const Epilogue epilogue = problem.epilogue;
-  const Tensors tensors = problem.tensors;
   for (int64_t r = 0; r < args.rows; ++r) {
     const Offsets row = problem.m.Advance(args.at, r);
-    for (int64_t col = begin; col < end; col += V::kLanes) {
-      const Lanes<V, kDense> at{row, problem.n.stride, col, Min<int64_t>(end - col, V::kLanes)};
-      Parts<V> product{at.LoadFloats(args.products[0] + r * args.stride), {}};
+    for (int64_t col = begin; col < end; col += L::kWidth) {
+      const L at{row, problem.n.stride, col, Min(end - col, L::kWidth)};
+      Parts<typename L::M> product{at.LoadFloats(args.products[0] + r * args.stride), {}};
       if (args.products[1]) product.second = at.LoadFloats(args.products[1] + r * args.stride);
-      const Parts<V> y = ApplyEpilogue(epilogue, tensors, at, product);
+      const auto y = ApplyEpilogue(problem.epilogue, problem.tensors, at, product);
       if (args.sums[0]) at.AddTo(args.sums[0], y.first);
       if (args.sums[1]) at.AddTo(args.sums[1], y.second);
     }
@@ -75,9 +88,9 @@ void Finish(const Problem& problem, const FinishArgs& args) {
   const bool contiguous = step[kOut] == 1 && (!tensors.bias[0].present || step[kBias] == 1) &&
                           (!tensors.residual.present || step[kResidual] == 1) &&
                           (!tensors.z[0].present || step[kZ] == 1);
-  const int64_t dense = contiguous ? RoundDown(args.cols, V::kLanes) : 0;
-  if (dense > 0) FinishColumns<V, true>(problem, args, 0, dense);
-  if (dense < args.cols) FinishColumns<V, false>(problem, args, dense, args.cols);
+  const int64_t dense = contiguous ? RoundDown(args.cols, Lanes<V, true>::kWidth) : 0;
+  if (dense > 0) FinishColumns<Lanes<V, true>>(problem, args, 0, dense);
+  if (dense < args.cols) FinishColumns<Lanes<V, false>>(problem, args, dense, args.cols);
 }
 
 }  // namespace jax_gemm::cpu

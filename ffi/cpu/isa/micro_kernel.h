@@ -11,11 +11,8 @@ template <typename V, int kRows, int kVectors>
 JG_INLINE void MultiplyTile(const StripArgs& args, int64_t col, int64_t last) {
   using F = typename V::F;
   constexpr int64_t kLanes = V::kLanes;
-  constexpr int64_t kUnroll = 4;
   const int64_t panel_stride = args.panel_stride;
-  const int64_t a_stride = args.a_stride;
   const int64_t c_stride = args.c_stride;
-  const float* a = args.a;
   const float* b = args.b + col / kPanel * panel_stride + col % kPanel;
   float* c = args.c + col;
 
@@ -28,25 +25,23 @@ JG_INLINE void MultiplyTile(const StripArgs& args, int64_t col, int64_t last) {
       if ((v + 1) * kLanes % kPanel == 0) Prefetch<kToL1>(c + r * c_stride, v * kLanes * 4);
     }
   }
-  const auto step = [&](int64_t k) JG_LAMBDA {
+  // One pointer per row, and one index that counts up to 0, leave the loop almost no overhead.
+  const float* a_end[kRows];
+  JG_UNROLL
+  for (int r = 0; r < kRows; ++r) a_end[r] = Opaque(args.a + r * args.a_stride + args.depth);
+  _Pragma("GCC unroll 4") for (int64_t k = -args.depth; k != 0; ++k, b += kPanel) {
     F row[kVectors];
     JG_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      row[v] = V::Load(b + k * kPanel + v * kLanes / kPanel * panel_stride + v * kLanes % kPanel);
+      row[v] = V::Load(b + v * kLanes / kPanel * panel_stride + v * kLanes % kPanel);
     }
     JG_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const F x = V::Splat(a[r * a_stride + k]);
+      const F x = V::Splat(a_end[r][k]);
       JG_UNROLL
       for (int v = 0; v < kVectors; ++v) sum[r][v] = V::Fma(x, row[v], sum[r][v]);
     }
-  };
-  int64_t left = args.depth;
-  for (; left >= kUnroll; left -= kUnroll, a += kUnroll, b += kUnroll * kPanel) {
-    JG_UNROLL
-    for (int64_t k = 0; k < kUnroll; ++k) step(k);
   }
-  for (; left > 0; --left, ++a, b += kPanel) step(0);
 
   const bool accumulate = args.accumulate;
   JG_UNROLL

@@ -33,6 +33,14 @@ JG_INLINE void Prefetch(const void* base, int64_t bytes) {
                      kLocality);
 }
 
+// Hides where a pointer came from, so that the compiler keeps it in a register of its own and does
+// not derive it again inside a loop.
+template <typename T>
+JG_INLINE T* Opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 // Calls body.template operator()<dtype>() with a run-time float dtype as a constant.
 template <typename Body>
 JG_INLINE auto WithDType(DType dtype, const Body& body) {
@@ -54,28 +62,10 @@ template <typename Isa>
 struct Vector : Isa {
   using F = typename Isa::F;
   using U = typename Isa::U;
-  using Isa::Fma;
   using Isa::kLanes;
-  using Isa::Splat;
 
   static JG_INLINE U Bits(F x) { return __builtin_bit_cast(U, x); }
   static JG_INLINE F Floats(U x) { return __builtin_bit_cast(F, x); }
-  static JG_INLINE F Abs(F x) { return Floats(Bits(x) & 0x7FFFFFFFU); }
-
-  // e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. The polynomial is a minimax fit.
-  static JG_INLINE F Exp(F x) {
-    // Adding 1.5 * 2^23 rounds to an integer, and leaves it, biased, in the low bits.
-    const F magic = Splat(0x1.8p23F + 127);
-    const F shifted = Fma(x, Splat(1.44269504F), magic);
-    const F n = shifted - magic;
-    const F r = Fma(n, Splat(-1.42860682e-6F), Fma(n, Splat(-0.693145752F), x));
-    F p = Fma(Splat(0.00833332823F), r, Splat(0.0418753012F));
-    p = Fma(p, r, Splat(0.166669354F));
-    p = Fma(p, r, Splat(0.499993758F));
-    p = Fma(p, r, Splat(0.999999946F));
-    const F power = Floats(Bits(shifted) << 23);
-    return x < Splat(-87.0F) ? F{} : Fma(p, r * power, power);
-  }
 
   template <DType kType = DType::kF32>
   static JG_INLINE F Load(const void* from) {

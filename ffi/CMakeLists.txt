@@ -27,6 +27,16 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(cpu/isa/avx512.cc PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
 endif()
 
+if(JAX_GEMM_TESTING)
+  find_package(Threads REQUIRED)
+  add_executable(cpu_test EXCLUDE_FROM_ALL testing/cpu_test.cc)
+  target_link_libraries(cpu_test PRIVATE cpu_backend Threads::Threads)
+endif()
+
+if(NOT JAX_GEMM_PYTHON)
+  return()
+endif()
+
 add_library(xla_glue OBJECT xla/binding.cc xla/decode.cc)
 nanobind_build_library(nanobind-static AS_SYSINCLUDE)
 target_link_libraries(xla_glue PUBLIC core nanobind-static)
@@ -42,3 +52,5 @@ endfunction()
 
 add_native_module(cpu xla/cpu_module.cc)
 target_link_libraries(cpu PRIVATE cpu_backend)
+
+include(cuda.cmake)

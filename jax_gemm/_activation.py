@@ -23,7 +23,7 @@ _SATURATED = 1000.0
 
 @dataclasses.dataclass(frozen=True)
 class Clamp:
-    """The activation `max(lo, min(hi, z))`. Its derivative is 1 strictly between the bounds, else 0.
+    """The activation `max(lo, min(hi, z))`. Its derivative is 0 at the bounds and beyond them.
 
     >>> jg.matmul(jnp.ones(1), jnp.array([[-1.0, 2.0, 9.0]]), activation=jg.Clamp(0, 6)).tolist()
     [0.0, 2.0, 6.0]
@@ -103,7 +103,7 @@ def value(activation: Fused, z: jax.Array) -> jax.Array:
 
 
 def slope(activation: Fused, z: jax.Array) -> jax.Array:
-    """The derivative of `value`. Differentiating that naively gives inf * 0 for a large finite z."""
+    """The derivative of `value`. Naive differentiation gives inf * 0 for a large finite z."""
     match activation:
         case None:
             return jnp.ones_like(z)

@@ -73,7 +73,7 @@ def _options(
 
 
 def _compiled(body: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps `body(options, function, *arrays)`, where `function` is an unfused activation or None."""
+    """Wraps `body(options, function, *arrays)`, where `function` is any unfused activation."""
     jitted = jax.jit(body, static_argnums=(0, 1), inline=True)
 
     def call(options: Options, function: Any, *arrays: Any) -> Any:
@@ -130,7 +130,7 @@ def matmul(
       config: the back end, and hints for it.
 
     Returns:
-      `[..., M, N]`, in the dtype to which `x` and `w` promote. `bias` and `residual` do not widen it.
+      `[..., M, N]`, in the dtype to which `x` and `w` promote, whatever `bias` and `residual` are.
 
     >>> x, w = jnp.array([[1.0, 2.0]]), jnp.array([[1.0, -1.0], [1.0, -1.0]])
     >>> jg.matmul(x, w, jnp.array([0.5, 0.5]), activation="relu").tolist()

@@ -89,7 +89,7 @@ def jvp_through(
     """A JVP rule from a function that equals the primitive. Symbolic zeros stay symbolic."""
     moving = [tangent is not None for tangent in nonzero(tangents)]
     moved = [[x for x, m in zip(xs, moving, strict=True) if m] for xs in (primals, tangents)]
-    return jax.jvp(_as_function_of(function, primals, moving), *moved)
+    return jax.jvp(_as_function_of(function, primals, moving), moved[0], moved[1])
 
 
 def _jvp(flat: Sequence[Any], flat_tangents: Sequence[Any], *, spec: GemmSpec) -> Any:

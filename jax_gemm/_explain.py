@@ -74,7 +74,8 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
       `.reason`.
 
     >>> layer = lambda x, w, b: jg.matmul(x, w, b, activation="gelu")
-    >>> (gemm,) = jg.explain(layer, jnp.ones((64, 8)), jnp.ones((8, 32)), jnp.ones(32), platform="cpu")
+    >>> x, w, b = jnp.ones((64, 8)), jnp.ones((8, 32)), jnp.ones(32)
+    >>> (gemm,) = jg.explain(layer, x, w, b, platform="cpu")
     >>> gemm.backend, gemm.fused
     ('cpu', ('bias', 'gelu'))
     """

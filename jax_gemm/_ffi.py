@@ -33,7 +33,7 @@ class Call(NamedTuple):
 def _attributes(spec: GemmSpec) -> dict[str, Any]:
     clamp = spec.activation if isinstance(spec.activation, _activation.Clamp) else None
     with np.errstate(over="ignore"):
-        lo, hi = np.float32((clamp.lo, clamp.hi) if clamp else (0, 0)).flat
+        lo, hi = np.array((clamp.lo, clamp.hi) if clamp else (0, 0), np.float32)
     attributes = {
         "version": np.int32(SCHEMA_VERSION),
         "epilogue": {

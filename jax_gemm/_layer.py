@@ -15,7 +15,7 @@ from jax_gemm._config import Config
 from jax_gemm._gated import Gated, split
 from jax_gemm._spec import GemmSpec, Operands, Parts, accumulator
 
-# Batch axes count up from BATCH, starting with the last one, so that they line up as they broadcast.
+# Batch axes count up from BATCH, from the last one back, so that they line up as they broadcast.
 M, K, HIDDEN, N, BATCH = range(5)
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64", "complex64", "complex128")
@@ -90,8 +90,8 @@ class Layers:
         except (TypeError, ValueError):
             shapes = " and ".join(_text(name, p[0]) for name, p in self._matrices.items())
             raise self.error(
-                f"the batch dimensions of {shapes} do not broadcast. Counted from the right, all but "
-                "the last two dimensions must be equal or 1."
+                f"the batch dimensions of {shapes} do not broadcast. Counted from the right, "
+                "all but the last two dimensions must be equal or 1."
             ) from None
         self._sizes.update(enumerate(reversed(batch), BATCH))
 

@@ -46,7 +46,7 @@ def _objection(
     if spec.precision is not None and not isinstance(spec.precision, tuple):
         return f"the kernels do not implement the dot algorithm {spec.precision}"
     if len(spec.labels) > library.module.MAX_AXES:
-        return f"the product has {len(spec.labels)} axes, and the kernels take {library.module.MAX_AXES}"
+        return f"it has {len(spec.labels)} axes, and the kernels take {library.module.MAX_AXES}"
     return ""
 
 

@@ -1,7 +1,7 @@
 """Loads the native libraries and registers their handlers with XLA."""
 
 import dataclasses
-import importlib
+import importlib.util
 import os
 import pathlib
 import re
@@ -17,7 +17,7 @@ ISAS = ("portable", "avx2", "avx512")
 
 _REBUILD = {
     "cpu": "Build it with `pip install .` in the jax_gemm source folder.",
-    "cuda": "With nvcc on the PATH, run `JAX_GEMM_CUDA=1 pip install .` in the jax_gemm source folder.",
+    "cuda": "With nvcc on the PATH, run `JAX_GEMM_CUDA=1 pip install .` in the source folder.",
 }
 
 
@@ -40,6 +40,14 @@ def _jaxlib_ffi_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
 
 
+def _cublas_wheel_folder() -> str | None:
+    wheels = importlib.util.find_spec("nvidia")
+    for root in (wheels and wheels.submodule_search_locations) or ():
+        for library in sorted(pathlib.Path(root).glob("*/lib/libcublasLt.so.*")):
+            return str(library.parent)
+    return None
+
+
 def load(name: str, platform: str, module_name: str) -> Library:
     def missing(why: str) -> Library:
         return Library(name, platform, problem=f"the {name} library {why}. {_REBUILD[name]}")
@@ -52,9 +60,11 @@ def load(name: str, platform: str, module_name: str) -> Library:
         return missing(f"does not load ({error})")
     if module.SCHEMA_VERSION != SCHEMA_VERSION:
         return missing("belongs to another version of jax_gemm")
-    # XLA refuses a handler that is newer than itself only when it starts, and then all of JAX fails.
+    # XLA refuses a handler newer than itself only when it starts, and then all of JAX fails.
     if _jaxlib_ffi_version() < module.FFI_VERSION:
         return missing(f"was built for a newer jaxlib than that of JAX {jax.__version__}")
+    if name == "cuda" and (folder := _cublas_wheel_folder()):
+        module.set_cublas_folder(folder)
     library = Library(name, platform, module)
     jax.ffi.register_ffi_target(
         library.target, module.handler, "CUDA" if platform == "cuda" else platform

@@ -81,7 +81,7 @@ class GemmSpec:
 
     @property
     def sum_of(self) -> Literal["output", "b"] | None:
-        """A bias gradient sums dz: the output when the derivative is fused, and else the operand."""
+        """A bias gradient sums dz: the output when the derivative is fused, else the operand."""
         if self.sum is None:
             return None
         return "output" if self.derivative else "b"

@@ -3,9 +3,11 @@
 
 #ifdef __CUDACC__
 #define JG_INLINE __host__ __device__ __forceinline__
+#define JG_UNROLL _Pragma("unroll")
 #else
 // Forced, so that no copy compiled for one instruction set is ever linked into another's code.
 #define JG_INLINE __attribute__((always_inline)) inline
+#define JG_UNROLL _Pragma("GCC unroll 32")
 #endif
 
 namespace jax_gemm {

@@ -47,6 +47,16 @@ struct Loops {
     }
     return rank == 0 ? at : axes[0].Advance(at, index);
   }
+
+  // The same for one slot.
+  JG_INLINE constexpr int64_t Offset(Slot slot, int64_t index) const {
+    int64_t offset = 0;
+    for (int i = rank - 1; i > 0; --i) {
+      offset += index % axes[i].size * axes[i].stride[slot];
+      index /= axes[i].size;
+    }
+    return rank == 0 ? 0 : offset + index * axes[0].stride[slot];
+  }
 };
 
 struct Tensor {
@@ -87,6 +97,9 @@ struct Problem {
   JG_INLINE constexpr int outputs() const { return tensors.out[1].present ? 2 : 1; }
   JG_INLINE constexpr bool empty() const {
     return m.size == 0 || n.size == 0 || batch.size() == 0 || folded.size() == 0;
+  }
+  JG_INLINE constexpr bool sums_operand() const {
+    return epilogue.sum_of == SumOf::kA || epilogue.sum_of == SumOf::kB;
   }
   // Whether anything but a conversion stands between the product and the result.
   JG_INLINE constexpr bool has_epilogue() const {

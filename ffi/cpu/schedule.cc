@@ -42,9 +42,7 @@ int64_t EvenPartSize(int64_t size, int64_t limit, int64_t multiple) {
 }
 
 bool SuitsFewRows(const Problem& problem, const Axis& rows, const Axis& cols, Slot streamed) {
-  const SumOf sum_of = problem.epilogue.sum_of;
-  if (problem.outer_k.rank > 0 || problem.k.size == 0) return false;
-  if (sum_of == SumOf::kA || sum_of == SumOf::kB) return false;
+  if (problem.outer_k.rank > 0 || problem.k.size == 0 || problem.sums_operand()) return false;
   return rows.size <= kMaxFewRows &&
          (cols.stride[streamed] == 1 || problem.k.stride[streamed] == 1);
 }

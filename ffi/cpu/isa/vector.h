@@ -17,7 +17,6 @@
 #include "core/call.h"
 #include "core/portability.h"
 
-#define JG_UNROLL _Pragma("GCC unroll 32")
 #define JG_LAMBDA __attribute__((always_inline))
 
 namespace jax_gemm::cpu {

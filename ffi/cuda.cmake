@@ -1,0 +1,57 @@
+# The optional CUDA library, and its host double for the tests.
+
+macro(without_cuda reason)
+  if(JAX_GEMM_CUDA STREQUAL "1")
+    message(FATAL_ERROR "JAX_GEMM_CUDA=1, but ${reason}.")
+  endif()
+  message(STATUS "jax_gemm: building without CUDA, because ${reason}")
+  return()
+endmacro()
+
+if(JAX_GEMM_CUDA STREQUAL "0")
+  without_cuda("JAX_GEMM_CUDA=0")
+endif()
+
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+  without_cuda("nvcc was not found. Put it on the PATH, or name it in CUDACXX")
+endif()
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  # Machine code for Turing to Hopper, and PTX that the driver compiles for anything newer.
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+endif()
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+  without_cuda("nvcc ${CMAKE_CUDA_COMPILER_VERSION} is older than 12")
+endif()
+
+string(REGEX MATCH "^[0-9]+" cuda_major "${CMAKE_CUDA_COMPILER_VERSION}")
+find_python_package(nvidia_package nvidia)
+list(TRANSFORM nvidia_package APPEND "/cu${cuda_major}/include" OUTPUT_VARIABLE wheel_includes)
+find_path(cublas_include cublasLt.h HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${wheel_includes}
+          NO_CACHE)
+if(NOT cublas_include)
+  without_cuda("cublasLt.h was found neither in the CUDA toolkit nor in the nvidia-cublas wheel")
+endif()
+
+add_library(cuda_backend OBJECT cuda/gemm.cc cuda/load_lt.cc cuda/lt_matmul.cc cuda/route.cc
+                                xla/cuda_handler.cc)
+target_link_libraries(cuda_backend PUBLIC xla_glue ${CMAKE_DL_LIBS})
+target_include_directories(cuda_backend SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}
+                                                      "${cublas_include}")
+
+# The runtime is linked statically and cuBLASLt is found on first use, so this loads anywhere.
+add_native_module(cuda xla/cuda_module.cc cuda/device_vendor.cc cuda/kernels.cu)
+target_link_libraries(cuda PRIVATE cuda_backend)
+set_target_properties(cuda PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static
+                                      CUDA_VISIBILITY_PRESET hidden)
+if(JAX_GEMM_WERROR)
+  target_compile_options(cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings;-Xptxas=--warn-on-spills>")
+endif()
+
+if(JAX_GEMM_TESTING)
+  add_native_module(cuda_host testing/cuda_host_module.cc testing/host_kernels.cc
+                    testing/host_lt.cc testing/host_threads.cc)
+  target_link_libraries(cuda_host PRIVATE cuda_backend)
+endif()

@@ -1,0 +1,171 @@
+// Tries the routes from fastest to most general. cuBLASLt may refuse at any step; the next route
+// then writes every result afresh.
+#include "cuda/gemm.h"
+
+#include <cstdint>
+
+#include "cuda/kernels.h"
+#include "cuda/lt_matmul.h"
+#include "cuda/route.h"
+
+namespace jax_gemm::cuda {
+namespace {
+
+constexpr int64_t kRowsPerSlice = 32;
+
+std::span<std::byte> Aligned(std::span<std::byte> workspace) {
+  const auto address = reinterpret_cast<uintptr_t>(workspace.data());
+  const size_t skip = RoundUp(address, kWorkspaceAlignment) - address;
+  // The same size wherever it starts, so that the choice of algorithm repeats from run to run.
+  if (workspace.size() <= kWorkspaceAlignment) return {};
+  return workspace.subspan(skip, workspace.size() - kWorkspaceAlignment);
+}
+
+std::byte* AddressIn(const Tensor& tensor, int64_t offset) {
+  return tensor.present ? tensor.At(offset) : nullptr;
+}
+
+bool RunFused(const Problem& problem, bool with_operand_sum, std::span<std::byte> workspace,
+              cudaStream_t stream) {
+  const auto call = FusedCall(problem, with_operand_sum);
+  if (!call) return false;
+  const Tensors& t = problem.tensors;
+  const bool derivative = problem.epilogue.derivative;
+  const Loops outer = SplitBatch(problem).outer;
+  for (int64_t index = 0; index < outer.size(); ++index) {
+    const Offsets at = outer.Advance({}, index);
+    const LtPointers pointers{
+        .a = t.b[0].At(at[kB]),
+        .b = t.a.At(at[kA]),
+        .c = AddressIn(t.residual, at[kResidual]),
+        .d = t.out[0].At(at[kOut]),
+        .bias = derivative || with_operand_sum ? AddressIn(t.sum[0], 0)
+                                               : AddressIn(t.bias[0], at[kBias]),
+        .aux = derivative ? t.z[0].At(at[kZ]) : AddressIn(t.aux[0], at[kOut])};
+    if (!LtMatmul(*call, pointers, workspace, stream)) return false;
+  }
+  return true;
+}
+
+// cuBLASLt writes float products to the workspace, a piece at a time, and our kernel finishes them.
+class StagedRun {
+ public:
+  StagedRun(const Problem& problem, const Staging& staging, std::span<std::byte> workspace,
+            cudaStream_t stream)
+      : problem_(problem),
+        staging_(staging),
+        loops_(SplitBatch(problem)),
+        lt_workspace_(workspace.first(staging.lt_bytes)),
+        partials_(reinterpret_cast<float*>(workspace.data() + staging.lt_bytes)),
+        products_(partials_ + staging.partial_bytes / sizeof(float)),
+        stream_(stream) {}
+
+  bool Run() const {
+    if (staging_.slices > 0) GetVendor().zero(partials_, staging_.partial_bytes, stream_);
+    for (int64_t index = 0; index < loops_.outer.size(); ++index) {
+      for (int64_t first = 0; first < loops_.batch.size; first += staging_.count) {
+        const Offsets matrix = loops_.batch.Advance(loops_.outer.Advance({}, index), first);
+        for (int64_t row = 0; row < problem_.m.size; row += staging_.rows) {
+          if (!Step(problem_.m.Advance(matrix, row), Min(staging_.count, loops_.batch.size - first),
+                    Min(staging_.rows, problem_.m.size - row))) {
+            return false;
+          }
+        }
+      }
+    }
+    if (staging_.slices > 0) AddPartials();
+    return true;
+  }
+
+ private:
+  bool Step(const Offsets& corner, int64_t count, int64_t rows) const {
+    const Tensors& t = problem_.tensors;
+    const int64_t ld = StagedLd(problem_);
+    const auto call = StagedCall(problem_, count, rows);
+    for (int part = 0; part < problem_.products(); ++part) {
+      LtPointers pointers{};
+      pointers.a = t.b[part].At(corner[kB]);
+      pointers.b = t.a.At(corner[kA]);
+      pointers.d = products_ + part * count * rows * ld;
+      if (!call || !LtMatmul(*call, pointers, lt_workspace_, stream_)) return false;
+    }
+    const bool sums = staging_.slices > 0;
+    Launch(EpilogueParams{.epilogue = problem_.epilogue,
+                          .tensors = t,
+                          .corner = corner,
+                          .batch = {count, loops_.batch.stride},
+                          .m = {rows, problem_.m.stride},
+                          .n = problem_.n,
+                          .products = products_,
+                          .ld = ld,
+                          .slices = sums ? staging_.slices : CeilDiv(rows, kRowsPerSlice),
+                          .partials = sums ? partials_ : nullptr,
+                          .sum_size = SumSize(problem_)},
+           stream_);
+    return true;
+  }
+
+  void AddPartials() const {
+    const int64_t size = SumSize(problem_);
+    SumParams params{};
+    params.slot = kA;
+    params.kept.rank = params.terms.rank = 1;
+    params.kept.axes[0].size = size;
+    params.kept.axes[0].stride.of[kA] = params.kept.axes[0].stride.of[kSum] = 1;
+    params.terms.axes[0].size = staging_.slices;
+    params.terms.axes[0].stride.of[kA] = size;
+    for (int part = 0; part < problem_.outputs(); ++part) {
+      params.source = {reinterpret_cast<std::byte*>(partials_ + part * staging_.slices * size),
+                       DType::kF32, true};
+      params.sum = problem_.tensors.sum[part];
+      Launch(params, stream_);
+    }
+  }
+
+  const Problem& problem_;
+  const Staging& staging_;
+  HostLoops loops_;
+  std::span<std::byte> lt_workspace_;
+  float* partials_;
+  float* products_;
+  cudaStream_t stream_;
+};
+
+void SumOperand(const Problem& problem, cudaStream_t stream) {
+  const bool of_a = problem.epilogue.sum_of == SumOf::kA;
+  SumParams params{.source = of_a ? problem.tensors.a : problem.tensors.b[0],
+                   .slot = of_a ? kA : kB,
+                   .sum = problem.tensors.sum[0],
+                   .kept = {},
+                   .terms = problem.outer_k};
+  params.terms.axes[params.terms.rank++] = problem.k;
+  const auto keep = [&](const Axis& axis) {
+    if (axis.stride[kSum] != 0) params.kept.axes[params.kept.rank++] = axis;
+  };
+  for (int i = 0; i < problem.batch.rank; ++i) keep(problem.batch.axes[i]);
+  keep(of_a ? problem.m : problem.n);
+  Launch(params, stream);
+}
+
+}  // namespace
+
+void Gemm(const Problem& problem, std::span<std::byte> workspace, cudaStream_t stream) {
+  if (problem.empty()) {
+    for (const Tensor& sum : problem.tensors.sum) {
+      const int64_t bytes = sum.present ? SumSize(problem) * SizeOf(sum.dtype) : 0;
+      if (bytes > 0) GetVendor().zero(sum.data, bytes, stream);
+    }
+    return;
+  }
+  workspace = Aligned(workspace);
+  if (problem.sums_operand()) {
+    if (RunFused(problem, true, workspace, stream)) return;
+    SumOperand(problem, stream);
+  }
+  if (RunFused(problem, false, workspace, stream)) return;
+  const auto staging = PlanStaging(problem, static_cast<int64_t>(workspace.size()));
+  if (staging && StagedRun(problem, *staging, workspace, stream).Run()) return;
+  Launch(TiledParams{problem}, stream);
+}
+
+}  // namespace jax_gemm::cuda

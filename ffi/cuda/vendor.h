@@ -1,0 +1,53 @@
+// Every call into NVIDIA's libraries goes through this table. Tests swap some entries for a host
+// double, and a port to another vendor would fill it differently.
+#pragma once
+
+#include <cublasLt.h>
+#include <cuda_runtime_api.h>
+
+#include <string>
+
+namespace jax_gemm::cuda {
+
+// A kernel that takes one struct and runs in blocks of kBlockThreads.
+struct Kernel {
+  const char* name;
+  const void* entry;
+};
+
+inline constexpr int kBlockThreads = 256;
+
+struct Vendor {
+  decltype(&cublasLtGetVersion) version;
+  decltype(&cublasLtGetStatusString) status_string;
+  decltype(&cublasLtCreate) create;
+  decltype(&cublasLtMatmulDescCreate) desc_create;
+  decltype(&cublasLtMatmulDescSetAttribute) desc_set;
+  decltype(&cublasLtMatmulDescDestroy) desc_destroy;
+  decltype(&cublasLtMatrixLayoutCreate) layout_create;
+  decltype(&cublasLtMatrixLayoutSetAttribute) layout_set;
+  decltype(&cublasLtMatrixLayoutDestroy) layout_destroy;
+  decltype(&cublasLtMatmulPreferenceCreate) preference_create;
+  decltype(&cublasLtMatmulPreferenceSetAttribute) preference_set;
+  decltype(&cublasLtMatmulPreferenceDestroy) preference_destroy;
+  decltype(&cublasLtMatmulAlgoGetHeuristic) heuristic;
+  decltype(&cublasLtMatmulAlgoConfigGetAttribute) algo_get;
+  decltype(&cublasLtMatmul) matmul;
+
+  // These throw when they fail.
+  int (*current_device)();
+  void (*zero)(void* data, size_t bytes, cudaStream_t stream);
+  void (*launch)(const Kernel& kernel, unsigned blocks, const void* params, cudaStream_t stream);
+};
+
+// Loads cuBLASLt on first use, so that this library loads without it and without a driver.
+const Vendor& GetVendor();
+
+// For the implementations of GetVendor: the table's cuBLASLt entries, and any other symbol.
+Vendor LoadLtEntries();
+void* LtSymbol(const char* name);
+
+// A folder to look for cuBLASLt in, after a copy that is already loaded and before the system's.
+void SetLtFolder(std::string folder);
+
+}  // namespace jax_gemm::cuda

@@ -1,0 +1,162 @@
+// Runs the CPU back end without Python, for the checks that the main suite cannot reach: another
+// architecture under emulation, and ThreadSanitizer. The reference is a plain loop in double.
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "cpu/gemm.h"
+#include "cpu/machine.h"
+
+namespace jax_gemm {
+namespace {
+
+constexpr int32_t kM = 0;
+constexpr int32_t kK = 1;
+constexpr int32_t kN = 2;
+
+// An array of multiples of 1/64 in [-1, 1], which every dtype holds exactly.
+struct Array {
+  Array(DType type, std::vector<int64_t> sizes, std::mt19937& random)
+      : dtype(type), shape(std::move(sizes)) {
+    int64_t size = 1;
+    for (const int64_t extent : shape) size *= extent;
+    bytes.resize(size * SizeOf(dtype));
+    for (int64_t i = 0; i < size; ++i) {
+      const float x = static_cast<float>(static_cast<int>(random() % 129) - 64) / 64;
+      const auto bits = std::bit_cast<uint32_t>(x);
+      const uint32_t half =
+          x == 0 ? 0 : (bits >> 16 & 0x8000U) | (((bits & 0x7FFFFFFFU) >> 13) - (112U << 10));
+      const uint32_t stored =
+          dtype == DType::kF32 ? bits : (dtype == DType::kBF16 ? bits >> 16 : half);
+      std::memcpy(&bytes[i * SizeOf(dtype)], &stored, SizeOf(dtype));
+    }
+  }
+
+  double operator[](int64_t i) const {
+    uint32_t bits = 0;
+    std::memcpy(&bits, &bytes[i * SizeOf(dtype)], SizeOf(dtype));
+    if (dtype != DType::kF16) return std::bit_cast<float>(dtype == DType::kF32 ? bits : bits << 16);
+    const int exponent = static_cast<int>(bits >> 10 & 31U);
+    const double magnitude =
+        std::ldexp((bits & 1023U) + (exponent > 0 ? 1024 : 0), Max(exponent, 1) - 25);
+    return bits >> 15 != 0 ? -magnitude : magnitude;
+  }
+
+  Buffer buffer() { return {bytes.data(), dtype, shape}; }
+
+  DType dtype;
+  std::vector<int64_t> shape;
+  std::vector<std::byte> bytes;
+};
+
+struct Case {
+  int64_t m;
+  int64_t k;
+  int64_t n;
+  DType dtype;
+  bool transpose_a;
+  bool transpose_b;
+  bool backward;  // (a b) * silu'(z) and its column sums, or else silu(a b + bias).
+};
+
+void Run(const Call& call, const cpu::Kernels& kernels) {
+  std::vector<std::jthread> threads;
+  const cpu::ThreadPool pool{.threads = 5, .schedule = [&](const std::function<void()>& task) {
+                               threads.emplace_back(task);
+                             }};
+  cpu::Gemm(MakeProblem(call), kernels, pool);
+}
+
+bool Passes(const Case& c, const cpu::Kernels& kernels, std::mt19937& random) {
+  using Shape = std::vector<int64_t>;
+  using Axes = std::vector<int32_t>;
+  Array a(c.dtype, c.transpose_a ? Shape{c.k, c.m} : Shape{c.m, c.k}, random);
+  Array b(c.dtype, c.transpose_b ? Shape{c.n, c.k} : Shape{c.k, c.n}, random);
+  Array extra(c.dtype, c.backward ? Shape{c.m, c.n} : Shape{c.n}, random);
+  Array out(c.dtype, {c.m, c.n}, random);
+  Array sum(DType::kF32, {c.n}, random);
+  const Axes a_axes = c.transpose_a ? Axes{kK, kM} : Axes{kM, kK};
+  const Axes b_axes = c.transpose_b ? Axes{kN, kK} : Axes{kK, kN};
+  const Axes out_axes{kM, kN};
+  const Axes columns{kN};
+
+  Call call{{}, {a.buffer(), b.buffer(), extra.buffer()}, {out.buffer()}};
+  Attributes& attributes = call.attributes;
+  attributes.a_axes = a_axes;
+  attributes.b_axes = b_axes;
+  attributes.out_axes = out_axes;
+  attributes.epilogue.activation = Activation::kSilu;
+  if (c.backward) {
+    attributes.z_axes = out_axes;
+    attributes.sum_axes = columns;
+    attributes.epilogue.derivative = true;
+    attributes.epilogue.sum_of = SumOf::kOutput;
+    call.results.push_back(sum.buffer());
+  } else {
+    attributes.bias_axes = columns;
+  }
+  Run(call, kernels);
+
+  const double roundoff =
+      c.dtype == DType::kF32 ? 0x1p-24 : (c.dtype == DType::kF16 ? 0x1p-11 : 0x1p-8);
+  const auto is_close = [](double found, double exact, double rounding, double gauge) {
+    return std::abs(found - exact) < rounding * std::abs(exact) + 16 * 0x1p-23 * gauge;
+  };
+  bool passes = true;
+  for (int64_t j = 0; j < c.n; ++j) {
+    double total = 0;
+    double total_gauge = 0;
+    for (int64_t i = 0; i < c.m; ++i) {
+      double product = 0;
+      double gauge = 1;
+      for (int64_t k = 0; k < c.k; ++k) {
+        const double term = a[c.transpose_a ? k * c.m + i : i * c.k + k] *
+                            b[c.transpose_b ? j * c.k + k : k * c.n + j];
+        product += term;
+        gauge += std::abs(term);
+      }
+      const double z = c.backward ? extra[i * c.n + j] : product + extra[j];
+      const double s = 1 / (1 + std::exp(-z));
+      const double y = c.backward ? product * s * (1 + z * (1 - s)) : z * s;
+      passes &= is_close(out[i * c.n + j], y, roundoff, gauge);
+      total += y;
+      total_gauge += gauge;
+    }
+    passes &= !c.backward || is_close(sum[j], total, 0x1p-24, total_gauge);
+  }
+  return passes;
+}
+
+int RunAll() {
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
+  int passed = 0;
+  int failed = 0;
+  const int64_t shapes[][3] = {{1, 1, 1},      {7, 9, 17},    {13, 33, 71},   {1, 1100, 403},
+                               {6, 1030, 150}, {530, 40, 90}, {37, 530, 131}, {700, 600, 2}};
+  for (const cpu::Kernels* kernels : cpu::SupportedKernels()) {
+    for (const auto& [m, k, n] : shapes) {
+      for (int i = 0; i < 12; ++i) {
+        const Case c{m, k, n, static_cast<DType>(i % 3), i % 2 == 1, i % 4 >= 2, i >= 6};
+        if (Passes(c, *kernels, random)) {
+          ++passed;
+        } else {
+          ++failed;
+          std::printf("%s is wrong for %.0fx%.0fx%.0f, variant %d\n", kernels->name, double(m),
+                      double(k), double(n), i);
+        }
+      }
+    }
+  }
+  std::printf("%d passed, %d failed\n", passed, failed);
+  return failed == 0 ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace jax_gemm
+
+// NOLINTNEXTLINE(bugprone-exception-escape)
+int main() { return jax_gemm::RunAll(); }

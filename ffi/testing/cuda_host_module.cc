@@ -1,0 +1,76 @@
+// The CUDA back end as a handler for the CPU platform: the real code, over a vendor table whose
+// device is the host.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+
+#include <atomic>
+#include <cstring>
+
+#include "core/portability.h"
+#include "cuda/lt_matmul.h"
+#include "testing/host_lt.h"
+#include "testing/host_threads.h"
+#include "xla/cuda_handler.h"
+
+namespace jax_gemm {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// Few enough that the kernels' grid-stride loops take several turns.
+constexpr unsigned kMaxBlocks = 3;
+
+std::atomic<bool> threads_run_backwards = false;
+
+ffi::Error HostGemm(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes) {
+  // A result that is never written, or a workspace that is read first, then shows as NaN.
+  for (size_t i = 0; i < rets.size(); ++i) {
+    auto result = rets.get<ffi::AnyBuffer>(i);
+    if (result.has_value() && (*result)->size_bytes() > 0) {
+      std::memset((*result)->untyped_data(), 0xFF, (*result)->size_bytes());
+    }
+  }
+  return CudaGemm(nullptr, args, rets, attributes);
+}
+
+XLA_FFI_DEFINE_HANDLER(kHandler, HostGemm,
+                       ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
+
+cuda::Vendor MakeVendor() {
+  cuda::Vendor vendor = cuda::LoadLtEntries();
+  testing::InstallHostLt(vendor);
+  vendor.current_device = [] { return 0; };
+  vendor.zero = [](void* data, size_t bytes, cudaStream_t) { std::memset(data, 0, bytes); };
+  vendor.launch = [](const cuda::Kernel& kernel, unsigned blocks, const void* params,
+                     cudaStream_t) {
+    testing::Count(kernel.name);
+    testing::RunGrid(kernel.entry, params, Min(blocks, kMaxBlocks), cuda::kBlockThreads,
+                     threads_run_backwards);
+  };
+  return vendor;
+}
+
+}  // namespace
+
+const cuda::Vendor& cuda::GetVendor() {
+  static const Vendor vendor = MakeVendor();
+  return vendor;
+}
+
+}  // namespace jax_gemm
+
+NB_MODULE(cuda_host, module) {
+  using namespace jax_gemm;  // NOLINT(google-build-using-namespace)
+  DefineCudaBackend(module, kHandler);
+  nanobind::enum_<testing::Refuse>(module, "Refuse")
+      .value("nothing", testing::Refuse::kNothing)
+      .value("epilogues", testing::Refuse::kEpilogues)
+      .value("everything", testing::Refuse::kEverything);
+  module.def("configure", [](testing::Refuse refuse, bool backwards) {
+    testing::SetRefusal(refuse);
+    threads_run_backwards = backwards;
+    cuda::ClearPlans();
+  });
+  module.def("take_record", &testing::TakeRecord);
+}

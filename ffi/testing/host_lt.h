@@ -1,0 +1,25 @@
+// A strict host double of the three cuBLASLt calls that need a GPU.
+//
+// The descriptors are the real library's. The double reads them back, throws if they break a rule
+// of cuBLASLt's header or manual, and computes the product in double precision. It proves our
+// reading of that contract, and nothing about a GPU.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "cuda/vendor.h"
+
+namespace jax_gemm::testing {
+
+enum class Refuse : uint8_t { kNothing, kEpilogues, kEverything };
+
+void InstallHostLt(cuda::Vendor& vendor);
+void SetRefusal(Refuse refuse);
+
+// Events by name, and the last value of some attributes.
+void Count(const std::string& event);
+std::map<std::string, int64_t> TakeRecord();
+
+}  // namespace jax_gemm::testing

@@ -1,0 +1,42 @@
+#include "xla/cuda_handler.h"
+
+#include <nanobind/stl/string.h>
+
+#include <atomic>
+
+#include "cuda/gemm.h"
+#include "cuda/route.h"
+#include "xla/binding.h"
+#include "xla/decode.h"
+
+namespace jax_gemm {
+namespace {
+
+std::atomic<int64_t> calls = 0;
+
+Plan PlanGemm(const Problem& problem, int64_t max_workspace) {
+  const int64_t bytes = cuda::WorkspaceBytes(problem, max_workspace);
+  return {bytes, cuda::Describe(problem, bytes)};
+}
+
+}  // namespace
+
+xla::ffi::Error CudaGemm(cudaStream_t stream, xla::ffi::RemainingArgs args,
+                         xla::ffi::RemainingRets rets, xla::ffi::Dictionary attributes) {
+  return ReportErrors([&] {
+    Call call = DecodeCall(args, rets, attributes);
+    const std::span<std::byte> workspace = TakeWorkspace(rets, call);
+    cuda::Gemm(MakeProblem(call), workspace, stream);
+    calls.fetch_add(1, std::memory_order_relaxed);
+  });
+}
+
+void DefineCudaBackend(nanobind::module_& module, XLA_FFI_Handler* handler) {
+  DefineBackend(module, handler, &PlanGemm);
+  module.def("set_cublas_folder", &cuda::SetLtFolder);
+  module.def("cublas_version", [] { return cuda::GetVendor().version(); });
+  module.def("cached_plans", &cuda::CachedPlans);
+  module.def("calls", [] { return calls.load(); });
+}
+
+}  // namespace jax_gemm

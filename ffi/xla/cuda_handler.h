@@ -1,0 +1,16 @@
+// The CUDA handler, shared by the real module and the one that tests run on the host.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "cuda/vendor.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_gemm {
+
+xla::ffi::Error CudaGemm(cudaStream_t stream, xla::ffi::RemainingArgs args,
+                         xla::ffi::RemainingRets rets, xla::ffi::Dictionary attributes);
+
+void DefineCudaBackend(nanobind::module_& module, XLA_FFI_Handler* handler);
+
+}  // namespace jax_gemm

@@ -1,0 +1,119 @@
+"""Forces each back end in turn, and fails a test in which that back end did not run."""
+
+import collections
+import functools
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import jax
+from absl.testing import parameterized
+
+import jax_gemm as jg
+from jax_gemm import _native, _reference
+
+CPU = tuple(f"cpu-{isa}" for isa in _native.ISAS)
+# The CUDA handler on the host, with a cuBLASLt that refuses nothing, epilogues, or everything.
+HOST = ("host-nothing", "host-epilogues", "host-everything")
+NATIVE = (*CPU, *HOST, "cuda")
+ALL = (*NATIVE, "xla")
+# For tests of the rules in Python, which are the same for every instruction set.
+ONE_OF_EACH = ("cpu", "host-nothing", "cuda", "xla")
+
+# Back ends whose absence is a failure, and not a reason to skip.
+REQUIRED = os.environ.get("JAX_GEMM_TEST_REQUIRE", "").split()
+
+cpu_module = _native.LIBRARIES["cpu"].module
+
+
+@functools.cache
+def host_library():
+    """The CUDA handler, registered for the CPU platform."""
+    return _native.load("cuda", "cpu", "cuda_host")
+
+
+def gpu():
+    try:
+        return jax.devices("cuda")[0]
+    except RuntimeError:
+        return None
+
+
+def run_python(code, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", code],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+
+
+class BackendTest(parameterized.TestCase):
+    """After `use`, `self.matmul` and the like run on that back end, in full float32."""
+
+    def unavailable(self, backend, reason):
+        if any(backend.startswith(name) for name in REQUIRED):
+            self.fail(f"{backend} is required, but {reason}")
+        self.skipTest(reason)
+
+    def use(self, backend, *, must_run=True):
+        family, _, variant = backend.partition("-")
+        self.backend = "cuda" if family == "host" else family
+        device = gpu() if family == "cuda" else jax.devices("cpu")[0]
+        if device is None:
+            self.unavailable(backend, "there is no GPU")
+        self.enter_context(jax.default_device(device))
+        self.enter_context(jax.default_matmul_precision("highest"))
+
+        calls = getattr(self, f"_use_{family}")(backend, variant)
+        before = calls()
+        if must_run:
+            self.addCleanup(lambda: self.assertGreater(calls(), before, f"{backend} did not run"))
+        self.config = jg.Config(backend=self.backend)
+        for name in ("matmul", "mlp", "matmul_aux", "matmul_dact"):
+            setattr(self, name, functools.partial(getattr(jg, name), config=self.config))
+
+    def _use_cpu(self, backend, isa):
+        isa = isa or cpu_module.selected_isa()
+        if isa not in cpu_module.supported_isas():
+            self.unavailable(backend, f"this processor has no {isa}")
+        self.addCleanup(cpu_module.select_isa, cpu_module.selected_isa())
+        cpu_module.select_isa(isa)
+        return functools.partial(cpu_module.calls, isa)
+
+    def _use_cuda(self, backend, _):
+        library = _native.LIBRARIES["cuda"]
+        if library.module is None:
+            self.unavailable(backend, library.problem)
+        return library.module.calls
+
+    def _use_host(self, backend, refusal):
+        library = host_library()
+        if library.module is None:
+            self.unavailable(backend, "the host double needs a build with JAX_GEMM_TESTING")
+        self.enter_context(mock.patch.dict(_native.LIBRARIES, cuda=library))
+        self.host = library.module
+        # Between them, the two variants that launch our kernels run both orders of threads.
+        self.host.configure(self.host.Refuse[refusal], refusal == "everything")
+        self.host.take_record()
+        return self.host.calls
+
+    def _use_xla(self, *_):
+        # Compiled programs would hide the lowering from the spy.
+        jax.clear_caches()
+        spy = mock.patch.object(_reference, "lax_product", wraps=_reference.lax_product)
+        spy = self.enter_context(spy)
+        return lambda: spy.call_count
+
+    def record(self):
+        """What the host double has done since the last look."""
+        return collections.Counter(self.host.take_record())
+
+    def run_natively(self, fn, *args):
+        """Runs `jit(fn)`, having checked that no product in it is left to XLA."""
+        lowered = jax.jit(fn).lower(*args)
+        self.assertEqual("stablehlo.dot_general" in lowered.as_text(), self.backend == "xla")
+        return jax.block_until_ready(lowered.compile()(*args))

@@ -1,0 +1,131 @@
+"""How the CUDA back end uses cuBLASLt, seen through the host double."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+
+import jax_gemm as jg
+from tests import backends, oracle
+from tests.oracle import Random, assert_accurate
+
+
+def launches(record):
+    return {name: count for name, count in record.items() if "kernel" in name or "lt " in name}
+
+
+class RouteTest(backends.BackendTest):
+    def setUp(self):
+        super().setUp()
+        random = functools.partial(Random(), dtype="bfloat16", scale=0.3)
+        self.x, self.w, self.bias, self.y = (
+            random(40, 16),
+            random(16, 24),
+            random(24),
+            random(40, 24),
+        )
+
+    @parameterized.parameters(
+        (None, "", {"lt DEFAULT": 1}),
+        (None, "bias residual", {"lt BIAS": 1}),
+        ("relu", "", {"lt RELU": 1}),
+        ("relu", "bias", {"lt RELU_BIAS": 1}),
+        ("gelu", "", {"lt GELU": 1}),
+        ("gelu", "bias", {"lt GELU_BIAS": 1}),
+        ("gelu", "residual", {"lt DEFAULT": 1, "epilogue kernel": 1}),
+        ("silu", "bias", {"lt DEFAULT": 1, "epilogue kernel": 1}),
+        (None, "wide_bias", {"lt DEFAULT": 1, "epilogue kernel": 1}),
+        ("gelu", "gated", {"lt DEFAULT": 2, "epilogue kernel": 1}),
+    )
+    def test_forward(self, activation, extras, expected):
+        self.use("host-nothing")
+        w = jg.Gated(self.w, -self.w) if extras == "gated" else self.w
+        bias = self.bias.astype("float32") if extras == "wide_bias" else self.bias
+        bias, residual = (
+            bias if "bias" in extras else None,
+            self.y if "residual" in extras else None,
+        )
+        layer = functools.partial(self.matmul, activation=activation, residual=residual)
+        assert_accurate(
+            layer(self.x, w, bias), oracle.matmul(self.x, w, bias, activation, residual)
+        )
+        self.assertEqual(launches(self.record()), expected)
+        (gemm,) = jg.explain(layer, self.x, w, bias)
+        self.assertEqual("epilogue kernel" in gemm.kernel, "epilogue kernel" in expected)
+
+    @parameterized.parameters((False, "lt BGRADA"), (True, "lt BGRADB"))
+    def test_the_gradient_of_mlp_is_six_calls_of_cublaslt(self, transpose_b, weight_gradient):
+        self.use("host-nothing")
+        weights = (self.w.T.copy(), self.w) if transpose_b else (self.w, self.w.T.copy())
+        layer = functools.partial(self.mlp, transpose_b=transpose_b)
+        y, pull = jax.vjp(layer, self.x, weights[0], self.bias, weights[1], self.bias[:16])
+        jax.block_until_ready(pull(y))
+        expected = {"lt GELU_AUX_BIAS": 1, "lt BIAS": 1, "lt DGELU_BGRAD": 1, "lt DEFAULT": 2}
+        self.assertEqual(launches(self.record()), {**expected, weight_gradient: 1})
+
+    @parameterized.parameters(
+        ("host-epilogues", {"lt DEFAULT": 1, "epilogue kernel": 1}),
+        ("host-everything", {"tiled kernel": 1}),
+    )
+    def test_a_refusal_takes_the_next_route(self, backend, expected):
+        self.use(backend)
+        y = self.matmul(self.x, self.w, self.bias, activation="gelu")
+        assert_accurate(y, oracle.matmul(self.x, self.w, self.bias, "gelu"))
+        self.assertEqual(launches(self.record()), expected)
+
+    @parameterized.product(
+        backend=("host-nothing", "host-epilogues", "cuda"), limit=(0, 300, 12_000, 30_000, 200_000)
+    )
+    def test_every_route_stays_within_max_workspace(self, backend, limit):
+        self.use(backend)
+        random = Random()
+        dy, w, z = random(5, 70, 8), random(5, 40, 8), random.maybe_gated(True, 5, 70, 40)
+        config = jg.Config(backend="cuda", max_workspace=limit)
+        backward = functools.partial(jg.matmul_dact, activation="silu", config=config)
+        text = jax.jit(backward).lower(dy, w, z).as_text()
+        self.assertLessEqual(int(text.split("xui8>")[0].rpartition("<")[2]), limit)
+        for found, expected in zip(
+            backward(dy, w, z), oracle.matmul_dact(dy, w, z, "silu"), strict=True
+        ):
+            assert_accurate(found.gate, expected[0])
+            assert_accurate(found.up, expected[1])
+        w = jg.Gated(*oracle.transposed((w, -w)))
+        assert_accurate(jg.matmul(dy, w, config=config), oracle.matmul(dy, w))
+        if backend != "cuda":
+            record = self.record()
+            self.assertLessEqual(record["workspace"], limit)
+            self.assertEqual(record["tiled kernel"] > 0, limit <= 300)
+
+    @parameterized.product(refusal=("epilogues", "everything"), backwards=(False, True))
+    def test_kernels_in_both_orders_of_threads(self, refusal, backwards):
+        self.use(f"host-{refusal}")
+        self.host.configure(self.host.Refuse[refusal], backwards)
+        random = Random()
+        args = (random(2, 70, 35), random(35, 72), random(72), random(72, 5), random(5))
+        v = jax.tree.map(lambda x: random(*x.shape), args)
+        grads = jax.grad(lambda args: self.mlp(*args).sum())(args)
+        found = sum(np.vdot(oracle.wide(g), d) for g, d in zip(grads, v, strict=True))
+        oracle.assert_close(found, oracle.derivative(lambda *a: oracle.mlp(*a).sum(), args, v))
+        self.assertGreater(self.record()["sum kernel"], 0)
+
+    def test_a_plan_is_made_once(self):
+        self.use("host-nothing")
+        operands = jnp.asarray(self.x), jnp.asarray(self.w)
+        for _ in range(50):
+            self.matmul(*operands).block_until_ready()
+        record = self.record()
+        self.assertEqual(record["lt DEFAULT"], 50)
+        # XLA aligns a result to 64 bytes on the host, and each alignment has a plan of its own.
+        self.assertBetween(record["heuristic"], 1, 3)
+        self.assertEqual(self.host.cached_plans(), record["heuristic"])
+
+    def test_hints_and_precision_reach_cublaslt(self):
+        self.use("host-nothing")
+        x, w = self.x.astype("float32"), self.w.astype("float32")
+        for precision, tf32, sm_count in (("default", 1, 7), ("high", 1, 0), ("highest", 0, None)):
+            config = jg.Config(backend="cuda", sm_count=sm_count, split_accumulator=False)
+            jg.matmul(x, w, precision=precision, config=config).block_until_ready()
+            record = self.record()
+            self.assertEqual((record["tf32"], record["sm_count"]), (tf32, sm_count or 0))

@@ -1,0 +1,139 @@
+"""Calls that reach a handler without passing through the API, as an exported program's can."""
+
+import jax
+import numpy as np
+from absl.testing import parameterized
+
+from tests import backends
+
+HANDLERS = ("cpu", "host-nothing", "cuda")
+
+
+def axes(*labels):
+    return np.array(labels, np.int32)
+
+
+def f32(*shape):
+    return np.ones(shape, np.float32)
+
+
+EPILOGUE = {
+    "activation": np.int32(0),
+    "clamp_lo": np.float32(0),
+    "clamp_hi": np.float32(0),
+    "gated": False,
+    "aux": False,
+    "derivative": False,
+    "sum_of": np.int32(0),
+}
+# Written out in full, so that this also pins version 1 of the schema.
+VALID = {
+    "operands": (f32(2, 3), f32(3, 4)),
+    "results": (f32(2, 4),),
+    "version": np.int32(1),
+    "a_axes": axes(0, 1),
+    "b_axes": axes(1, 2),
+    "out_axes": axes(0, 2),
+    "epilogue": EPILOGUE,
+    "allow_tf32": False,
+    "split_accumulator": True,
+}
+A, B = VALID["operands"]
+
+
+def epilogue(**changes):
+    return {"epilogue": {**EPILOGUE, **changes}}
+
+
+SUM_OF_B = {**epilogue(sum_of=np.int32(2)), "sum_axes": axes(2), "results": (f32(2, 4), f32(4))}
+
+MALFORMED = {
+    "newer": ({"version": np.int32(2)}, "schema version 2"),
+    "missing": ({"b_axes": None}, "b_axes: missing"),
+    "unknown": ({"alpha": np.float32(2)}, "unknown attribute"),
+    "mistyped": ({"sm_count": np.int64(2)}, "sm_count: Wrong scalar data type"),
+    "mistyped_axes": ({"a_axes": np.array([0, 1], np.int64)}, "a_axes: Wrong array data type"),
+    "mistyped_flag": ({"split_accumulator": "yes"}, "split_accumulator: Wrong attribute type"),
+    "mistyped_enum": (epilogue(activation=1), "epilogue: .*Wrong scalar data type"),
+    "sm_count": ({"sm_count": np.int32(-3)}, "sm_count must be positive"),
+    "activation": (epilogue(activation=np.int32(6)), "unknown activation"),
+    "negative_activation": (epilogue(activation=np.int32(-1)), "unknown activation"),
+    "sum_of": (epilogue(sum_of=np.int32(3)), "unknown sum_of"),
+    "clamp": (epilogue(activation=np.int32(5), clamp_lo=np.float32(1)), "clamp_lo <= clamp_hi"),
+    "no_operands": ({"operands": ()}, "none for a"),
+    "no_up": (epilogue(gated=True), "none for b"),
+    "no_bias": ({"bias_axes": axes(2)}, "none for bias"),
+    "no_aux": (epilogue(aux=True), "none for aux"),
+    "no_z": (epilogue(derivative=True), "z_axes"),
+    "extra_operand": ({"operands": (A, B, B)}, "more operands"),
+    "extra_result": ({"results": (f32(2, 4), f32(2, 4))}, "more results"),
+    "k": ({"operands": (A, f32(5, 4))}, r"b has shape \[5, 4\].*size 3 elsewhere"),
+    "small_result": ({"results": (f32(2, 3),)}, r"out has shape \[2, 3\]"),
+    "short_bias": ({"operands": (A, B, f32(3)), "bias_axes": axes(2)}, "bias has shape"),
+    "short_up": ({"operands": (A, B, f32(3, 2)), **epilogue(gated=True)}, "b has shape"),
+    "narrow_up": (
+        {"operands": (A, B, B.astype("float16")), **epilogue(gated=True)},
+        "differ in dtype",
+    ),
+    "narrow_aux": (
+        {"results": (f32(2, 4), f32(2, 4).astype("float16")), **epilogue(aux=True)},
+        "aux must",
+    ),
+    "rank": ({"a_axes": axes(0)}, "ranks differ"),
+    "large_label": ({"a_axes": axes(16, 1)}, "labels must lie"),
+    "negative_label": ({"a_axes": axes(-1, 1)}, "labels must lie"),
+    "repeated_label": ({"operands": (f32(3, 3), B), "a_axes": axes(1, 1)}, "a label repeats"),
+    "dangling_axis": ({"out_axes": axes(0), "results": (f32(2),)}, "must be in out"),
+    "foreign_axis": ({"out_axes": axes(0, 2, 3), "results": (f32(2, 4, 2),)}, "must be in a or b"),
+    "bias_along_k": ({"operands": (A, B, f32(3)), "bias_axes": axes(1)}, "must be in out"),
+    "dtype": ({"operands": (A.astype("int32"), B)}, "a must be float32"),
+    "sum_axes": (
+        {**SUM_OF_B, "sum_axes": axes(0), "results": (f32(2, 4), f32(2))},
+        "a sum of b must",
+    ),
+    "sum_without_rows": (
+        {**SUM_OF_B, "operands": (f32(0, 3), B), "results": (f32(0, 4), f32(4))},
+        "with rows",
+    ),
+}
+
+
+class HandlerTest(backends.BackendTest):
+    def call(self, workspace=4096, **changes):
+        attributes = {k: v for k, v in {**VALID, **changes}.items() if v is not None}
+        operands, results = attributes.pop("operands"), list(attributes.pop("results"))
+        if self.backend == "cuda" and workspace is not None:
+            results.append(np.zeros(workspace, np.uint8))
+        handler = jax.ffi.ffi_call(f"jax_gemm_{self.backend}", results)
+        # Traced afresh, because an eager call's cache takes 1 and np.int32(1) for the same value.
+        return jax.device_get(jax.jit(lambda *xs: handler(*xs, **attributes))(*operands))
+
+    @parameterized.parameters(*HANDLERS)
+    def test_a_malformed_call_is_an_error(self, backend):
+        self.use(backend)
+        for name, (changes, message) in MALFORMED.items():
+            # JAX raises either, depending on whether the program ran synchronously.
+            with self.assertRaisesRegex(
+                (jax.errors.JaxRuntimeError, ValueError), f"(?s)jax_gemm: .*{message}", msg=name
+            ):
+                self.call(**changes)
+        np.testing.assert_array_equal(self.call()[0], f32(2, 4) * 3)
+
+    @parameterized.parameters(*HANDLERS)
+    def test_the_numbers_of_the_activations_are_permanent(self, backend):
+        self.use(backend)
+        for number, expected in enumerate((-3, 0, -0.0036374, -0.0040497, -0.1422776, -1)):
+            changes = epilogue(activation=np.int32(number), clamp_lo=np.float32(-1))
+            y = self.call(operands=(A, -B), **changes)[0]
+            np.testing.assert_allclose(y, f32(2, 4) * expected, atol=1e-6)
+
+    @parameterized.parameters(*HANDLERS[1:])
+    def test_cuda_takes_any_workspace_but_needs_one(self, backend):
+        self.use(backend)
+        for workspace in (0, 1, 256, 257, 1000):
+            y, total, _ = self.call(workspace, **SUM_OF_B)
+            self.assertEqual((y.tolist(), total.tolist()), ([[3] * 4] * 2, [3] * 4))
+        with self.assertRaisesRegex(
+            (jax.errors.JaxRuntimeError, ValueError), "must be the workspace"
+        ):
+            self.call(None)

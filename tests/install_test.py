@@ -1,0 +1,128 @@
+"""What a user meets around the kernels: the environment, missing libraries, memory, the docs."""
+
+import doctest
+import importlib
+import os
+import pathlib
+import re
+import unittest
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+
+import jax_gemm as jg
+from jax_gemm import _native
+from tests import backends
+from tests.backends import run_python
+
+ROOT = pathlib.Path(__file__).parent.parent
+KERNEL = """
+import jax_gemm as jg, numpy as np
+x = np.ones((9, 9), "f")
+print(jg.explain(jg.matmul, x, x, platform="cpu")[0].kernel)
+"""
+
+
+class InstallTest(parameterized.TestCase):
+    def output_of(self, code, **environment):
+        result = run_python(code, **environment)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return result
+
+    def test_main_checks_and_times_the_kernels(self):
+        report = self.output_of(
+            "import runpy; runpy.run_module('jax_gemm', run_name='__main__')"
+        ).stdout
+        self.assertIn(jg.__version__, report)
+        self.assertEqual(len(re.findall(r"\bok\b", report)), 4, report)
+
+    def test_jax_gemm_isa_is_a_cap(self):
+        self.assertStartsWith(self.output_of(KERNEL, JAX_GEMM_ISA="portable").stdout, "portable")
+        best = backends.cpu_module.supported_isas()[-1]
+        self.assertStartsWith(self.output_of(KERNEL, JAX_GEMM_ISA="avx512").stdout, best)
+        self.assertIn("JAX_GEMM_ISA is 'sse'", run_python(KERNEL, JAX_GEMM_ISA="sse").stderr)
+
+    def test_a_build_without_cuda_says_once_how_to_get_it(self):
+        result = self.output_of("""
+import sys, warnings
+sys.modules["_jax_gemm_native.cuda"] = None
+import jax, numpy as np, jax_gemm as jg
+warnings.simplefilter("always")
+for n in (2, 3):
+    x = np.ones((n, n), "f")
+    lowered = jax.jit(jg.matmul).trace(x, x).lower(lowering_platforms=("cuda",))
+    assert "dot_general" in lowered.as_text()
+""")
+        self.assertEqual(result.stderr.count("JAX_GEMM_CUDA=1 pip install"), 1, result.stderr)
+
+    def test_a_build_for_a_newer_jaxlib_leaves_jax_working(self):
+        result = self.output_of(
+            """
+import _jax_gemm_native.cpu
+_jax_gemm_native.cpu.FFI_VERSION = (99, 0)
+import numpy as np, jax_gemm as jg
+print(jg.matmul(np.ones(3), np.ones(3)))
+""",
+            JAX_PLATFORMS="cpu",
+        )
+        self.assertEqual(result.stdout.strip(), "3.0")
+        self.assertIn("built for a newer jaxlib", result.stderr)
+
+    def test_the_cuda_library_loads_without_a_driver(self):
+        if importlib.util.find_spec("_jax_gemm_native.cuda") is None:
+            self.skipTest("this build has no CUDA library")
+        self.assertEqual(_native.LIBRARIES["cuda"].problem, "")
+
+    def test_the_version_is_the_distribution_s(self):
+        self.assertIn(f'\nversion = "{jg.__version__}"', (ROOT / "pyproject.toml").read_text())
+
+    def test_examples_in_docstrings(self):
+        for name in jg.__all__:
+            finder, runner = doctest.DocTestFinder(recurse=False), doctest.DocTestRunner()
+            (examples,) = finder.find(
+                getattr(jg, name), name, False, {"jax": jax, "jnp": jnp, "jg": jg}
+            )
+            failed, tried = runner.run(examples)
+            self.assertEqual((failed, tried > 0), (0, True), name)
+
+    def test_examples_in_the_manual(self):
+        pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+        scope, ran = {}, 0
+        for page in pages:
+            for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+                exec(compile(block, page.name, "exec"), scope)
+                ran += 1
+        self.assertGreater(ran, 2)
+
+
+class MemoryTest(backends.BackendTest):
+    def test_cpu_scratch_is_bounded(self):
+        self.use("cpu")
+        x, w = np.ones((2100, 1100), jnp.bfloat16), np.ones((1100, 1100), jnp.bfloat16)
+        layer = jax.jit(lambda x, w: self.matmul(x, jg.Gated(w, w))).lower(x, w).compile()
+        self.assertTrue((layer(x, w) == jnp.bfloat16(1100**2)).all())
+        self.assertLessEqual(layer.memory_analysis().temp_size_in_bytes, 0)
+        self.assertBetween(backends.cpu_module.scratch_bytes(), 1, 32 << 20)
+
+    @unittest.skipUnless(
+        os.environ.get("JAX_GEMM_TEST_HUGE"), "needs 10 GiB; set JAX_GEMM_TEST_HUGE=1"
+    )
+    @parameterized.parameters("cpu", "cuda")
+    def test_over_2_to_the_31_elements(self, backend):
+        self.use(backend)
+        rows, width = 2**19 + 5, 4096
+        column = (np.arange(rows) % 251).astype("float16")
+        big = self.matmul(column[:, None], np.ones((1, width), "float16"))
+        for transpose_b in (False, True):
+            ones = np.ones((9, width) if transpose_b else (width, 1), "float32")
+            sums = self.matmul(
+                big,
+                ones.astype("float16"),
+                transpose_b=transpose_b,
+                preferred_element_type="float32",
+            )
+            np.testing.assert_array_equal(sums[:, -1], column.astype("float32") * width)
+        last = self.matmul((np.arange(rows) == rows - 1).astype("float16"), big)
+        np.testing.assert_array_equal(last, np.full(width, column[-1]))

@@ -1,0 +1,154 @@
+"""The arithmetic contract of docs/numerics.md, in NumPy float64 and none of our code."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+import jax_gemm as jg
+
+DTYPES = ("float32", "bfloat16", "float16")
+ACTIVATIONS = (None, "relu", "gelu", "gelu_erf", "silu", jg.Clamp(-0.5, 1.25))
+
+# The accumulator's epsilon, the result's unit roundoff, and its smallest normal number.
+LIMITS = {
+    "float64": (2.0**-52, 2.0**-53, 2.0**-1022),
+    "float32": (2.0**-23, 2.0**-24, 2.0**-126),
+    "bfloat16": (2.0**-23, 2.0**-8, 2.0**-126),
+    "float16": (2.0**-23, 2.0**-11, 2.0**-14),
+    "complex64": (2.0**-23, 2.0**-24, 2.0**-126),
+}
+
+
+class Random:
+    def __init__(self, seed=0):
+        self.generator = np.random.default_rng(seed)
+
+    def __call__(self, *shape, dtype="float32", scale=1.0):
+        return np.asarray(self.generator.standard_normal(shape) * scale).astype(jnp.dtype(dtype))
+
+    def maybe_gated(self, gated, *shape, **options):
+        first = self(*shape, **options)
+        return jg.Gated(first, self(*shape, **options)) if gated else first
+
+
+def wide(x):
+    x = np.asarray(x)
+    return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
+
+
+def parts(x):
+    return [wide(x.gate), wide(x.up)] if isinstance(x, jg.Gated) else [wide(x)]
+
+
+def transposed(w):
+    return jax.tree.map(lambda part: np.ascontiguousarray(np.swapaxes(part, -1, -2)), w)
+
+
+@np.errstate(all="ignore")
+def value_and_slope(activation, z):
+    if activation is None:
+        return z, np.ones_like(z)
+    if activation == "relu":
+        return np.maximum(z, 0), (z > 0) * 1.0
+    if activation == "gelu":
+        c = np.sqrt(2 / np.pi)
+        t = np.tanh(c * (z + 0.044715 * z**3))
+        return z * (1 + t) / 2, (1 + t) / 2 + z * (1 - t * t) * c * (1 + 0.134145 * z * z) / 2
+    if activation == "gelu_erf":
+        return z * special.ndtr(z), special.ndtr(z) + z * np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
+    if activation == "silu":
+        s = special.expit(z)
+        return z * s, s * (1 + z * (1 - s))
+    lo, hi = activation.lo, activation.hi
+    return np.maximum(lo, np.minimum(hi, z)), ((lo < z) & (z < hi)) * 1.0
+
+
+@np.errstate(all="ignore")
+def preactivations(x, w, bias=None):
+    """A (value, gauge) pair for each part."""
+    biases = [0, 0] if bias is None else parts(bias)
+    return [
+        (wide(x) @ part + offset, abs(wide(x)) @ abs(part) + abs(offset))
+        for part, offset in zip(parts(w), biases, strict=False)
+    ]
+
+
+@np.errstate(all="ignore")
+def matmul(x, w, bias=None, activation=None, residual=None):
+    (z, gauge), *up = preactivations(x, w, bias)
+    y = value_and_slope(activation, z)[0]
+    if up:
+        y, gauge = y * up[0][0], (gauge + 1) * (up[0][1] + 1)
+    elif activation is not None:
+        gauge = gauge + 1
+    return (y, gauge) if residual is None else (y + wide(residual), gauge + abs(wide(residual)))
+
+
+def matmul_dact(dy, w, z, activation):
+    """For each part of z, (value, gauge) pairs of dz and of dbias."""
+    ((dh, gauge),) = preactivations(dy, np.swapaxes(w, -1, -2))
+    gate, *up = parts(z)
+    value, slope = value_and_slope(activation, gate)
+    factors = [(slope * up[0], abs(up[0])), (value, abs(value) + 1)] if up else [(slope, 1)]
+    rows = tuple(range(dh.ndim - 1))
+    dz = [(dh * factor, gauge * size) for factor, size in factors]
+    return dz, [(part.sum(rows), size.sum(rows)) for part, size in dz]
+
+
+def mlp(x, w_in, b_in, w_out, b_out, activation="gelu", residual=None):
+    return matmul(matmul(x, w_in, b_in, activation)[0], w_out, b_out, None, residual)[0]
+
+
+@np.errstate(all="ignore")
+def assert_accurate(actual, expected, dtype=None, threshold=16):
+    """The reference BLAS's ratio test, with allowances for the one rounding and for underflow."""
+    value, gauge = (np.asarray(x) for x in expected)
+    actual = np.asarray(actual)
+    assert actual.shape == value.shape, (actual.shape, value.shape)
+    assert dtype is None or actual.dtype == jnp.dtype(dtype), (actual.dtype, dtype)
+    eps, roundoff, tiny = LIMITS[actual.dtype.name]
+    rounded, actual = wide(value.astype(actual.dtype)), wide(actual)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(actual[~finite], rounded[~finite])
+    excess = np.maximum(0, abs(actual - value) - roundoff * abs(value) - tiny)
+    ratio = np.where(excess == 0, 0, excess / (eps * gauge))[finite]
+    assert np.all(ratio < threshold), f"ratio {np.max(ratio)} for shape {actual.shape}"
+
+
+def assert_same_bits(actual, expected):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.dtype == expected.dtype
+    np.testing.assert_array_equal(*(x.view(f"u{x.itemsize}") for x in (actual, expected)))
+
+
+def derivative(fn, args, directions, step=1e-4):
+    """A fourth-order central difference of fn along the directions."""
+
+    def at(t):
+        return fn(*jax.tree.map(lambda x, d: wide(x) + t * step * wide(d), args, directions))
+
+    return (8 * (at(1) - at(-1)) - (at(2) - at(-2))) / (12 * step)
+
+
+def jacobian(fn, args):
+    """A pytree like `args`. Each leaf has the result's axes, then its argument's."""
+    leaves, tree = jax.tree.flatten(args)
+    shape = np.shape(fn(*args))
+    found = []
+    for i, leaf in enumerate(leaves):
+        columns = np.zeros((*shape, *leaf.shape))
+        for index in np.ndindex(leaf.shape):
+            directions = [np.zeros(x.shape) for x in leaves]
+            directions[i][index] = 1
+            columns[..., *index] = derivative(fn, args, tree.unflatten(directions))
+        found.append(columns)
+    return tree.unflatten(found)
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """For chains of several rounded steps: each leaf within `tolerance` of its largest value."""
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.shape(got) == np.shape(want), (np.shape(got), np.shape(want))
+        scale = max(np.max(abs(want), initial=0), 0.1)
+        np.testing.assert_allclose(wide(got), want, rtol=0, atol=tolerance * scale)

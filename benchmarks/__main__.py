@@ -1,0 +1,126 @@
+"""Times jax_gemm beside its peers, in one interleaved run, with every result checked first."""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+import os
+import pathlib
+import platform
+import re
+import statistics
+import subprocess
+import sys
+
+from benchmarks import cases, report
+from benchmarks.peers import DISTRIBUTIONS, LIMIT, OURS, PEERS, STOCK, THREADS
+from benchmarks.worker import Worker
+
+TURN_SECONDS = 0.04
+
+# A peer this many times slower than the fastest sits out the later rounds.
+HOPELESS = 4
+FULL_ROUNDS = 3
+
+
+def measure(case: cases.Case, workers: dict[str, Worker], rounds: int) -> report.Row:
+    row = report.Row(case.name)
+    # NumPy has no GPT-2, so there the first peer, stock JAX, is the reference.
+    wanted = None if case.kind == "gpt2" else cases.expected(case)
+    times: dict[str, list[float]] = {}
+    for name, worker in workers.items():
+        found = worker.prepare(case)
+        if isinstance(found, str):
+            row.problems[name] = found
+        elif found is not None:
+            wanted = wanted or found
+            if name == LIMIT or cases.is_correct(case, found, wanted):
+                times[name] = []
+            else:
+                row.problems[name] = "wrong result"
+
+    playing = list(times)
+    for done in range(1, rounds + 1):
+        for name in playing:
+            times[name] += workers[name].time(TURN_SECONDS)
+        if done == FULL_ROUNDS and playing:
+            fastest = min(min(times[name]) for name in playing)
+            playing = [n for n in playing if n == OURS or min(times[n]) < HOPELESS * fastest]
+        playing = playing[1:] + playing[:1]
+    for name, seconds in times.items():
+        row.best[name] = min(seconds) / case.calls
+        row.median[name] = statistics.median(seconds) / case.calls
+    return row
+
+
+def describe_machine(device: str) -> str:
+    if device == "cuda":
+        query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        return subprocess.check_output(query, text=True).splitlines()[0]
+    info = pathlib.Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return f"{model[1] if model else platform.machine()}, {THREADS} cores"
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {}
+    for name in ("jax_gemm", *DISTRIBUTIONS):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "filter", nargs="?", default="", help="run the cases whose names contain this"
+    )
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--rounds", type=int, default=20, help="turns per peer and case")
+    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("build/benchmarks"))
+    args = parser.parse_args()
+    every_case = cases.GPU if args.device == "cuda" else cases.CPU
+    chosen = [case for case in every_case if args.filter in case.name]
+    if not chosen or args.rounds < 1:
+        names = "\n  ".join(case.name for case in every_case)
+        parser.error(f"give at least one round, and a filter that matches one of:\n  {names}")
+
+    # Some systems pin OpenBLAS to an older, slower kernel.
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(name, None)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    rows = []
+    with contextlib.ExitStack() as stack:
+        workers = {
+            n: stack.enter_context(contextlib.closing(Worker(n, args.device))) for n in PEERS
+        }
+        for i, case in enumerate(chosen, 1):
+            print(f"[{i}/{len(chosen)}] {case.name}: ", end="", file=sys.stderr, flush=True)
+            rows.append(measure(case, workers, args.rounds))
+            speedup = rows[-1].speedup(STOCK)
+            print(f"{speedup:.2f}x stock JAX" if speedup else "not measured", file=sys.stderr)
+
+    machine, versions = describe_machine(args.device), installed_versions()
+    heading = f"{machine}; {', '.join(f'{name} {v}' for name, v in versions.items())}"
+    text = f"Best times in ms. {heading}\n\n{report.table(rows)}\n"
+    print(text)
+    for name, problem in dict.fromkeys(item for row in rows for item in row.problems.items()):
+        print(f"{name} was left out of some cases: {problem}")
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    stem = args.out / args.device
+    record = {"machine": machine, "versions": versions, "rows": list(map(dataclasses.asdict, rows))}
+    stem.with_suffix(".json").write_text(json.dumps(record, indent=1))
+    stem.with_suffix(".md").write_text(text)
+    try:
+        report.plot(rows, f"{machine}, jax {versions['jax']}", stem.with_suffix(".png"))
+    except ImportError:
+        print('For a plot, run: pip install ".[bench]"')
+    print(f"Wrote {stem}.*")
+    # A problem that stock JAX has too, such as a model that cannot be fetched, is not ours.
+    return int(any(OURS in row.problems and STOCK not in row.problems for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,200 @@
+"""Each library's fastest way to run a case.
+
+A peer takes a case and a device, and returns a function that runs the case once and waits for its
+results, or None if the library cannot run it. Each library is imported in a process of its own.
+"""
+
+import ctypes
+import dataclasses
+import functools
+import os
+import pathlib
+import subprocess
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from benchmarks.cases import SCAN_LENGTH, Case, evaluate
+
+Run = Callable[[], Any]
+
+THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _jax(case: Case, device: str, *, ours: bool) -> Run | None:
+    import jax
+
+    import jax_gemm as jg
+    from examples import gpt2
+
+    jax.config.update("jax_platforms", device)
+    # Forced, so that a broken build cannot pass XLA's speed off as ours.
+    config = jg.Config(backend="cuda" if device == "cuda" else "cpu")
+    matmul: gpt2.Matmul = functools.partial(jg.matmul, config=config) if ours else gpt2.stock_matmul
+    if case.kind == "gpt2":
+        model, weights = gpt2.load()
+        start = gpt2.PREFILL_TOKENS if case.m == 1 else 0
+        step = gpt2.timed_step(dataclasses.replace(model, matmul=matmul), weights, case.m, start)
+        return lambda: [step()]
+
+    def mlp(x: Any, w_in: Any, b_in: Any, w_out: Any, b_out: Any) -> Any:
+        if ours:
+            return jg.mlp(x, w_in, b_in, w_out, b_out, config=config)
+        return matmul(matmul(x, w_in, b_in, activation=jax.nn.gelu), w_out, b_out)
+
+    @jax.jit
+    def run(x: Any, w: Any, *rest: Any) -> list[Any]:
+        if case.kind == "mlp":
+            y, pull = jax.vjp(mlp, x, w, *rest[:-1])
+            return [y, *pull(rest[-1])]
+        if case.kind == "scan":
+            return [jax.lax.scan(lambda x, _: (matmul(x, w), None), x, length=SCAN_LENGTH)[0]]
+        activation = jax.nn.gelu if case.kind == "gelu" else None
+        return [matmul(x, w, *rest, activation=activation, transpose_b=case.transpose_b)]
+
+    inputs = [jax.numpy.array(array) for array in case.inputs()]
+    return lambda: jax.block_until_ready(run(*inputs))
+
+
+def _numpy(case: Case, device: str) -> Run | None:
+    if device != "cpu" or case.dtype != "float32" or case.kind in ("scan", "gpt2"):
+        return None
+    return functools.partial(evaluate, case, case.inputs())
+
+
+def _torch(case: Case, device: str) -> Run | None:
+    import torch
+
+    if case.kind in ("scan", "gpt2") or (device == "cuda" and not torch.cuda.is_available()):
+        return None
+    x, w, *rest = (
+        torch.tensor(array.astype(np.float32)).to(device, getattr(torch, case.dtype))
+        for array in case.inputs()
+    )
+    leaves = (
+        [tensor.requires_grad_() for tensor in (x, w, *rest[:-1])] if case.kind == "mlp" else []
+    )
+
+    def run() -> list[Any]:
+        if case.kind == "matmul":
+            results = [x @ (w.T if case.transpose_b else w)]
+        elif case.kind == "gelu" and device == "cuda":
+            results = [torch._addmm_activation(rest[0], x, w, use_gelu=True)]
+        else:
+            results = [torch.nn.functional.gelu(torch.addmm(rest[0], x, w), approximate="tanh")]
+        if case.kind == "mlp":
+            y = torch.addmm(rest[2], results[0], rest[1])
+            results = [y, *torch.autograd.grad(y, leaves, rest[3])]
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return results
+
+    return run
+
+
+def _onnxruntime(case: Case, device: str) -> Run | None:
+    import onnxruntime
+    from onnx import helper
+
+    if device != "cpu" or case.dtype == "bfloat16" or case.kind not in ("matmul", "gelu"):
+        return None
+    # The weights are inputs, as they are for us. As constants they would be packed in advance.
+    feed = dict(zip("xwb", case.inputs(), strict=False))
+    product = "z" if case.kind == "gelu" else "y"
+    if case.batch:
+        nodes = [helper.make_node("MatMul", ["x", "w"], [product])]
+    else:
+        nodes = [helper.make_node("Gemm", list(feed), [product], transB=int(case.transpose_b))]
+    if case.kind == "gelu":
+        nodes.append(helper.make_node("FastGelu", ["z"], ["y"], domain="com.microsoft"))
+    dtype = helper.np_dtype_to_tensor_dtype(feed["x"].dtype)
+    inputs = [helper.make_tensor_value_info(name, dtype, a.shape) for name, a in feed.items()]
+    graph = helper.make_graph(
+        nodes, "case", inputs, [helper.make_tensor_value_info("y", dtype, None)]
+    )
+    opsets = [helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda: session.run(None, feed)
+
+
+def _xnnpack(case: Case, device: str) -> Run | None:
+    """One fully connected layer in LiteRT, which packs its constant weights in advance."""
+    import flatbuffers
+    from ai_edge_litert import schema_py_generated as schema
+    from ai_edge_litert.interpreter import Interpreter
+
+    if device != "cpu" or case.dtype != "float32" or case.kind != "matmul" or case.batch:
+        return None
+    x, w = case.inputs()
+    stored = np.ascontiguousarray(w if case.transpose_b else w.T)
+    shapes = (x.shape, stored.shape, (case.m, case.n))
+    layer = schema.OperatorT(
+        inputs=[0, 1, -1],
+        outputs=[2],
+        builtinOptionsType=schema.BuiltinOptions.FullyConnectedOptions,
+        builtinOptions=schema.FullyConnectedOptionsT(),
+    )
+    tensors = [schema.TensorT(shape=list(s), buffer=int(i == 1)) for i, s in enumerate(shapes)]
+    code = schema.BuiltinOperator.FULLY_CONNECTED
+    model = schema.ModelT(
+        version=3,
+        operatorCodes=[schema.OperatorCodeT(deprecatedBuiltinCode=code, builtinCode=code)],
+        subgraphs=[schema.SubGraphT(tensors=tensors, inputs=[0], outputs=[2], operators=[layer])],
+        buffers=[schema.BufferT(), schema.BufferT(data=stored.reshape(-1).view(np.uint8))],
+    )
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    interpreter = Interpreter(model_content=bytes(builder.Output()), num_threads=THREADS)
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(0, x)
+
+    def run() -> list[Any]:
+        interpreter.invoke()
+        return [interpreter.tensor(2)()]
+
+    return run
+
+
+@functools.cache
+def _limit_library() -> ctypes.CDLL:
+    source = pathlib.Path(__file__).with_name("limit.cc")
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+        subprocess.run(["c++", *flags, source, "-o", f"{folder}/limit.so"], check=True)
+        library = ctypes.CDLL(f"{folder}/limit.so")
+    library.MultiplyAdd.restype = library.Read.restype = None
+    return library
+
+
+def _limit(case: Case, device: str) -> Run | None:
+    """Not a library: just the case's multiply-adds or, for few rows, just reading its weights."""
+    if device != "cpu" or case.kind in ("scan", "gpt2"):
+        return None
+    library = _limit_library()
+    if case.m > 4:
+        return functools.partial(library.MultiplyAdd, ctypes.c_int64(case.flops))
+    weights = np.ones(case.weight_bytes, np.uint8)
+    return lambda: library.Read(ctypes.c_void_p(weights.ctypes.data), ctypes.c_int64(weights.size))
+
+
+OURS, STOCK, LIMIT = "jax_gemm", "JAX", "limit"
+
+PEERS: dict[str, Callable[[Case, str], Run | None]] = {
+    STOCK: functools.partial(_jax, ours=False),
+    OURS: functools.partial(_jax, ours=True),
+    "NumPy": _numpy,
+    "PyTorch": _torch,
+    "ONNX Runtime": _onnxruntime,
+    "XNNPACK": _xnnpack,
+    LIMIT: _limit,
+}
+
+# The peers that do the same work as we do. XNNPACK has packed its weights before the clock starts.
+RANKED = (STOCK, "NumPy", "PyTorch", "ONNX Runtime")
+
+DISTRIBUTIONS = ("jax", "numpy", "torch", "onnxruntime", "ai-edge-litert")

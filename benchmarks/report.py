@@ -1,0 +1,70 @@
+"""The table and the plot of a run."""
+
+import dataclasses
+import pathlib
+
+from benchmarks.peers import LIMIT, OURS, PEERS, RANKED, STOCK
+
+
+@dataclasses.dataclass
+class Row:
+    """One case. Times are in seconds per call, by peer."""
+
+    case: str
+    best: dict[str, float] = dataclasses.field(default_factory=dict)
+    median: dict[str, float] = dataclasses.field(default_factory=dict)
+    problems: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def speedup(self, *peers: str) -> float | None:
+        """Our speed as a multiple of that of the fastest of the peers."""
+        times = [self.best[peer] for peer in peers if peer in self.best]
+        return min(times) / self.best[OURS] if times and OURS in self.best else None
+
+
+def _number(value: float | None, form: str) -> str:
+    return "" if value is None else form.format(value)
+
+
+def table(rows: list[Row]) -> str:
+    """Markdown, with the best times in milliseconds."""
+    peers = [OURS, *(p for p in PEERS if p not in (OURS, LIMIT) and any(p in r.best for r in rows))]
+    lines = [["Case", *peers, "vs JAX", "vs best", "of limit"]]
+    for row in rows:
+        times = [
+            f"{row.best[peer] * 1e3:#.3g}".rstrip(".") if peer in row.best else "" for peer in peers
+        ]
+        ratios = (
+            _number(row.speedup(STOCK), "{:.2f}"),
+            _number(row.speedup(*RANKED), "{:.2f}"),
+            _number(row.speedup(LIMIT), "{:.0%}"),
+        )
+        lines.append([row.case, *times, *ratios])
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
+    return "\n".join(
+        f"| {' | '.join([name.ljust(first), *map(str.rjust, cells, widths)])} |"
+        for name, *cells in lines
+    )
+
+
+def plot(rows: list[Row], title: str, path: pathlib.Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1.4 + 0.34 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for shift, label, peers in ((-0.2, "stock JAX", (STOCK,)), (0.2, "the fastest peer", RANKED)):
+        ratios = [row.speedup(*peers) or float("nan") for row in rows]
+        places = [i + shift for i in range(len(rows))]
+        bars = axes.barh(places, [r - 1 for r in ratios], 0.4, left=1, label=f"over {label}")
+        axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=2, fontsize=7)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.use_sticky_edges = False
+    axes.margins(x=0.08, y=0.01)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(rows)), [row.case for row in rows])
+    axes.invert_yaxis()
+    axes.set_xlabel("speed-up of jax_gemm")
+    axes.set_title(title, fontsize=10)
+    axes.legend(loc="upper right")
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,77 @@
+"""Runs one peer in a process of its own, which is stopped whenever it is another's turn.
+
+Idle thread pools spin, and would otherwise take the cores from the peer being timed.
+"""
+
+import multiprocessing
+import os
+import signal
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from benchmarks.cases import Array, Case
+from benchmarks.peers import PEERS, Run
+
+
+def _to_numpy(result: Any) -> Array:
+    if hasattr(result, "detach"):
+        result = result.detach().float().cpu()
+    return np.asarray(result).astype(np.float32)
+
+
+def _times(run: Run, seconds: float) -> list[float]:
+    run()  # Wakes the threads and refills the caches.
+    times: list[float] = []
+    while sum(times) < seconds:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _serve(name: str, device: str, connection: Connection) -> None:
+    run: Any = None
+    while True:
+        request = connection.recv()
+        if not isinstance(request, Case):
+            connection.send(_times(run, request))
+            continue
+        try:
+            run = PEERS[name](request, device)
+            results = None if run is None else run() or []
+            connection.send(results and [_to_numpy(result) for result in results])
+        except Exception as error:
+            connection.send(f"{type(error).__name__}: {error}".splitlines()[0])
+
+
+class Worker:
+    def __init__(self, name: str, device: str) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(name, device, theirs), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def _ask(self, request: Case | float) -> Any:
+        pid: Any = self._process.pid
+        os.kill(pid, signal.SIGCONT)
+        self._connection.send(request)
+        reply = self._connection.recv()
+        os.kill(pid, signal.SIGSTOP)
+        return reply
+
+    def prepare(self, case: Case) -> list[Array] | str | None:
+        """The case's results, an error's message, or None if the peer does not take the case."""
+        reply: list[Array] | str | None = self._ask(case)
+        return reply
+
+    def time(self, seconds: float) -> list[float]:
+        reply: list[float] = self._ask(seconds)
+        return reply
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()

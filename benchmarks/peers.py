@@ -155,7 +155,7 @@ def _xnnpack(case: Case, device: str) -> Run | None:
 
     def run() -> list[Any]:
         interpreter.invoke()
-        return [interpreter.tensor(2)()]
+        return [interpreter.get_tensor(2)]
 
     return run
 

@@ -175,7 +175,7 @@ def main() -> int:
         from tokenizers import Tokenizer
 
         model, weights = load(args.model)
-        tokenizer: Any = Tokenizer.from_file(model_file(args.model, "tokenizer.json"))
+        tokenizer = Tokenizer.from_file(model_file(args.model, "tokenizer.json")).compile()
     except ImportError as error:
         parser.exit(1, f'{error}. Run: pip install ".[examples]"\n')
     except (OSError, ValueError) as error:

@@ -22,11 +22,11 @@ struct Activations {
       case Activation::kRelu:
         return Math::IfLess(z, C(0), C(0), z);
       case Activation::kGelu:
-        return z * Logistic(GeluArgument(z)).value;
+        return TimesLogistic(z, GeluArgument(z));
       case Activation::kGeluErf:
         return z * Normal(z).value;
       case Activation::kSilu:
-        return z * Logistic(z).value;
+        return TimesLogistic(z, z);
       case Activation::kClamp:
         return Clamp(z, epilogue.clamp_lo, epilogue.clamp_hi);
     }
@@ -80,6 +80,11 @@ struct Activations {
 
   static JG_INLINE F GeluArgument(F z) {
     return z * Math::Fma(z * z, C(kGeluCubic), C(kGeluLinear));
+  }
+
+  static JG_INLINE F TimesLogistic(F z, F u) {
+    const F e = Math::Exp(Math::NegativeAbs(u));
+    return Math::IfLess(u, C(0), z * e, z) / (C(1) + e);
   }
 
   static JG_INLINE Sigmoid Logistic(F u) {

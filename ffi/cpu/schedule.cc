@@ -159,6 +159,8 @@ class Scheduler {
         s_.pass_rows = PartSize(s_.pass_rows, 2, kernels_.tile_rows);
       } else if (can_narrow) {
         s_.group_cols = PartSize(s_.group_cols, 2, col_multiple_);
+      } else if (s_.slab_rows > kernels_.tile_rows) {
+        s_.slab_rows /= 2;
       } else {
         return;
       }

@@ -54,11 +54,12 @@ struct Math {
     const F magic = Splat(0x1.8p23F + 127);
     const F shifted = Fma(x, Splat(1.44269504F), magic);
     const F n = shifted - magic;
-    const F r = Fma(n, Splat(-1.42860682e-6F), Fma(n, Splat(-0.693145752F), x));
-    F p = Fma(Splat(0.00833332823F), r, Splat(0.0418753012F));
-    p = Fma(p, r, Splat(0.166669354F));
-    p = Fma(p, r, Splat(0.499993758F));
-    p = Fma(p, r, Splat(0.999999946F));
+    const F r = Fma(n, Splat(-0.693147181F), x);
+    // Estrin's scheme, because the length of the chain is what costs.
+    const F r2 = r * r;
+    const F low = Fma(Splat(0.499993758F), r, Splat(0.999999946F));
+    const F high = Fma(Splat(0.0418753012F), r, Splat(0.166669354F));
+    const F p = Fma(Fma(Splat(0.00833332823F), r2, high), r2, low);
     const F power = Each([&](int i) JG_LAMBDA { return V::Floats(V::Bits(shifted.at[i]) << 23); });
     return IfLess(x, Splat(-87), Splat(0), Fma(p, r * power, power));
   }

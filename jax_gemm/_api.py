@@ -4,6 +4,7 @@ Each one puts its static arguments in canonical form and calls a jitted body. An
 therefore one dispatch, is validated once per shape, and copies no operand to drop an axis.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -74,13 +75,16 @@ def _options(
 
 def _compiled(body: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps `body(options, function, *arrays)`, where `function` is any unfused activation."""
-    jitted = jax.jit(body, static_argnums=(0, 1), inline=True)
+
+    @functools.wraps(body)
+    def on_arrays(options: Options, function: Any, *arrays: Any) -> Any:
+        return body(options, function, *jax.tree.map(jnp.asarray, arrays))
+
+    jitted = jax.jit(on_arrays, static_argnums=(0, 1), inline=True)
 
     def call(options: Options, function: Any, *arrays: Any) -> Any:
-        if function is None:
-            return jitted(options, None, *arrays)
         # The caller's function may close over traced values, so it cannot be a static argument.
-        return body(options, function, *jax.tree.map(jnp.asarray, arrays))
+        return (on_arrays if function else jitted)(options, function, *arrays)
 
     return call
 
@@ -248,6 +252,11 @@ def _mlp(options: Options, function: Any, *arrays: Any) -> Any:
     x, w_in, b_in, w_out, b_out, residual = arrays
     layers = Layers(options, x=x, w_in=w_in, w_out=w_out)
     rows = layers.input("x")
+    if x.ndim == 1 and min(split(w)[0].ndim for w in (w_in, w_out)) > 2:
+        raise layers.error(
+            f"with {rows.text} and two batched weights, the hidden layer's last batch axis would "
+            "become its rows. Pass x[None], or call matmul twice."
+        )
     weight = layers.weight("w_in", rows, K, HIDDEN, options.transpose_b)
     if HIDDEN not in weight.axes:
         raise layers.error(f"{weight.text} must be a matrix, [K, H].")

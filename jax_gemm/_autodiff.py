@@ -14,7 +14,7 @@ from jax.interpreters import ad
 
 from jax_gemm import _reference
 from jax_gemm._activation import Fused
-from jax_gemm._axes import Axes, align, cast_like, explicit_sharding, sum_to
+from jax_gemm._axes import Axes, align_to, cast_like, explicit_sharding, sum_to
 from jax_gemm._primitive import gemm, gemm_p, product, unfused
 from jax_gemm._spec import GemmSpec, Operands, Parts, accumulator
 
@@ -38,7 +38,7 @@ def add_broadcast(
     else:
         # Widened first, so that the transposed sum runs in the accumulator type.
         wide = accumulator(like.dtype)
-        term = jnp.zeros_like(like, wide) + align(term.astype(wide), axes, spec.out)
+        term = jnp.zeros_like(like, wide) + align_to(term.astype(wide), axes, like, spec.out)
         term = term.astype(like.dtype)
     return term if total is None else total + term
 

@@ -50,6 +50,13 @@ def explicit_sharding(aval: Any) -> NamedSharding | None:
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
 
 
+def align_to(x: jax.Array, axes: Axes, result: jax.Array, result_axes: Axes) -> jax.Array:
+    """`align`, with x sharded as those axes of `result` are, so that the two can be combined."""
+    if (sharding := explicit_sharding(jax.typeof(result))) is not None:
+        x = jax.sharding.reshard(x, select_sharding(sharding, result_axes, axes))
+    return align(x, axes, result_axes)
+
+
 def cast_like(x: jax.Array, aval: Any) -> jax.Array:
     """Gives x the dtype and the explicit sharding of `aval`."""
     sharding = explicit_sharding(aval)

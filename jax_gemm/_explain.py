@@ -55,7 +55,7 @@ def _walk(jaxpr: Any, platform: str) -> Iterator[Explained]:
 
 
 def _default_platform() -> str:
-    device = jax.config.jax_default_device or jax.default_backend()
+    device = jax.default_device.value or jax.default_backend()
     platform: str = getattr(device, "platform", device)
     if platform != "gpu":
         return platform

@@ -15,8 +15,9 @@ from jax_gemm._spec import GemmSpec, accumulator, flatten
 _ACTIVATIONS = {None: 0, "relu": 1, "gelu": 2, "gelu_erf": 3, "silu": 4, "clamp": 5}
 _SUMS = {None: 0, "output": 1, "b": 2}
 
-# Workspace is sized as if each symbolic dimension were this. The handler fits its work to any size.
-_SYMBOLIC_SIZE = 1024
+# Workspace is sized as if each symbolic dimension were 2**10, or less where that would make the
+# problem too large. The handler fits its work to any size.
+_SYMBOLIC_BITS, _ALL_SYMBOLIC_BITS = 10, 30
 
 
 class Call(NamedTuple):
@@ -66,8 +67,11 @@ def prepare(library: Library, spec: GemmSpec, avals: Sequence[Any]) -> Call:
         spec = spec.replace(sum_dtype=np.dtype(np.float32))
     results = [jax.ShapeDtypeStruct(r.shape, r.dtype) for r in result_types(*avals, spec=spec)]
 
+    symbolic = sum(jax.export.is_symbolic_dim(d) for aval in avals[:2] for d in aval.shape)
+    stand_in = 1 << max(min(_SYMBOLIC_BITS, _ALL_SYMBOLIC_BITS // max(symbolic, 1)), 1)
+
     def describe(dtype: Any, shape: Sequence[Any]) -> tuple[str, list[int]]:
-        return dtype.name, [_SYMBOLIC_SIZE if jax.export.is_symbolic_dim(d) else d for d in shape]
+        return dtype.name, [stand_in if jax.export.is_symbolic_dim(d) else d for d in shape]
 
     attributes = _attributes(spec)
     workspace, kernel = library.module.plan(

@@ -206,8 +206,8 @@ class Layers:
             raise self.error(
                 f"{_text(name, parts[0])} does not fit {w.text} and a result of shape "
                 f"{list(self.shape(out))}. A bias has one value per column, so shape "
-                f"{list(columns)}, or [..., 1, N] to vary with the batch. Use residual= to add "
-                "anything else."
+                f"{list(columns)}, or {'[..., 1, N]' if M in out else 'that of the result'} to "
+                "vary with the batch. Use residual= to add anything else."
             )
         parts, axes = fitted
         return _squeeze(parts, axes, [i for i, label in enumerate(axes) if label == M])

@@ -42,6 +42,11 @@ def unfused(*flat: jax.Array, spec: GemmSpec) -> list[jax.Array]:
 
 def product_type(spec: GemmSpec, a: Any, b: Any) -> Any:
     """Asking dot_general gives JAX's own rules and errors for shardings and varying axes."""
+    if spec.out_sharding is not None and spec.out_sharding.spec.unreduced:
+        raise ValueError(
+            f"jax_gemm cannot leave a result or a gradient unreduced, as {spec.out_sharding.spec} "
+            "asks. Use a sharding without unreduced or reduced axes, or call it inside shard_map."
+        )
     dot, _ = lax.dot_general_p.abstract_eval(
         a.update(dtype=spec.out_dtype),
         b.update(dtype=spec.out_dtype),

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_gemm import _activation
-from jax_gemm._axes import align, select_sharding, sum_to
+from jax_gemm._axes import align, align_to, select_sharding, sum_to
 from jax_gemm._spec import GemmSpec, Operands, Results, accumulator
 
 # Computes a spec that has no epilogue.
@@ -53,16 +53,22 @@ def evaluate(
         y = parts[0]
         if function is not None:
             y = function(y)
+            if jnp.shape(y) != parts[0].shape:
+                raise ValueError(
+                    f"jax_gemm: the activation turns shape {parts[0].shape} into {jnp.shape(y)}, "
+                    "and must keep it. For gating, pass jax_gemm.Gated weights."
+                )
         elif spec.activation is not None:
             y = _activation.value(spec.activation, y)
         return y * parts[1] if spec.gated else y
 
     (a,) = operands.a
     dtype = accumulator(a.dtype, operands.b[0].dtype, spec.out_dtype)
+    pre = [product(spec.product(out_dtype=dtype), a, b) for b in operands.b]
     axes = spec.operand_axes
     bias, residual, z = (
         [
-            align(part, part_axes, spec.out).astype(dtype)
+            align_to(part, part_axes, pre[0], spec.out).astype(dtype)
             for part, part_axes in zip(*pair, strict=True)
         ]
         for pair in (
@@ -72,7 +78,6 @@ def evaluate(
         )
     )
 
-    pre = [product(spec.product(out_dtype=dtype), a, b) for b in operands.b]
     if spec.derivative and function is not None:
         out = jax.vjp(activate, z)[1](pre[0])[0]
     elif spec.derivative:

@@ -18,7 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_gemm import _autodiff, _batching
-from jax_gemm._axes import align, cast_like, inserted
+from jax_gemm._axes import align_to, cast_like, inserted
 from jax_gemm._primitive import gemm, product, product_type, vary_alike
 from jax_gemm._spec import GemmSpec, Operands, Parts, accumulator, flatten, unflatten
 
@@ -53,7 +53,7 @@ def _evaluate(*flat: jax.Array, spec: GemmSpec) -> jax.Array:
     if spec.bias is not None:
         wide = accumulator(z[0].dtype)
         dz = tuple(
-            u.astype(wide) + align(offset.astype(wide), spec.bias, spec.a)
+            u.astype(wide) + align_to(offset.astype(wide), spec.bias, u, spec.a)
             for u, offset in zip(dz, dbias, strict=True)
         )
     hidden: Any = _autodiff.activation_tangent(spec.activation, z, dz)

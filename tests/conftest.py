@@ -1,4 +1,6 @@
+import ctypes
 import os
+import platform
 
 # Several devices give XLA's pool several threads on any machine, and let the sharding tests run.
 os.environ["XLA_FLAGS"] = (
@@ -6,3 +8,9 @@ os.environ["XLA_FLAGS"] = (
 )
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# Poisons new allocations, XLA's results and our scratch among them, with huge floats or NaN.
+# Otherwise an element that is never written could still hold the right value from an earlier call.
+if platform.libc_ver()[0] == "glibc":
+    M_PERTURB = -6
+    ctypes.CDLL(None).mallopt(M_PERTURB, 0x80)

@@ -110,6 +110,13 @@ class RouteTest(backends.BackendTest):
         oracle.assert_close(found, oracle.derivative(lambda *a: oracle.mlp(*a).sum(), args, v))
         self.assertGreater(self.record()["sum kernel"], 0)
 
+    def test_the_gradient_of_a_broadcast_operand_stays_on_cublaslt(self):
+        self.use("host-nothing")
+        x, w, ct = Random()(3, 2, 5, 8), Random()(2, 8, 4), Random()(3, 2, 5, 4)
+        (dw,) = jax.linear_transpose(lambda w: self.matmul(x, w), w)(ct)
+        assert_accurate(dw, [part.sum(0) for part in oracle.matmul(oracle.transposed(x), ct)])
+        self.assertEqual(launches(self.record()), {"lt DEFAULT": 3, "epilogue kernel": 1})
+
     def test_a_plan_is_made_once(self):
         self.use("host-nothing")
         operands = jnp.asarray(self.x), jnp.asarray(self.w)
@@ -124,8 +131,15 @@ class RouteTest(backends.BackendTest):
     def test_hints_and_precision_reach_cublaslt(self):
         self.use("host-nothing")
         x, w = self.x.astype("float32"), self.w.astype("float32")
-        for precision, tf32, sm_count in (("default", 1, 7), ("high", 1, 0), ("highest", 0, None)):
+        for precision, tf32, sm_count in (
+            ("default", 1, 7),
+            ("high", 1, 0),
+            ("highest", 0, None),
+            ("highest", 0, 500),
+        ):
             config = jg.Config(backend="cuda", sm_count=sm_count, split_accumulator=False)
             jg.matmul(x, w, precision=precision, config=config).block_until_ready()
             record = self.record()
-            self.assertEqual((record["tf32"], record["sm_count"]), (tf32, sm_count or 0))
+            self.assertEqual(
+                (record["tf32"], record["sm_count"]), (tf32, 7 if sm_count == 7 else 0)
+            )

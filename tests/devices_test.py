@@ -8,6 +8,7 @@ from absl.testing import parameterized
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jax_gemm as jg
 from tests import backends, oracle
 
 # Those of x, w_in, b_in, w_out and b_out.
@@ -60,6 +61,36 @@ class DevicesTest(backends.BackendTest):
             ):
                 self.assertEqual(y.sharding.spec, spec)
                 np.testing.assert_array_equal(y, np.full(y.shape, 18))
+
+    @parameterized.product(backend=("cpu", "xla"), out=(P("d", None), P(None, None)))
+    def test_a_bias_may_be_sharded_unlike_the_result(self, backend, out):
+        self.use(backend)
+        x, w, bias = self.args[:3]
+        with jax.set_mesh(mesh_of(AxisType.Explicit)):
+            w, bias = jax.device_put((w, bias), (P(None, "d"), P("d")))
+            for activation in (None, jax.nn.gelu, lambda z: jax.nn.gelu(z)):  # noqa: PLW0108
+                layer = functools.partial(
+                    self.matmul, x, w, activation=activation, out_sharding=out
+                )
+                y, dy = jax.jvp(layer, (bias,), (bias,))
+                self.assertEqual([jax.typeof(a).sharding.spec for a in (y, dy)], [out, out])
+                ((z, _),) = oracle.preactivations(x, w, bias)
+                value, slope = oracle.value_and_slope(activation and "gelu", z)
+                grad = jax.grad(lambda bias, layer=layer: layer(bias).sum())(bias)
+                oracle.assert_close((y, dy, grad), (value, slope * np.asarray(bias), slope.sum(0)))
+
+    def test_unreduced_results_are_refused(self):
+        with jax.set_mesh(mesh_of(AxisType.Explicit)):
+            x, w = self.args[:2]
+            with self.assertRaisesRegex(ValueError, "unreduced"):
+                jg.matmul(
+                    jax.device_put(w, P(None, "d")),
+                    jax.device_put(w.T, P("d")),
+                    out_sharding=P(unreduced={"d"}),
+                )
+            x, w = jax.device_put(x, P("d")), jax.sharding.reshard(w, P(reduced={"d"}))
+            with self.assertRaisesRegex(ValueError, "unreduced"):
+                jax.jit(jax.grad(lambda w: jg.matmul(x, w).sum()))(w)
 
     @parameterized.parameters(False, True)
     def test_a_scan_inside_shard_map(self, check_vma):

@@ -41,6 +41,8 @@ BAD_VALUES = {
     "gated_bias": (lambda: jg.matmul(X, W, jg.Gated(ones(6), ones(6))), "both be Gated"),
     "hidden": (lambda: jg.mlp(X, W, None, W, None), r"hidden layer.*K=6.*w_out.*K=5"),
     "b_in": (lambda: jg.mlp(X, W, ones(5), W.T, None), r"b_in float32\[5\]"),
+    "vector_x": (lambda: jg.mlp(X[0], W[None], None, W.T[None], None), r"Pass x\[None\]"),
+    "glu": (lambda: jg.matmul(X, W, activation=jax.nn.glu), "must keep it"),
     "vector_w_in": (lambda: jg.mlp(X, ones(5), None, W, None), "must be a matrix"),
     "z": (lambda: jg.matmul_dact(X, W.T, X, activation="relu"), r"z float32\[4, 5\].*\[4, 6\]"),
     "precision": (lambda: jg.matmul(X, W, precision="most"), "Precision"),

@@ -97,6 +97,12 @@ class ExplainTest(parameterized.TestCase):
             self.assertIn(attribute, text)
         self.assertNotIn("sm_count", lowered_for("cpu", jg.matmul, X, W))
 
+    def test_many_symbolic_dimensions(self):
+        x, w = jax.export.symbolic_args_specs(
+            (np.ones((1,) * 6, "f"), W), ("a, b, c, d, m, k", "k, n")
+        )
+        self.assertIn("jax_gemm_cpu", lowered_for("cpu", jg.matmul, x, w))
+
     def test_an_export_for_several_platforms_with_symbolic_rows(self):
         self.enter_context(mock.patch.object(_native, "warn_if_missing"))
         checks = [

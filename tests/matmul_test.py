@@ -321,4 +321,4 @@ class OtherTypesTest(parameterized.TestCase):
 
     def test_works_with_jit_disabled(self):
         with jax.disable_jit():
-            self.assertEqual(jg.matmul(jnp.ones(3), jnp.ones(3)), 3)
+            self.assertEqual(jg.matmul(jnp.ones(3), jnp.ones(3), 1.0, residual=2), 6)

@@ -15,7 +15,7 @@ constexpr int64_t kMaxPassRows = 1024;
 constexpr int64_t kSlabStrips = 16;  // A transposed A is read in runs of this many strips.
 constexpr int64_t kTailParts = 4;
 
-// Tiles are not shrunk below this to save scratch.
+// Tiles are shrunk below this only as a last resort.
 constexpr int64_t kMinGroupCols = 64;
 constexpr int64_t kMinPassRows = 96;
 
@@ -150,20 +150,32 @@ class Scheduler {
                  .sums = problem_.tensors.sum[0].present ? problem_.outputs() * s_.group_cols : 0};
   }
 
+  // Halves the longer side of a tile, but not below these sizes. Returns whether it could.
+  bool ShrinkTile(int64_t min_rows, int64_t min_cols) {
+    const bool can_narrow = s_.group_cols > min_cols;
+    const bool can_shorten = keeps_products() && s_.pass_rows > min_rows;
+    if (can_shorten && (s_.pass_rows >= s_.group_cols || !can_narrow)) {
+      s_.pass_rows = PartSize(s_.pass_rows, 2, kernels_.tile_rows);
+    } else if (can_narrow) {
+      s_.group_cols = PartSize(s_.group_cols, 2, Min(col_multiple_, min_cols));
+    }
+    return can_shorten || can_narrow;
+  }
+
+  bool ShrinkPackedA() {
+    const bool can_shrink = s_.span > s_.chunk || s_.slab_rows > kernels_.tile_rows;
+    s_.span = Min(s_.span, PartSize(s_.span, 2, s_.chunk));
+    s_.slab_rows = PartSize(s_.slab_rows, 2, kernels_.tile_rows);
+    return can_shrink;
+  }
+
   void FitScratch() {
     const int64_t limit = kPoolScratchFloats / Max<int64_t>(resources_.threads, 16);
-    for (MeasureWorker(); s_.worker.total() > limit; MeasureWorker()) {
-      const bool can_narrow = s_.group_cols > kMinGroupCols;
-      const bool can_shorten = keeps_products() && s_.pass_rows > kMinPassRows;
-      if (can_shorten && (s_.pass_rows >= s_.group_cols || !can_narrow)) {
-        s_.pass_rows = PartSize(s_.pass_rows, 2, kernels_.tile_rows);
-      } else if (can_narrow) {
-        s_.group_cols = PartSize(s_.group_cols, 2, col_multiple_);
-      } else if (s_.slab_rows > kernels_.tile_rows) {
-        s_.slab_rows /= 2;
-      } else {
-        return;
-      }
+    MeasureWorker();
+    while (s_.worker.total() > limit &&
+           (ShrinkTile(kMinPassRows, kMinGroupCols) || ShrinkPackedA() ||
+            ShrinkTile(kernels_.tile_rows, kPanel))) {
+      MeasureWorker();
     }
   }
 

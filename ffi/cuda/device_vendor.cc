@@ -20,6 +20,12 @@ Vendor MakeVendor() {
     Check(cudaGetDevice(&device), "cudaGetDevice");
     return device;
   };
+  vendor.multiprocessors = [](int device) {
+    int count = 0;
+    Check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device),
+          "cudaDeviceGetAttribute");
+    return count;
+  };
   vendor.zero = [](void* data, size_t bytes, cudaStream_t stream) {
     Check(cudaMemsetAsync(data, 0, bytes, stream), "cudaMemsetAsync");
   };

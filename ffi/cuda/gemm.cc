@@ -57,7 +57,8 @@ class StagedRun {
         loops_(SplitBatch(problem)),
         lt_workspace_(workspace.first(staging.lt_bytes)),
         partials_(reinterpret_cast<float*>(workspace.data() + staging.lt_bytes)),
-        products_(partials_ + staging.partial_bytes / sizeof(float)),
+        products_(
+            reinterpret_cast<float*>(workspace.data() + staging.lt_bytes + staging.partial_bytes)),
         stream_(stream) {}
 
   bool Run() const {
@@ -81,13 +82,19 @@ class StagedRun {
   bool Step(const Offsets& corner, int64_t count, int64_t rows) const {
     const Tensors& t = problem_.tensors;
     const int64_t ld = StagedLd(problem_);
-    const auto call = StagedCall(problem_, count, rows);
-    for (int part = 0; part < problem_.products(); ++part) {
-      LtPointers pointers{};
-      pointers.a = t.b[part].At(corner[kB]);
-      pointers.b = t.a.At(corner[kA]);
-      pointers.d = products_ + part * count * rows * ld;
-      if (!call || !LtMatmul(*call, pointers, lt_workspace_, stream_)) return false;
+    auto call = StagedCall(problem_, count, rows);
+    if (!call) return false;
+    // cuBLASLt sums over one axis. Each index of the others adds to the floats that are there.
+    for (int64_t index = 0; index < problem_.outer_k.size(); ++index) {
+      const Offsets at = problem_.outer_k.Advance(corner, index);
+      call->adds_c = index > 0;
+      for (int part = 0; part < problem_.products(); ++part) {
+        LtPointers pointers{};
+        pointers.a = t.b[part].At(at[kB]);
+        pointers.b = t.a.At(at[kA]);
+        pointers.c = pointers.d = products_ + part * count * rows * ld;
+        if (!LtMatmul(*call, pointers, lt_workspace_, stream_)) return false;
+      }
     }
     const bool sums = staging_.slices > 0;
     Launch(EpilogueParams{.epilogue = problem_.epilogue,

@@ -59,6 +59,7 @@ Vendor LoadLtEntries() {
           .algo_get = JG_SYMBOL(cublasLtMatmulAlgoConfigGetAttribute),
           .matmul = JG_SYMBOL(cublasLtMatmul),
           .current_device = nullptr,
+          .multiprocessors = nullptr,
           .zero = nullptr,
           .launch = nullptr};
 #undef JG_SYMBOL

@@ -150,19 +150,26 @@ Plan MakePlan(const PlanKey& key, cublasLtHandle_t handle, cublasLtMatmulDesc_t 
   return plan;
 }
 
+// Handles and plans are made outside the lock. That may wait for this device's kernels, which may
+// be in a collective with a device whose thread needs the lock.
 class PlanCache {
  public:
   std::shared_ptr<const Plan> Get(const PlanKey& key, cublasLtMatmulDesc_t desc) {
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
     if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
-    cublasLtHandle_t& handle = handles_[key.device];
-    if (handle == nullptr) Check(GetVendor().create(&handle), "start");
-    auto plan = std::make_shared<const Plan>(MakePlan(key, handle, desc));
-    if (by_age_.size() == kMaxPlans) {
+    Device& device = devices_[key.device];
+    lock.unlock();
+    std::call_once(device.started, [&] { Check(GetVendor().create(&device.handle), "start"); });
+    auto plan = std::make_shared<const Plan>(MakePlan(key, device.handle, desc));
+
+    lock.lock();
+    const auto [entry, is_new] = plans_.emplace(key, plan);
+    if (is_new) by_age_.push_back(entry);
+    plan = entry->second;
+    if (by_age_.size() > kMaxPlans) {
       plans_.erase(by_age_.front());
       by_age_.pop_front();
     }
-    by_age_.push_back(plans_.emplace(key, plan).first);
     return plan;
   }
 
@@ -180,10 +187,15 @@ class PlanCache {
  private:
   using Plans = std::map<PlanKey, std::shared_ptr<const Plan>>;
 
+  struct Device {
+    std::once_flag started;
+    cublasLtHandle_t handle = nullptr;
+  };
+
   std::mutex mutex_;
   Plans plans_;
   std::deque<Plans::iterator> by_age_;
-  std::map<int, cublasLtHandle_t> handles_;
+  std::map<int, Device> devices_;
 };
 
 PlanCache& Cache() {
@@ -194,16 +206,19 @@ PlanCache& Cache() {
 
 }  // namespace
 
-bool LtMatmul(const LtProblem& problem, const LtPointers& pointers, std::span<std::byte> workspace,
+bool LtMatmul(LtProblem problem, const LtPointers& pointers, std::span<std::byte> workspace,
               cudaStream_t stream) {
   const Vendor& lt = GetVendor();
+  const int device = lt.current_device();
+  // cuBLAS may reject a target above the device's own count, and a hint must not become an error.
+  if (problem.sm_count > 0 && problem.sm_count >= lt.multiprocessors(device)) problem.sm_count = 0;
   const Owned<cublasLtMatmulDesc_t> desc = MakeDescriptor(problem, pointers);
   const void* c = problem.adds_c ? pointers.c : pointers.d;
   const PlanKey key{problem,
                     {Alignment(pointers.a), Alignment(pointers.b), Alignment(c),
                      Alignment(pointers.d), Alignment(pointers.bias), Alignment(pointers.aux)},
                     workspace.size(),
-                    lt.current_device()};
+                    device};
   const std::shared_ptr<const Plan> plan = Cache().Get(key, desc.get());
   if (!plan->algorithm) return false;
 

@@ -32,8 +32,8 @@ struct LtProblem {
   LtMatrix d;
   int32_t batch;
   bool adds_c;
-  cublasComputeType_t compute;
-  cublasLtEpilogue_t epilogue;
+  cublasComputeType_t compute = CUBLAS_COMPUTE_32F;
+  cublasLtEpilogue_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
   int64_t aux_ld;
   int64_t aux_batch_stride;
   int32_t sm_count;
@@ -51,7 +51,7 @@ struct LtPointers {
 };
 
 // Returns false, having enqueued nothing, if cuBLASLt has no algorithm within the workspace.
-bool LtMatmul(const LtProblem& problem, const LtPointers& pointers, std::span<std::byte> workspace,
+bool LtMatmul(LtProblem problem, const LtPointers& pointers, std::span<std::byte> workspace,
               cudaStream_t stream);
 
 size_t CachedPlans();

@@ -41,9 +41,9 @@ std::optional<LtMatrix> Operand(DType dtype, Slot slot, const Axis& rows, const 
 // Everything but c and d.
 std::optional<LtProblem> Product(const Problem& problem, const Axis& m, const Axis& batch) {
   const DType dtype = problem.tensors.a.dtype;
-  if (problem.outer_k.rank > 0 || problem.k.size == 0 || problem.empty()) return std::nullopt;
+  if (problem.depth() == 0 || problem.empty()) return std::nullopt;
   if (problem.tensors.b[0].dtype != dtype || batch.size > INT32_MAX) return std::nullopt;
-  if (SplitBatch(problem).outer.size() > kMaxHostLoop) return std::nullopt;
+  if (SplitBatch(problem).outer.size() * problem.outer_k.size() > kMaxHostLoop) return std::nullopt;
   const auto a = Operand(dtype, kB, problem.n, problem.k, batch);
   const auto b = Operand(dtype, kA, problem.k, m, batch);
   if (!a || !b) return std::nullopt;
@@ -51,9 +51,7 @@ std::optional<LtProblem> Product(const Problem& problem, const Axis& m, const Ax
   call.a = *a;
   call.b = *b;
   call.batch = static_cast<int32_t>(batch.size);
-  call.compute = dtype == DType::kF32 && problem.allow_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
-                                                            : CUBLAS_COMPUTE_32F;
-  call.epilogue = CUBLASLT_EPILOGUE_DEFAULT;
+  if (dtype == DType::kF32 && problem.allow_tf32) call.compute = CUBLAS_COMPUTE_32F_FAST_TF32;
   call.sm_count = problem.hints.sm_count.value_or(0);
   return call;
 }
@@ -165,7 +163,8 @@ HostLoops SplitBatch(const Problem& problem) {
 std::optional<LtProblem> FusedCall(const Problem& problem, bool with_operand_sum) {
   const Axis batch = SplitBatch(problem).batch;
   const DType out = problem.tensors.out[0].dtype;
-  if (problem.epilogue.gated || (out != problem.tensors.a.dtype && out != DType::kF32)) {
+  if (problem.epilogue.gated || problem.outer_k.rank > 0 ||
+      (out != problem.tensors.a.dtype && out != DType::kF32)) {
     return std::nullopt;
   }
   auto call = Product(problem, problem.m, batch);

@@ -23,7 +23,8 @@ HostLoops SplitBatch(const Problem& problem);
 // The whole problem as one call per outer index, with the sum of an operand or without it.
 std::optional<LtProblem> FusedCall(const Problem& problem, bool with_operand_sum);
 
-// Only the product of `count` matrices of `rows` rows, into floats whose rows are StagedLd apart.
+// Only the product of `count` matrices of `rows` rows, for one index of Problem::outer_k, into
+// floats whose rows are StagedLd apart.
 std::optional<LtProblem> StagedCall(const Problem& problem, int64_t count, int64_t rows);
 
 int64_t StagedLd(const Problem& problem);

@@ -36,6 +36,7 @@ struct Vendor {
 
   // These throw when they fail.
   int (*current_device)();
+  int (*multiprocessors)(int device);
   void (*zero)(void* data, size_t bytes, cudaStream_t stream);
   void (*launch)(const Kernel& kernel, unsigned blocks, const void* params, cudaStream_t stream);
 };

@@ -10,6 +10,7 @@
 
 #include "cpu/gemm.h"
 #include "cpu/machine.h"
+#include "cpu/schedule.h"
 
 namespace jax_gemm {
 namespace {
@@ -60,15 +61,21 @@ struct Case {
   DType dtype;
   bool transpose_a;
   bool transpose_b;
+  int64_t threads;
   bool backward;  // (a b) * silu'(z) and its column sums, or else silu(a b + bias).
 };
 
-void Run(const Call& call, const cpu::Kernels& kernels) {
+// Returns whether the threads' scratch stays within the bound that the manual gives.
+bool Run(const Call& call, const cpu::Kernels& kernels, int64_t pool_size) {
   std::vector<std::jthread> threads;
-  const cpu::ThreadPool pool{.threads = 5, .schedule = [&](const std::function<void()>& task) {
-                               threads.emplace_back(task);
-                             }};
-  cpu::Gemm(MakeProblem(call), kernels, pool);
+  const cpu::ThreadPool pool{
+      .threads = pool_size,
+      .schedule = [&](const std::function<void()>& task) { threads.emplace_back(task); }};
+  Problem problem = MakeProblem(call);
+  cpu::Gemm(problem, kernels, pool);
+  const cpu::Path path = cpu::ChoosePath(problem);
+  const cpu::Schedule schedule = cpu::MakeSchedule(problem, path, kernels, {pool_size, 2 << 20});
+  return pool_size * schedule.worker.total() * 4 <= 28 << 20;
 }
 
 bool Passes(const Case& c, const cpu::Kernels& kernels, std::mt19937& random) {
@@ -99,14 +106,13 @@ bool Passes(const Case& c, const cpu::Kernels& kernels, std::mt19937& random) {
   } else {
     attributes.bias_axes = columns;
   }
-  Run(call, kernels);
+  bool passes = Run(call, kernels, c.threads);
 
   const double roundoff =
       c.dtype == DType::kF32 ? 0x1p-24 : (c.dtype == DType::kF16 ? 0x1p-11 : 0x1p-8);
   const auto is_close = [](double found, double exact, double rounding, double gauge) {
     return std::abs(found - exact) < rounding * std::abs(exact) + 16 * 0x1p-23 * gauge;
   };
-  bool passes = true;
   for (int64_t j = 0; j < c.n; ++j) {
     double total = 0;
     double total_gauge = 0;
@@ -136,11 +142,14 @@ int RunAll() {
   int passed = 0;
   int failed = 0;
   const int64_t shapes[][3] = {{1, 1, 1},      {7, 9, 17},    {13, 33, 71},   {1, 1100, 403},
-                               {6, 1030, 150}, {530, 40, 90}, {37, 530, 131}, {700, 600, 2}};
+                               {6, 1030, 150}, {530, 40, 90}, {37, 530, 131}, {700, 600, 2},
+                               {8, 9000, 20},  {200, 520, 70}};
   for (const cpu::Kernels* kernels : cpu::SupportedKernels()) {
     for (const auto& [m, k, n] : shapes) {
       for (int i = 0; i < 12; ++i) {
-        const Case c{m, k, n, static_cast<DType>(i % 3), i % 2 == 1, i % 4 >= 2, i >= 6};
+        const Case c{
+            m,     k, n, static_cast<DType>(i % 3), i % 2 == 1, i % 4 >= 2, i % 5 < 2 ? 256 : 5,
+            i >= 6};
         if (Passes(c, *kernels, random)) {
           ++passed;
         } else {

@@ -16,6 +16,8 @@
 namespace jax_gemm::testing {
 namespace {
 
+constexpr int kMultiprocessors = 132;
+
 std::atomic<Refuse> refusal = Refuse::kNothing;
 std::mutex record_mutex;
 std::map<std::string, int64_t> record;
@@ -220,7 +222,7 @@ class Matmul {
     Require(compute_ == CUBLAS_COMPUTE_32F ||
                 (compute_ == CUBLAS_COMPUTE_32F_FAST_TF32 && a_.type == CUDA_R_32F),
             "the compute type is not in the manual's table");
-    Require(sm_count_ >= 0, "the SM count must not be negative");
+    Require(sm_count_ >= 0 && sm_count_ <= kMultiprocessors, "the device has not that many SMs");
   }
 
   void CheckEpilogue() const {
@@ -367,6 +369,7 @@ void InstallHostLt(cuda::Vendor& vendor) {
     *handle = reinterpret_cast<cublasLtHandle_t>(&record);
     return CUBLAS_STATUS_SUCCESS;
   };
+  vendor.multiprocessors = [](int) { return kMultiprocessors; };
   vendor.heuristic = &Heuristic;
   vendor.algo_get = &AlgoGet;
   vendor.matmul = &Multiply;

@@ -75,6 +75,8 @@ class Scheduler {
 
  private:
   bool blocked() const { return s_.path == Path::kBlocked; }
+  // B is then read fastest in whole rows, so its columns are the last thing to cut.
+  bool streams_rows() const { return !blocked() && problem_.n.stride[kB] == 1; }
   bool sums_output() const { return problem_.epilogue.sum_of == SumOf::kOutput; }
 
   double Cycles(int64_t rows, int64_t cols) const {
@@ -104,8 +106,9 @@ class Scheduler {
     s_.packs_a =
         tensors.a.dtype != DType::kF32 || problem_.k.stride[kA] != 1 || problem_.outer_k.rank > 0;
     s_.pass_rows = problem_.m.size;
-    if (keeps_products())
+    if (keeps_products()) {
       s_.pass_rows = EvenPartSize(s_.pass_rows, kMaxPassRows, kernels_.tile_rows);
+    }
     s_.k_parts = 1;
     s_.slab_rows = kernels_.tile_rows * (problem_.k.stride[kA] == 1 ? 1 : kSlabStrips);
 
@@ -123,9 +126,8 @@ class Scheduler {
     return blocked() && !s_.sums_in_output && s_.chunk < problem_.depth();
   }
 
-  // Rows of B are read fastest whole, so the workers take chunks of K before they take columns.
   void SplitK() {
-    if (blocked() || problem_.n.stride[kB] != 1 || sums_output() || problem_.batch.rank > 0) return;
+    if (!streams_rows() || sums_output() || problem_.batch.rank > 0) return;
     const int64_t chunks = CeilDiv(problem_.depth(), s_.chunk);
     const int64_t floats = chunks * problem_.products() * s_.rows * s_.share_stride();
     if (chunks == 1 || floats > kMaxSharedFloats) return;
@@ -209,8 +211,7 @@ class Scheduler {
     s_.tiles_per_task = static_cast<int64_t>(Max(kCyclesPerTask / cycles, 1.0));
     s_.workers = Min(s_.workers, s_.tiles);
     s_.tail_cols = Max(PartSize(s_.group_cols, kTailParts, col_multiple_), kMinGroupCols);
-    if (s_.workers > 1 && s_.tiles_per_task == 1 && (blocked() || problem_.n.stride[kB] != 1))
-      s_.tail_tiles = s_.workers;
+    if (s_.workers > 1 && s_.tiles_per_task == 1 && !streams_rows()) s_.tail_tiles = s_.workers;
   }
 
   const Problem& problem_;

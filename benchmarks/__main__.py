@@ -21,7 +21,7 @@ TURN_SECONDS = 0.04
 
 # A peer this many times slower than the fastest sits out the later rounds.
 HOPELESS = 4
-FULL_ROUNDS = 3
+FULL_ROUNDS = 2
 
 
 def measure(case: cases.Case, workers: dict[str, Worker], rounds: int) -> report.Row:

@@ -25,14 +25,18 @@ def _number(value: float | None, form: str) -> str:
     return "" if value is None else form.format(value)
 
 
+def _milliseconds(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return f"{seconds * 1e3:.0f}" if seconds >= 0.0995 else f"{seconds * 1e3:#.3g}"
+
+
 def table(rows: list[Row]) -> str:
     """Markdown, with the best times in milliseconds."""
     peers = [OURS, *(p for p in PEERS if p not in (OURS, LIMIT) and any(p in r.best for r in rows))]
     lines = [["Case", *peers, "vs JAX", "vs best", "of limit"]]
     for row in rows:
-        times = [
-            f"{row.best[peer] * 1e3:#.3g}".rstrip(".") if peer in row.best else "" for peer in peers
-        ]
+        times = [_milliseconds(row.best.get(peer)) for peer in peers]
         ratios = (
             _number(row.speedup(STOCK), "{:.2f}"),
             _number(row.speedup(*RANKED), "{:.2f}"),

@@ -6,6 +6,7 @@ namespace jax_gemm::cpu {
 namespace {
 
 constexpr int64_t kMaxFewRows = 8;
+constexpr int64_t kTinyOperand = 1024;  // Packing this many elements costs next to nothing.
 constexpr int64_t kMaxFewCols = 4;
 constexpr int64_t kFewRowsFloats = 16384;  // The sums that a few-row tile keeps growing.
 constexpr int64_t kFewRowsSpanChunks = 16;
@@ -43,7 +44,8 @@ int64_t EvenPartSize(int64_t size, int64_t limit, int64_t multiple) {
 
 bool SuitsFewRows(const Problem& problem, const Axis& rows, const Axis& cols, Slot streamed) {
   if (problem.outer_k.rank > 0 || problem.k.size == 0 || problem.sums_operand()) return false;
-  return rows.size <= kMaxFewRows &&
+  const bool is_tiny = cols.size * problem.k.size <= kTinyOperand;
+  return rows.size <= (is_tiny ? kMaxFewRows / 2 : kMaxFewRows) &&
          (cols.stride[streamed] == 1 || problem.k.stride[streamed] == 1);
 }
 

@@ -23,7 +23,7 @@ constexpr unsigned kMaxBlocks = 3;
 
 std::atomic<bool> threads_run_backwards = false;
 
-ffi::Error HostGemm(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes) {
+ffi::Error HostGemm(ffi::RemainingArgs args, ffi::RemainingRets rets, RawAttributes attributes) {
   // A result that is never written, or a workspace that is read first, then shows as NaN.
   for (size_t i = 0; i < rets.size(); ++i) {
     auto result = rets.get<ffi::AnyBuffer>(i);
@@ -35,7 +35,7 @@ ffi::Error HostGemm(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dicti
 }
 
 XLA_FFI_DEFINE_HANDLER(kHandler, HostGemm,
-                       ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
+                       ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs<RawAttributes>());
 
 cuda::Vendor MakeVendor() {
   cuda::Vendor vendor = cuda::LoadLtEntries();

@@ -4,44 +4,80 @@
 #include <cstddef>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
 
 #include "core/call.h"
 
 namespace jax_gemm {
 
-// `source` has size(), Has(name), and Get<T>(name), which throws for a missing or mistyped value.
+// Reads named values from a `Source`, which has size(), Find(name), which returns an optional
+// entry, and Get<T>(entry, name), which throws for a mistyped value. Get<Source> reads a struct.
 template <typename Source>
-Attributes ReadAttributes(Source& source) {
-  size_t read = 0;
-  const auto required = [&]<typename T>(const char* name, T& into) {
-    into = source.template Get<T>(name);
-    ++read;
-  };
-  const auto optional = [&]<typename T>(const char* name, std::optional<T>& into) {
-    if (read < source.size() && source.Has(name)) required(name, into.emplace());
-  };
+class AttributeReader {
+ public:
+  explicit AttributeReader(Source source) : source_(std::move(source)) {}
 
-  int32_t version = 0;
-  required("version", version);
+  template <typename T>
+  JG_INLINE std::optional<T> Optional(std::string_view name) {
+    const auto entry = source_.Find(name);
+    if (!entry) return std::nullopt;
+    ++read_;
+    return source_.template Get<T>(*entry, name);
+  }
+
+  template <typename T>
+  JG_INLINE T Required(std::string_view name) {
+    if (std::optional<T> value = Optional<T>(name)) return *std::move(value);
+    throw InvalidCall("attribute " + std::string(name) + ": missing");
+  }
+
+  // Ignoring an attribute could mean ignoring part of what the caller asked for.
+  void Finish() const {
+    if (read_ != source_.size()) throw InvalidCall("the call has an unknown attribute");
+  }
+
+ private:
+  Source source_;
+  size_t read_ = 0;
+};
+
+template <typename Source>
+Epilogue ReadEpilogue(Source source) {
+  AttributeReader reader(std::move(source));
+  const Epilogue epilogue{.activation = reader.template Required<Activation>("activation"),
+                          .clamp_lo = reader.template Required<float>("clamp_lo"),
+                          .clamp_hi = reader.template Required<float>("clamp_hi"),
+                          .gated = reader.template Required<bool>("gated"),
+                          .aux = reader.template Required<bool>("aux"),
+                          .derivative = reader.template Required<bool>("derivative"),
+                          .sum_of = reader.template Required<SumOf>("sum_of")};
+  reader.Finish();
+  return epilogue;
+}
+
+template <typename Source>
+Attributes ReadAttributes(Source source) {
+  AttributeReader reader(std::move(source));
+  const auto version = reader.template Required<int32_t>("version");
   if (version < 1 || version > kSchemaVersion) {
     throw InvalidCall("the call has schema version " + std::to_string(version) +
                       ", and this build reads up to " + std::to_string(kSchemaVersion) +
                       "; install the jax_gemm that made the program, or a newer one");
   }
-  Attributes attributes;
-  required("a_axes", attributes.a_axes);
-  required("b_axes", attributes.b_axes);
-  required("out_axes", attributes.out_axes);
-  required("epilogue", attributes.epilogue);
-  required("allow_tf32", attributes.allow_tf32);
-  required("split_accumulator", attributes.hints.split_accumulator);
-  optional("bias_axes", attributes.bias_axes);
-  optional("residual_axes", attributes.residual_axes);
-  optional("z_axes", attributes.z_axes);
-  optional("sum_axes", attributes.sum_axes);
-  optional("sm_count", attributes.hints.sm_count);
-  // Ignoring an attribute could mean ignoring part of what the caller asked for.
-  if (read != source.size()) throw InvalidCall("the call has an unknown attribute");
+  const Attributes attributes{
+      .a_axes = reader.template Required<Labels>("a_axes"),
+      .b_axes = reader.template Required<Labels>("b_axes"),
+      .out_axes = reader.template Required<Labels>("out_axes"),
+      .bias_axes = reader.template Optional<Labels>("bias_axes"),
+      .residual_axes = reader.template Optional<Labels>("residual_axes"),
+      .z_axes = reader.template Optional<Labels>("z_axes"),
+      .sum_axes = reader.template Optional<Labels>("sum_axes"),
+      .epilogue = ReadEpilogue(reader.template Required<Source>("epilogue")),
+      .allow_tf32 = reader.template Required<bool>("allow_tf32"),
+      .hints = {.sm_count = reader.template Optional<int32_t>("sm_count"),
+                .split_accumulator = reader.template Required<bool>("split_accumulator")}};
+  reader.Finish();
   return attributes;
 }
 

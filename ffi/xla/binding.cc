@@ -1,11 +1,11 @@
 #include "xla/binding.h"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <list>
 #include <type_traits>
 #include <vector>
 
@@ -18,35 +18,35 @@ namespace nb = nanobind;
 
 using BufferTypes = std::vector<std::pair<std::string, std::vector<int64_t>>>;
 
-// The source that ReadAttributes wants. It owns the labels that it hands out.
+// A source for AttributeReader. Labels are views of the NumPy arrays in the dict.
 class DictSource {
  public:
   explicit DictSource(nb::dict dict) : dict_(std::move(dict)) {}
 
   size_t size() const { return dict_.size(); }
-  bool Has(const char* name) const { return dict_.contains(name); }
+
+  std::optional<nb::object> Find(std::string_view name) const {
+    const nb::str key(name.data(), name.size());
+    return dict_.contains(key) ? std::optional<nb::object>(dict_[key]) : std::nullopt;
+  }
 
   template <typename T>
-  T Get(const char* name) {
+  T Get(const nb::object& entry, std::string_view /*name*/) const {
     if constexpr (std::is_same_v<T, Labels>) {
-      return labels_.emplace_back(nb::cast<std::vector<int32_t>>(dict_[name].attr("tolist")()));
-    } else if constexpr (std::is_same_v<T, Epilogue>) {
-      const nb::object fields = dict_[name];
-      return {.activation = static_cast<Activation>(nb::cast<int32_t>(fields["activation"])),
-              .clamp_lo = nb::cast<float>(fields["clamp_lo"]),
-              .clamp_hi = nb::cast<float>(fields["clamp_hi"]),
-              .gated = nb::cast<bool>(fields["gated"]),
-              .aux = nb::cast<bool>(fields["aux"]),
-              .derivative = nb::cast<bool>(fields["derivative"]),
-              .sum_of = static_cast<SumOf>(nb::cast<int32_t>(fields["sum_of"]))};
+      const auto labels =
+          nb::cast<nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig>>(entry, false);
+      return {labels.data(), labels.size()};
+    } else if constexpr (std::is_same_v<T, DictSource>) {
+      return DictSource(nb::cast<nb::dict>(entry));
+    } else if constexpr (std::is_enum_v<T>) {
+      return static_cast<T>(nb::cast<int32_t>(entry));
     } else {
-      return nb::cast<T>(dict_[name]);
+      return nb::cast<T>(entry);
     }
   }
 
  private:
   nb::dict dict_;
-  std::list<std::vector<int32_t>> labels_;
 };
 
 DType ToDType(const std::string& name) {
@@ -71,8 +71,8 @@ void DefineBackend(nb::module_& module, XLA_FFI_Handler* handler,
   module.attr("handler") = nb::capsule(reinterpret_cast<void*>(handler));
   module.def("plan", [plan](const nb::dict& attributes, const BufferTypes& operands,
                             const BufferTypes& results, int64_t max_workspace) {
-    DictSource source(attributes);
-    const Call call{ReadAttributes(source), ToBuffers(operands), ToBuffers(results)};
+    const Call call{ReadAttributes(DictSource(attributes)), ToBuffers(operands),
+                    ToBuffers(results)};
     return plan(MakeProblem(call), max_workspace);
   });
 }

@@ -25,7 +25,7 @@ std::atomic<size_t> selected_isa;
 std::array<std::atomic<int64_t>, 3> calls_by_isa;
 
 ffi::Error CpuGemm(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                   ffi::Dictionary attributes) {
+                   RawAttributes attributes) {
   return ReportErrors([&] {
     const Call call = DecodeCall(args, rets, attributes);
     const cpu::ThreadPool threads{
@@ -39,7 +39,7 @@ ffi::Error CpuGemm(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remaining
 
 XLA_FFI_DEFINE_HANDLER(
     kHandler, CpuGemm,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs<RawAttributes>());
 
 Plan PlanGemm(const Problem& problem, int64_t /*max_workspace*/) {
   return {std::nullopt, cpu::Describe(problem, *cpu::SupportedKernels()[selected_isa])};

@@ -22,7 +22,7 @@ Plan PlanGemm(const Problem& problem, int64_t max_workspace) {
 }  // namespace
 
 xla::ffi::Error CudaGemm(cudaStream_t stream, xla::ffi::RemainingArgs args,
-                         xla::ffi::RemainingRets rets, xla::ffi::Dictionary attributes) {
+                         xla::ffi::RemainingRets rets, RawAttributes attributes) {
   return ReportErrors([&] {
     Call call = DecodeCall(args, rets, attributes);
     const std::span<std::byte> workspace = TakeWorkspace(rets, call);

@@ -4,12 +4,12 @@
 #include <nanobind/nanobind.h>
 
 #include "cuda/vendor.h"
-#include "xla/ffi/api/ffi.h"
+#include "xla/decode.h"
 
 namespace jax_gemm {
 
 xla::ffi::Error CudaGemm(cudaStream_t stream, xla::ffi::RemainingArgs args,
-                         xla::ffi::RemainingRets rets, xla::ffi::Dictionary attributes);
+                         xla::ffi::RemainingRets rets, RawAttributes attributes);
 
 void DefineCudaBackend(nanobind::module_& module, XLA_FFI_Handler* handler);
 

@@ -9,7 +9,7 @@ XLA_FFI_DEFINE_HANDLER(kHandler, jax_gemm::CudaGemm,
                            .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
                            .RemainingArgs()
                            .RemainingRets()
-                           .Attrs());
+                           .Attrs<jax_gemm::RawAttributes>());
 
 }  // namespace
 

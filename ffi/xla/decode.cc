@@ -1,5 +1,6 @@
 #include "xla/decode.h"
 
+#include <cstring>
 #include <optional>
 #include <string_view>
 #include <type_traits>
@@ -8,41 +9,45 @@
 
 XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jax_gemm::Activation);
 XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jax_gemm::SumOf);
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jax_gemm::Epilogue,
-                                      StructMember<jax_gemm::Activation>("activation"),
-                                      StructMember<float>("clamp_lo"),
-                                      StructMember<float>("clamp_hi"), StructMember<bool>("gated"),
-                                      StructMember<bool>("aux"), StructMember<bool>("derivative"),
-                                      StructMember<jax_gemm::SumOf>("sum_of"));
 
 namespace jax_gemm {
 namespace {
 
 namespace ffi = xla::ffi;
 
-// The source that ReadAttributes wants.
-class DictionarySource {
+// A source for AttributeReader.
+class XlaSource {
  public:
-  explicit DictionarySource(ffi::Dictionary dictionary) : dictionary_(dictionary) {}
+  explicit XlaSource(RawAttributes attributes) : attrs_(attributes.attrs) {}
 
-  size_t size() const { return dictionary_.size(); }
-  bool Has(std::string_view name) const { return dictionary_.contains(name); }
+  size_t size() const { return attrs_->size; }
+
+  JG_INLINE std::optional<size_t> Find(std::string_view name) const {
+    for (size_t i = 0; i < size(); ++i) {
+      const XLA_FFI_ByteSpan& key = *attrs_->names[i];
+      if (key.len == name.size() && std::memcmp(key.ptr, name.data(), name.size()) == 0) return i;
+    }
+    return std::nullopt;
+  }
 
   template <typename T>
-  T Get(std::string_view name) const {
+  T Get(size_t entry, std::string_view name) const {
     if constexpr (std::is_same_v<T, Labels>) {
-      const auto labels = Get<ffi::Span<const int32_t>>(name);
+      const auto labels = Get<ffi::Span<const int32_t>>(entry, name);
       return {labels.begin(), labels.size()};
+    } else if constexpr (std::is_same_v<T, XlaSource>) {
+      return XlaSource(Get<RawAttributes>(entry, name));
     } else {
-      const ffi::ErrorOr<T> value = dictionary_.get<T>(name);
-      if (value.has_value()) return *value;
-      throw InvalidCall("attribute " + std::string(name) + ": " +
-                        (Has(name) ? value.error().message() : "missing"));
+      ffi::DiagnosticEngine diagnostic;
+      const std::optional<T> value =
+          ffi::AttrDecoding<T>::Decode(attrs_->types[entry], attrs_->attrs[entry], diagnostic);
+      if (value) return *value;
+      throw InvalidCall("attribute " + std::string(name) + ": " + diagnostic.Result());
     }
   }
 
  private:
-  ffi::Dictionary dictionary_;
+  const XLA_FFI_Attrs* attrs_;
 };
 
 DType ToDType(ffi::DataType type) {
@@ -73,10 +78,9 @@ T Unwrap(const ffi::ErrorOr<T>& value) {
 
 }  // namespace
 
-Call DecodeCall(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes) {
+Call DecodeCall(ffi::RemainingArgs args, ffi::RemainingRets rets, RawAttributes attributes) {
   Call call;
-  DictionarySource source(attributes);
-  call.attributes = ReadAttributes(source);
+  call.attributes = ReadAttributes(XlaSource(attributes));
   call.operands.reserve(args.size());
   call.results.reserve(rets.size());
   for (size_t i = 0; i < args.size(); ++i) {

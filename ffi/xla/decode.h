@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <exception>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -11,9 +12,29 @@
 
 namespace jax_gemm {
 
+// A dictionary of attributes as XLA passes it. Lookups in ffi::Dictionary would be a third of the
+// cost of a tiny product.
+struct RawAttributes {
+  const XLA_FFI_Attrs* attrs;
+};
+
+}  // namespace jax_gemm
+
+template <>
+struct xla::ffi::AttrDecoding<jax_gemm::RawAttributes> {
+  using Type = jax_gemm::RawAttributes;
+  static std::optional<Type> Decode(XLA_FFI_AttrType type, void* attr,
+                                    DiagnosticEngine& diagnostic) {
+    if (type != XLA_FFI_AttrType_DICTIONARY) return diagnostic.Emit("expected a dictionary");
+    return Type{static_cast<const XLA_FFI_Attrs*>(attr)};
+  }
+};
+
+namespace jax_gemm {
+
 // Throws InvalidCall.
 Call DecodeCall(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
-                xla::ffi::Dictionary attributes);
+                RawAttributes attributes);
 
 // Removes the last result from a decoded call, and returns its bytes.
 std::span<std::byte> TakeWorkspace(xla::ffi::RemainingRets rets, Call& call);

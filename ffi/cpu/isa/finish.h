@@ -65,18 +65,30 @@ struct Lanes {
   }
 };
 
-template <typename L>
+// Knowing the epilogue's form at compile time keeps fewer values alive, and so in registers.
+enum class Form : uint8_t { kForward, kBackward, kAny };
+
+template <typename L, Form kForm>
 [[gnu::noinline]] void FinishColumns(const Problem& problem, const FinishArgs& args, int64_t begin,
                                      int64_t end) {
+  Epilogue epilogue = problem.epilogue;
+  if (kForm != Form::kAny) {
+    epilogue.gated = false;
+    epilogue.derivative = kForm == Form::kBackward;
+  }
   for (int64_t r = 0; r < args.rows; ++r) {
     const Offsets row = problem.m.Advance(args.at, r);
-    for (int64_t col = begin; col < end; col += L::kWidth) {
+    for (int64_t col = begin; col < end; col = Opaque(col + L::kWidth)) {
       const L at{row, problem.n.stride, col, Min(end - col, L::kWidth)};
       Parts<typename L::M> product{at.LoadFloats(args.products[0] + r * args.stride), {}};
-      if (args.products[1]) product.second = at.LoadFloats(args.products[1] + r * args.stride);
-      const auto y = ApplyEpilogue(problem.epilogue, problem.tensors, at, product);
-      if (args.sums[0]) at.AddTo(args.sums[0], y.first);
-      if (args.sums[1]) at.AddTo(args.sums[1], y.second);
+      if (epilogue.gated && !epilogue.derivative) {
+        product.second = at.LoadFloats(args.products[1] + r * args.stride);
+      }
+      const auto y = ApplyEpilogue(epilogue, problem.tensors, at, product);
+      if (epilogue.derivative && args.sums[0]) {
+        at.AddTo(args.sums[0], y.first);
+        if (epilogue.gated) at.AddTo(args.sums[1], y.second);
+      }
     }
   }
 }
@@ -88,9 +100,17 @@ void Finish(const Problem& problem, const FinishArgs& args) {
   const bool contiguous = step[kOut] == 1 && (!tensors.bias[0].present || step[kBias] == 1) &&
                           (!tensors.residual.present || step[kResidual] == 1) &&
                           (!tensors.z[0].present || step[kZ] == 1);
-  const int64_t dense = contiguous ? RoundDown(args.cols, Lanes<V, true>::kWidth) : 0;
-  if (dense > 0) FinishColumns<Lanes<V, true>>(problem, args, 0, dense);
-  if (dense < args.cols) FinishColumns<Lanes<V, false>>(problem, args, dense, args.cols);
+  using Dense = Lanes<V, true>;
+  const int64_t dense = contiguous ? RoundDown(args.cols, Dense::kWidth) : 0;
+  if (dense > 0 && problem.epilogue.gated) {
+    FinishColumns<Dense, Form::kAny>(problem, args, 0, dense);
+  } else if (dense > 0 && problem.epilogue.derivative) {
+    FinishColumns<Dense, Form::kBackward>(problem, args, 0, dense);
+  } else if (dense > 0) {
+    FinishColumns<Dense, Form::kForward>(problem, args, 0, dense);
+  }
+  if (dense < args.cols)
+    FinishColumns<Lanes<V, false>, Form::kAny>(problem, args, dense, args.cols);
 }
 
 }  // namespace jax_gemm::cpu

@@ -32,12 +32,12 @@ JG_INLINE void Prefetch(const void* base, int64_t bytes) {
                      kLocality);
 }
 
-// Hides where a pointer came from, so that the compiler keeps it in a register of its own and does
-// not derive it again inside a loop.
+// Hides where a pointer or an index came from. The compiler then keeps it in a register as it is,
+// and does not derive from it more addresses than the registers can hold.
 template <typename T>
-JG_INLINE T* Opaque(T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
+JG_INLINE T Opaque(T value) {
+  asm("" : "+r"(value));
+  return value;
 }
 
 // Calls body.template operator()<dtype>() with a run-time float dtype as a constant.

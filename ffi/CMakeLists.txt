@@ -6,8 +6,8 @@ target_include_directories(core PUBLIC .)
 # in another, and their bits have to agree.
 target_compile_options(core PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:${warnings};-ffp-contract=off>")
 
-add_library(cpu_backend STATIC cpu/gemm.cc cpu/machine.cc cpu/parallel.cc cpu/schedule.cc
-                               cpu/scratch.cc cpu/worker.cc cpu/isa/portable.cc)
+add_library(cpu_backend STATIC cpu/gemm.cc cpu/grouped.cc cpu/machine.cc cpu/parallel.cc
+                               cpu/schedule.cc cpu/scratch.cc cpu/worker.cc cpu/isa/portable.cc)
 target_link_libraries(cpu_backend PUBLIC core)
 # Otherwise GCC puts the epilogue's interleaved chains back one after another.
 target_compile_options(cpu_backend PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)

@@ -1,9 +1,11 @@
 # The optional CUDA library, and its host double for the tests.
 
 macro(without_cuda reason)
-  if(JAX_GEMM_CUDA STREQUAL "1")
-    message(FATAL_ERROR "JAX_GEMM_CUDA=1, but ${reason}.")
-  endif()
+  foreach(demand JAX_GEMM_CUDA JAX_GEMM_CUTLASS)
+    if(${demand} STREQUAL "1")
+      message(FATAL_ERROR "${demand}=1, but ${reason}.")
+    endif()
+  endforeach()
   message(STATUS "jax_gemm: building without CUDA, because ${reason}")
   return()
 endmacro()
@@ -35,23 +37,32 @@ if(NOT cublas_include)
   without_cuda("cublasLt.h was found neither in the CUDA toolkit nor in the nvidia-cublas wheel")
 endif()
 
-add_library(cuda_backend OBJECT cuda/gemm.cc cuda/load_lt.cc cuda/lt_matmul.cc cuda/route.cc
-                                xla/cuda_handler.cc)
+add_library(cuda_backend OBJECT cuda/gemm.cc cuda/grouped.cc cuda/grouped_route.cc cuda/load_lt.cc
+                                cuda/lt_matmul.cc cuda/route.cc xla/cuda_handler.cc)
 target_link_libraries(cuda_backend PUBLIC xla_glue ${CMAKE_DL_LIBS})
 target_include_directories(cuda_backend SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}
                                                       "${cublas_include}")
 
 # The runtime is linked statically and cuBLASLt is found on first use, so this loads anywhere.
-add_native_module(cuda xla/cuda_module.cc cuda/device_vendor.cc cuda/kernels.cu)
+add_native_module(cuda xla/cuda_module.cc cuda/device_vendor.cc cuda/kernels.cu
+                  cuda/grouped_kernels.cu)
 target_link_libraries(cuda PRIVATE cuda_backend)
 set_target_properties(cuda PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static
                                       CUDA_VISIBILITY_PRESET hidden)
 if(JAX_GEMM_WERROR)
-  target_compile_options(cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings;-Xptxas=--warn-on-spills>")
+  target_compile_options(cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
 endif()
+
+if(JAX_GEMM_CUTLASS STREQUAL "1")
+  include(cuda/sm90/instances.cmake)
+endif()
+target_compile_definitions(cuda PRIVATE JAX_GEMM_CUTLASS=$<STREQUAL:${JAX_GEMM_CUTLASS},1>)
 
 if(JAX_GEMM_TESTING)
   add_native_module(cuda_host testing/cuda_host_module.cc testing/host_kernels.cc
-                    testing/host_lt.cc testing/host_threads.cc)
+                    testing/host_grouped_kernels.cc testing/host_instructions.cc testing/host_lt.cc
+                    testing/host_sm90.cc testing/host_threads.cc)
   target_link_libraries(cuda_host PRIVATE cuda_backend)
+  # Kernels reuse shared memory under another type, as CUDA allows between two barriers.
+  target_compile_options(cuda_host PRIVATE -fno-strict-aliasing)
 endif()

@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jax_gemm import _reference
+from jax_gemm import _groups, _reference
 from jax_gemm._activation import Fused
 from jax_gemm._axes import Axes, align_to, cast_like, explicit_sharding, sum_to
+from jax_gemm._gated import split
 from jax_gemm._primitive import gemm, gemm_p, product, unfused
-from jax_gemm._spec import GemmSpec, Operands, Parts, accumulator
+from jax_gemm._spec import GemmSpec, Operands, Parts, Role, accumulator
 
 # None stands for a symbolic zero.
 Tangent = jax.Array | None
@@ -24,7 +25,7 @@ Tangent = jax.Array | None
 
 def nonzero(tangents: Sequence[Any]) -> list[Tangent]:
     zeros = (ad.Zero, jax.custom_derivatives.SymbolicZero)
-    return [None if isinstance(tangent, zeros) else tangent for tangent in tangents]
+    return [None if isinstance(t, zeros) or t.dtype == jax.dtypes.float0 else t for t in tangents]
 
 
 def add_broadcast(
@@ -43,6 +44,14 @@ def add_broadcast(
     return term if total is None else total + term
 
 
+def _add_bias(total: Tangent, bias: Tangent, spec: GemmSpec, groups: Parts, like: Any) -> Tangent:
+    axes = spec.bias or ()
+    if bias is not None and spec.ragged_m:
+        wide = bias.astype(accumulator(like.dtype))
+        bias, axes = _groups.spread(spec, groups, product, wide, axes, like)
+    return add_broadcast(total, bias, axes, spec, like)
+
+
 def preactivation_tangents(
     spec: GemmSpec, primals: Operands, tangents: Operands, like: jax.Array, start: Tangent = None
 ) -> list[Tangent]:
@@ -54,14 +63,14 @@ def preactivation_tangents(
         # The bias joins the weight's product, whose transpose then yields both gradients at once.
         for left, right, bias in ((da, b, None), (a, db, dbias)):
             if left is None or right is None:
-                total = add_broadcast(total, bias, spec.bias or (), spec, like)
+                total = _add_bias(total, bias, spec, primals.groups, like)
                 continue
             term = spec.product(
                 bias=None if bias is None else spec.bias,
                 residual=None if total is None else spec.out,
             )
-            extras = (() if x is None else (x,) for x in (bias, total))
-            (total,) = gemm(term, Operands((left,), (right,), *extras)).out
+            addends = {"bias": split(bias), "residual": split(total)}
+            (total,) = gemm(term, Operands((left,), (right,), groups=primals.groups, **addends)).out
         parts.append(total)
     return parts
 
@@ -114,10 +123,10 @@ def _jvp(flat: Sequence[Any], flat_tangents: Sequence[Any], *, spec: GemmSpec) -
     return outputs, [zero if tangent is None else tangent for tangent in out_tangents]
 
 
-def toward(spec: GemmSpec, aval: Any, *, a: Axes, b: Axes, out: Axes) -> GemmSpec:
+def toward(spec: GemmSpec, aval: Any, *, a: Role, b: Role, out: Role) -> GemmSpec:
     """The spec of a product that yields the cotangent of an operand with type `aval`."""
-    return spec.product(
-        a=a, b=b, out=out, out_dtype=aval.dtype, out_sharding=explicit_sharding(aval)
+    return spec.rearranged(a, b, out).replace(
+        out_dtype=aval.dtype, out_sharding=explicit_sharding(aval)
     )
 
 
@@ -146,35 +155,45 @@ def _transpose(cts: Sequence[Any], *flat: Any, spec: GemmSpec) -> list[Any]:
     (a,), (b,) = operands.a, operands.b
     if ad.is_undefined_primal(a) and ad.is_undefined_primal(b):
         raise ValueError("jax_gemm: a product is linear in one operand at a time, not in both.")
+    groups = operands.groups
     da = db = None
+    if ad.is_undefined_primal(a) and groups and not spec.ragged_m:
+        da = product(toward(spec, a.aval, a="b", b="out", out="a"), b, ct, *groups)
+    elif ad.is_undefined_primal(a):
+        da = product(toward(spec, a.aval, a="out", b="b", out="a"), ct, b, *groups)
+
+    bias = next((x.aval for x in operands.bias if ad.is_undefined_primal(x)), None)
+    bias_axes = spec.bias or ()
     bias_ct, bias_ct_axes = ct, spec.out
-    if ad.is_undefined_primal(a):
-        da = product(toward(spec, a.aval, a=spec.out, b=spec.b, out=spec.a), ct, b)
     if ad.is_undefined_primal(b):
-        weight_spec = toward(spec, b.aval, a=spec.a, b=spec.out, out=spec.b)
-        columns = tuple(label for label in spec.out if label in spec.b)
-        bias_axes = set(spec.bias or ())
-        if any(map(ad.is_undefined_primal, operands.bias)) and bias_axes <= set(columns):
+        weight_spec = toward(spec, b.aval, a="a", b="out", out="b")
+        columns = tuple(label for label in spec.b if label in spec.out or label not in spec.a)
+        if bias is not None and set(bias_axes) <= set(columns):
             # The weight gradient reads all of ct anyway, so it sums the rows on the way.
-            is_final = bias_axes == set(columns)
-            dtype = operands.bias[0].aval.dtype if is_final else accumulator(ct.dtype)
+            dtype = bias.dtype if len(bias_axes) == len(columns) else accumulator(ct.dtype)
             weight_spec = weight_spec.replace(sum=columns, sum_dtype=dtype)
-        results = gemm(weight_spec, Operands((a,), (ct,)))
+        results = gemm(weight_spec, Operands((a,), (ct,), groups=groups))
         (db,) = results.out
         if results.sum:
             bias_ct, bias_ct_axes = results.sum[0], columns
+    if bias is not None and not set(bias_axes) <= set(bias_ct_axes):
+        wide = ct.astype(accumulator(ct.dtype))
+        bias_ct = _groups.collect(spec, groups, product, wide, spec.out, bias_axes)
+        bias_ct_axes = bias_axes
 
+    # A ragged product's residual is always the tangent of another with the same groups. That one
+    # does not read the rows outside them, so their cotangents need not be zeroed.
     addends = [
         _broadcast_cotangent(source, source_axes, kept, x.aval)
         if ad.is_undefined_primal(x)
         else None
         for parts, kept, source, source_axes in (
-            (operands.bias, spec.bias or (), bias_ct, bias_ct_axes),
+            (operands.bias, bias_axes, bias_ct, bias_ct_axes),
             (operands.residual, spec.residual or (), ct, spec.out),
         )
         for x in parts
     ]
-    return [da, db, *addends]
+    return [da, db, *addends, *[None] * len(groups)]
 
 
 ad.primitive_jvps[gemm_p] = _jvp

@@ -40,9 +40,17 @@ def sum_to(x: jax.Array, axes: Axes, target: Axes) -> jax.Array:
 
 
 def select_sharding(sharding: NamedSharding, axes: Axes, wanted: Axes) -> NamedSharding:
+    """A wanted axis that is not among `axes` is left whole."""
     spec: Any = sharding.spec
-    partitions = (*spec.partitions, *[None] * len(axes))
-    return sharding.update(spec=spec.update(partitions=select(partitions, axes, wanted)))
+    partitions = dict(zip(axes, spec.partitions, strict=False))
+    return sharding.update(spec=spec.update(partitions=tuple(map(partitions.get, wanted))))
+
+
+def select_type(aval: Any, axes: Axes, wanted: Axes) -> Any:
+    return aval.update(
+        shape=select(aval.shape, axes, wanted),
+        sharding=select_sharding(aval.sharding, axes, wanted),
+    )
 
 
 def explicit_sharding(aval: Any) -> NamedSharding | None:
@@ -63,3 +71,13 @@ def cast_like(x: jax.Array, aval: Any) -> jax.Array:
     if sharding is not None and jax.typeof(x).sharding != sharding:
         x = jax.sharding.reshard(x, sharding)
     return x.astype(aval.dtype)
+
+
+def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside shard_map, marks each array as varying over every mesh axis that any of them does."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    union = frozenset().union(*varying)
+    return [
+        x if axes == union else lax.pcast(x, tuple(sorted(union - axes, key=str)), to="varying")
+        for x, axes in zip(arrays, varying, strict=True)
+    ]

@@ -9,7 +9,7 @@ from jax.interpreters import batching
 
 from jax_gemm._axes import Axes, inserted
 from jax_gemm._primitive import gemm, gemm_p, unfused
-from jax_gemm._spec import GemmSpec, Operands, Parts, flatten
+from jax_gemm._spec import GemmSpec, Parts, flatten
 
 Dim = int | None
 
@@ -30,6 +30,14 @@ def share_dim(axis_data: Any, parts: Parts, dims: Sequence[Dim]) -> tuple[Parts,
 
 def new_label(spec: GemmSpec) -> int:
     return max(spec.labels, default=0) + 1
+
+
+def map_groups(spec: GemmSpec, axis_data: Any, groups: Parts, dims: Sequence[Dim]) -> Any:
+    """The `ragged` field of the mapped spec, and the mapped group operands."""
+    if spec.ragged is None or all(dim is None for dim in dims):
+        return spec.ragged, groups
+    sizes = (new_label(spec), *spec.ragged.sizes)
+    return spec.ragged._replace(sizes=sizes), to_front(axis_data, groups, dims)
 
 
 def map_product(spec: GemmSpec, axis_data: Any, a_dim: Dim, b_dim: Dim) -> tuple[GemmSpec, int]:
@@ -60,6 +68,14 @@ def _batch(axis_data: Any, flat: Sequence[Any], flat_dims: Sequence[Dim], *, spe
         return results, [None] * len(results)
 
     operands, dims = spec.operands(flat), spec.operands(flat_dims)
+    ragged, groups = map_groups(spec, axis_data, operands.groups, dims.groups)
+    if ragged != spec.ragged:
+        # Rows that are grouped in several ways are repeated. A weight has no rows, and stays.
+        for name in ("a",) if spec.ragged_m else ("a", "b"):
+            if None in (old := getattr(dims, name)):
+                repeated = to_front(axis_data, getattr(operands, name), old)
+                operands = operands._replace(**{name: repeated})
+                dims = dims._replace(**{name: (0,) * len(old)})
     (a_dim,), b_dim = dims.a, dims.b[0]
     if (a_dim is None and b_dim is None) or len(set(dims.b)) > 1:
         # Staying fused would repeat an unmapped product, or copy a weight.
@@ -82,7 +98,7 @@ def _batch(axis_data: Any, flat: Sequence[Any], flat_dims: Sequence[Dim], *, spe
     if spec.sum is not None:
         mapped = mapped.replace(sum=inserted(spec.sum, sum_dim, label))
 
-    results = gemm(mapped, Operands(operands.a, operands.b, **extras))
+    results = gemm(mapped.replace(ragged=ragged), operands._replace(groups=groups, **extras))
     return flatten(results), [out_dim] * len(results.out + results.aux) + [sum_dim] * len(
         results.sum
     )

@@ -14,9 +14,11 @@ class Config:
     Attributes:
       backend: `None` takes the native kernels where they serve and XLA elsewhere. `"cpu"`,
         `"cuda"` or `"xla"` runs there, or raises with the reason.
-      avg_m, avg_n, avg_k: the average sizes of a group. Dense products ignore them.
-      sm_count: the number of SMs that cuBLASLt should plan for, or the most threads to use on a
-        CPU. `None` and 0 mean all.
+      avg_m, avg_n, avg_k: the sizes of an average group's `[M, K] @ [K, N]`, from which a grouped
+        product chooses its tiles. By default they follow from the shapes. Dense products ignore
+        them.
+      sm_count: the number of SMs to plan for, or the most threads to use on a CPU. `None` and 0
+        mean all.
       split_accumulator: `False` permits cuBLASLt's fast accumulation, which only fp8 has.
       max_workspace: the most workspace, in bytes, that one call on a GPU asks XLA for.
       autotune: permits timing candidate kernels. No back end does so at present.

@@ -49,11 +49,18 @@ def _attributes(spec: GemmSpec) -> dict[str, Any]:
         "allow_tf32": lax.Precision.HIGHEST not in (spec.precision or ()),
         "split_accumulator": spec.config.split_accumulator,
     }
-    for name in ("a", "b", "out", "bias", "residual", "z", "sum"):
-        if (axes := getattr(spec, name)) is not None:
+    labelled = {name: getattr(spec, name) for name in ("a", "b", "out", "bias", "residual", "z")}
+    labelled["sum"] = spec.sum
+    if spec.ragged is not None:
+        labelled.update(zip(("sizes", "start"), spec.ragged.operand_axes, strict=False))
+        attributes["ragged_axis"] = np.int32(spec.labels.index(spec.ragged.axis))
+    for name, axes in labelled.items():
+        if axes is not None:
             attributes[f"{name}_axes"] = np.array([spec.labels.index(x) for x in axes], np.int32)
-    if spec.config.sm_count:
-        attributes["sm_count"] = np.int32(min(spec.config.sm_count, 2**31 - 1))
+    for name in ("sm_count", "avg_m", "avg_n", "avg_k"):
+        hint = getattr(spec.config, name)
+        if hint is not None and (hint > 0 or name != "sm_count"):
+            attributes[name] = np.int32(min(hint, 2**31 - 1))
     return attributes
 
 

@@ -51,7 +51,7 @@ def check_dtype(dtype: Any, what: str) -> None:
         )
 
 
-def _text(name: str, array: Any) -> str:
+def describe(name: str, array: Any) -> str:
     return f"{name} {array.dtype.name}{list(array.shape)}"
 
 
@@ -88,7 +88,7 @@ class Layers:
         try:
             batch = jnp.broadcast_shapes(*(p[0].shape[:-2] for p in self._matrices.values()))
         except (TypeError, ValueError):
-            shapes = " and ".join(_text(name, p[0]) for name, p in self._matrices.items())
+            shapes = " and ".join(describe(name, p[0]) for name, p in self._matrices.items())
             raise self.error(
                 f"the batch dimensions of {shapes} do not broadcast. Counted from the right, "
                 "all but the last two dimensions must be equal or 1."
@@ -104,8 +104,8 @@ class Layers:
             raise self.error(f"{name} is a Gated with a missing part. Give both gate and up.")
         if len(parts) == 2 and parts[0].shape != parts[1].shape:
             raise self.error(
-                f"{_text(f'{name}.gate', parts[0])} and {_text(f'{name}.up', parts[1])} must have "
-                "the same shape."
+                f"{describe(f'{name}.gate', parts[0])} and {describe(f'{name}.up', parts[1])} "
+                "must have the same shape."
             )
         return parts
 
@@ -115,7 +115,7 @@ class Layers:
         batch = tuple(reversed(range(BATCH, BATCH + len(shape) - 2)))
         axes = (inner,) if len(shape) == 1 else batch + last_two
         dropped = [i for i, label in enumerate(batch) if shape[i] != self._sizes[label]]
-        return Labelled(name, *_squeeze(parts, axes, dropped), _text(name, parts[0]))
+        return Labelled(name, *_squeeze(parts, axes, dropped), describe(name, parts[0]))
 
     def input(self, name: str) -> Labelled:
         x = self._matrix(name, (M, K), K)
@@ -143,13 +143,13 @@ class Layers:
     def result(self, name: str, spec: GemmSpec) -> Labelled:
         """Stands for a layer's result, to build the next layer on."""
         stand_in = jax.ShapeDtypeStruct(self.shape(spec.out), spec.out_dtype)
-        return Labelled(name, (stand_in,), spec.out, _text(name, stand_in))
+        return Labelled(name, (stand_in,), spec.out, describe(name, stand_in))
 
     def preactivation(self, value: Any, out: Axes, wide: Any) -> Parts:
         parts = self.parts("z", value)
         if not parts or parts[0].shape != self.shape(out):
             raise self.error(
-                f"{_text('z', parts[0]) if parts else 'z is None, but'} must have the shape of "
+                f"{describe('z', parts[0]) if parts else 'z is None, but'} must have the shape of "
                 f"dy @ w.T, {list(self.shape(out))}. Pass what matmul_aux returned."
             )
         return self._addend_dtype("z", parts, wide)
@@ -173,7 +173,7 @@ class Layers:
         for part in parts:
             if jnp.iscomplexobj(part) and wide.kind != "c":
                 raise TypeError(
-                    f"{self.options.caller}: {_text(name, part)} is complex, but the product is "
+                    f"{self.options.caller}: {describe(name, part)} is complex, but the product is "
                     "real. Make an operand complex too."
                 )
         return _readable_as(parts, wide)
@@ -193,6 +193,9 @@ class Layers:
                 f"{w.name} and {name} must both be Gated, or neither. For gated weights, pass "
                 "Gated(gate_bias, up_bias)."
             )
+        return self._fit_bias(name, parts, w, out)
+
+    def _fit_bias(self, name: str, parts: Parts, w: Labelled, out: Axes) -> tuple[Parts, Axes]:
         column = next((label for label in w.axes if label in out and label < BATCH), None)
         columns = () if column is None else (self._sizes[column],)
         if not columns and not out and parts[0].shape == (1,):
@@ -204,7 +207,7 @@ class Layers:
             or (M in fitted[1] and self._sizes[M] != 1)
         ):
             raise self.error(
-                f"{_text(name, parts[0])} does not fit {w.text} and a result of shape "
+                f"{describe(name, parts[0])} does not fit {w.text} and a result of shape "
                 f"{list(self.shape(out))}. A bias has one value per column, so shape "
                 f"{list(columns)}, or {'[..., 1, N]' if M in out else 'that of the result'} to "
                 "vary with the batch. Use residual= to add anything else."
@@ -217,7 +220,7 @@ class Layers:
             return (), None
         if (fitted := self._broadcast((value,), out)) is None:
             raise self.error(
-                f"{_text('residual', value)} does not broadcast to the result's shape "
+                f"{describe('residual', value)} does not broadcast to the result's shape "
                 f"{list(self.shape(out))}. It may not widen the result; add it afterwards for that."
             )
         return fitted

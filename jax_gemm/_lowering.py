@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from jax_gemm import _ffi, _native, _reference
+from jax_gemm import _ffi, _grouped_loop, _native, _reference
 from jax_gemm._axes import cast_like
 from jax_gemm._primitive import gemm_p, unfused
 from jax_gemm._spec import GemmSpec, flatten
@@ -25,11 +25,22 @@ class Choice:
     run: Callable[..., list[jax.Array]]
 
 
-def _on_xla(spec: GemmSpec, reason: str) -> Choice:
-    def run(*flat: jax.Array) -> list[jax.Array]:
-        return flatten(_reference.evaluate(spec, spec.operands(flat), _reference.lax_product))
+def _names_algorithm(spec: GemmSpec) -> bool:
+    return spec.precision is not None and not isinstance(spec.precision, tuple)
 
-    return Choice("xla", "dot_general", (), reason, run)
+
+def _on_xla(spec: GemmSpec, avals: Sequence[Any], platform: str, reason: str) -> Choice:
+    # On a CPU, XLA fails at run time on some products of bfloat16 with a float32 result.
+    widen = platform == "cpu" and not _names_algorithm(spec)
+    product = functools.partial(_reference.lax_product, widen=widen)
+
+    def run(*flat: jax.Array) -> list[jax.Array]:
+        return flatten(_reference.evaluate(spec, spec.operands(flat), product))
+
+    kernel = "dot_general"
+    if spec.ragged is not None:
+        kernel += f" in a loop, {_grouped_loop.tile_rows(spec, avals)} rows a step"
+    return Choice("xla", kernel, (), reason, run)
 
 
 def _objection(
@@ -40,10 +51,11 @@ def _objection(
         return f"the program is for the {platform} platform"
     if library.module is None:
         return library.problem
-    for dtype in (*(aval.dtype for aval in avals), spec.out_dtype):
+    floats = flatten(spec.operands(avals)._replace(groups=()))
+    for dtype in (*(aval.dtype for aval in floats), spec.out_dtype):
         if dtype.name not in _NATIVE_DTYPES:
             return f"the kernels take {', '.join(_NATIVE_DTYPES)}, and not {dtype.name}"
-    if spec.precision is not None and not isinstance(spec.precision, tuple):
+    if _names_algorithm(spec):
         return f"the kernels do not implement the dot algorithm {spec.precision}"
     if len(spec.labels) > library.module.MAX_AXES:
         return f"it has {len(spec.labels)} axes, and the kernels take {library.module.MAX_AXES}"
@@ -54,13 +66,13 @@ def choose(spec: GemmSpec, avals: Sequence[Any], platform: str) -> Choice:
     """The decision that lowering acts on and `explain` reports."""
     wanted = spec.config.backend
     if wanted == "xla":
-        return _on_xla(spec, "requested")
+        return _on_xla(spec, avals, platform, "requested")
     library = _native.LIBRARIES.get(wanted or platform)
     if library is None:
-        return _on_xla(spec, f"there are no kernels for the {platform} platform")
+        return _on_xla(spec, avals, platform, f"there are no kernels for the {platform} platform")
     if objection := _objection(library, spec, avals, platform):
         if wanted is None:
-            return _on_xla(spec, objection)
+            return _on_xla(spec, avals, platform, objection)
         raise ValueError(
             f"jax_gemm: Config(backend={wanted!r}) cannot run {avals[0].str_short()} @ "
             f"{avals[1].str_short()}: {objection.rstrip('.')}. With backend=None, XLA would."

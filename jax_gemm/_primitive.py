@@ -1,7 +1,7 @@
 """The GEMM primitive and its types. Other modules add its transformations and its lowering."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,29 +9,22 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from jax_gemm import _reference
-from jax_gemm._axes import select, select_sharding
+from jax_gemm._axes import select, select_sharding, select_type, vary_alike
 from jax_gemm._spec import GemmSpec, Operands, Results, flatten
 
 gemm_p = Primitive("jax_gemm")
 gemm_p.multiple_results = True
 
 
-def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """Inside shard_map, marks each array as varying over every mesh axis that any of them does."""
-    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    union = frozenset().union(*varying)
-    return [
-        x if axes == union else lax.pcast(x, tuple(sorted(union - axes, key=str)), to="varying")
-        for x, axes in zip(arrays, varying, strict=True)
-    ]
-
-
-def gemm(spec: GemmSpec, operands: Operands) -> Results:
+def gemm(spec: GemmSpec, operands: Operands, function: Any = None) -> Results:
+    """A `function` takes the place of the activation, and leaves the epilogue to JAX."""
+    if function is not None:
+        return _reference.evaluate(spec, operands, product, function)
     return spec.results(gemm_p.bind(*vary_alike(flatten(operands)), spec=spec))
 
 
-def product(spec: GemmSpec, a: jax.Array, b: jax.Array) -> jax.Array:
-    out: jax.Array = gemm(spec, Operands((a,), (b,))).out[0]
+def product(spec: GemmSpec, a: jax.Array, b: jax.Array, *groups: jax.Array) -> jax.Array:
+    out: jax.Array = gemm(spec, Operands((a,), (b,), groups=groups)).out[0]
     return out
 
 
@@ -40,13 +33,29 @@ def unfused(*flat: jax.Array, spec: GemmSpec) -> list[jax.Array]:
     return flatten(_reference.evaluate(spec, spec.operands(flat), product))
 
 
-def product_type(spec: GemmSpec, a: Any, b: Any) -> Any:
+def _grouped_type(spec: GemmSpec, group: int, a: Any, b: Any, sizes: Any) -> Any:
+    dense = spec.without((group,))
+    out = product_type(dense, a, select_type(b, spec.b, dense.b))
+    if spec.ragged_m:
+        return out
+    return out.update(
+        shape=select((*out.shape, sizes.shape[-1]), (*dense.out, group), spec.out),
+        sharding=select_sharding(
+            *((spec.out_sharding, spec.out) if spec.out_sharding else (out.sharding, dense.out)),
+            spec.out,
+        ),
+    )
+
+
+def product_type(spec: GemmSpec, a: Any, b: Any, *groups: Any) -> Any:
     """Asking dot_general gives JAX's own rules and errors for shardings and varying axes."""
     if spec.out_sharding is not None and spec.out_sharding.spec.unreduced:
         raise ValueError(
             f"jax_gemm cannot leave a result or a gradient unreduced, as {spec.out_sharding.spec} "
             "asks. Use a sharding without unreduced or reduced axes, or call it inside shard_map."
         )
+    if spec.ragged is not None:
+        return _grouped_type(spec, spec.ragged.group, a, b, groups[0])
     dot, _ = lax.dot_general_p.abstract_eval(
         a.update(dtype=spec.out_dtype),
         b.update(dtype=spec.out_dtype),
@@ -56,25 +65,14 @@ def product_type(spec: GemmSpec, a: Any, b: Any) -> Any:
         out_sharding=spec.out_sharding
         and select_sharding(spec.out_sharding, spec.out, spec.dot_axes),
     )
-    return dot.update(
-        shape=select(dot.shape, spec.dot_axes, spec.out),
-        sharding=select_sharding(dot.sharding, spec.dot_axes, spec.out),
-        weak_type=False,
-    )
+    return select_type(dot, spec.dot_axes, spec.out).update(weak_type=False)
 
 
 @gemm_p.def_abstract_eval
 def result_types(*avals: Any, spec: GemmSpec) -> list[Any]:
-    out = product_type(spec, *avals[:2])
+    out = product_type(spec, *avals[:2], *spec.operands(avals).groups)
     axes = spec.result_axes
-    sums = [
-        out.update(
-            shape=select(out.shape, spec.out, kept),
-            sharding=select_sharding(out.sharding, spec.out, kept),
-            dtype=spec.sum_dtype,
-        )
-        for kept in axes.sum
-    ]
+    sums = [select_type(out, spec.out, kept).update(dtype=spec.sum_dtype) for kept in axes.sum]
     return [out] * len(axes.out + axes.aux) + sums
 
 

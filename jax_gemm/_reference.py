@@ -4,18 +4,18 @@ With `lax_product` it is the XLA back end. With our own primitive as the product
 transformations fall back on when they cannot keep an epilogue fused.
 """
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_gemm import _activation
-from jax_gemm._axes import align, align_to, select_sharding, sum_to
+from jax_gemm import _activation, _grouped_loop, _groups
+from jax_gemm._axes import Axes, align, align_to, select_sharding, sum_to
+from jax_gemm._groups import Product
 from jax_gemm._spec import GemmSpec, Operands, Results, accumulator
-
-# Computes a spec that has no epilogue.
-Product = Callable[[GemmSpec, jax.Array, jax.Array], jax.Array]
 
 
 def common_dtype(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -23,7 +23,16 @@ def common_dtype(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     return a.astype(dtype), b.astype(dtype)
 
 
-def lax_product(spec: GemmSpec, a: jax.Array, b: jax.Array) -> jax.Array:
+def lax_product(
+    spec: GemmSpec, a: jax.Array, b: jax.Array, *groups: jax.Array, widen: bool = False
+) -> Any:
+    """With `widen`, the operands are converted to the result's dtype first."""
+    if groups:
+        return _grouped_loop.product(
+            spec, functools.partial(lax_product, widen=widen), a, b, groups
+        )
+    if widen:
+        a, b = a.astype(spec.out_dtype), b.astype(spec.out_dtype)
     sharding = spec.out_sharding and select_sharding(spec.out_sharding, spec.out, spec.dot_axes)
     product = lax.dot_general(
         *common_dtype(a, b),
@@ -64,18 +73,18 @@ def evaluate(
 
     (a,) = operands.a
     dtype = accumulator(a.dtype, operands.b[0].dtype, spec.out_dtype)
-    pre = [product(spec.product(out_dtype=dtype), a, b) for b in operands.b]
-    axes = spec.operand_axes
+    groups = operands.groups
+    pre = [product(spec.product(out_dtype=dtype), a, b, *groups) for b in operands.b]
+
+    def aligned(x: jax.Array, axes: Axes) -> jax.Array:
+        x = x.astype(dtype)
+        if not set(axes) <= set(spec.out):
+            x, axes = _groups.spread(spec, groups, product, x, axes, pre[0])
+        return align_to(x, axes, pre[0], spec.out)
+
     bias, residual, z = (
-        [
-            align_to(part, part_axes, pre[0], spec.out).astype(dtype)
-            for part, part_axes in zip(*pair, strict=True)
-        ]
-        for pair in (
-            (operands.bias, axes.bias),
-            (operands.residual, axes.residual),
-            (operands.z, axes.z),
-        )
+        list(map(aligned, getattr(operands, name), getattr(spec.operand_axes, name)))
+        for name in ("bias", "residual", "z")
     )
 
     if spec.derivative and function is not None:
@@ -87,8 +96,14 @@ def evaluate(
             pre = [part + offset for part, offset in zip(pre, bias, strict=True)]
         out = [activate(pre) + residual[0] if residual else activate(pre)]
 
+    if spec.ragged_m and (spec.nonlinear or function or residual):
+        out = [_groups.zero_ungrouped(spec, groups, part) for part in out]
+
     sums = []
-    if spec.sum is not None:
+    if spec.sum is not None and groups:
+        terms = operands.b[0].astype(dtype)
+        sums = [_groups.collect(spec, groups, product, terms, spec.b, spec.sum)]
+    elif spec.sum is not None:
         terms, term_axes = (out, spec.out) if spec.derivative else (operands.b, spec.b)
         sums = [sum_to(jnp.astype(term, dtype), term_axes, spec.sum) for term in terms]
     return Results(

@@ -10,12 +10,14 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jax_gemm._activation import Fused, name_of
-from jax_gemm._axes import Axes, positions
+from jax_gemm._axes import Axes, positions, select_sharding
 from jax_gemm._config import Config
 
 # Each field of the next two is a tuple of parts: empty when absent, gate and up when gated. The
 # parts are arrays, or anything that stands for them, such as types, tangents or batch dimensions.
 Parts = tuple[Any, ...]
+
+Role = Literal["a", "b", "out"]
 
 
 class Operands(NamedTuple):
@@ -24,12 +26,43 @@ class Operands(NamedTuple):
     bias: Parts = ()
     residual: Parts = ()
     z: Parts = ()
+    groups: Parts = ()  # The int32 group sizes, then the first group's first row if that is not 0.
 
 
 class Results(NamedTuple):
     out: Parts
     aux: Parts = ()
     sum: Parts = ()
+
+
+class Ragged(NamedTuple):
+    """Cuts one axis into consecutive groups.
+
+    That axis is in `a` and in one more tensor, and the axis of the groups is in the third:
+
+        ragged M:  a[rows, K] b[group, K, N] -> out[rows, N]
+        ragged K:  a[rows, M] b[rows, N]     -> out[group, M, N]
+
+    The transposes of each are of these two forms again. Rows that belong to no group are not read,
+    and are 0 in a result.
+    """
+
+    axis: int
+    sizes: Axes  # Axes that both ragged tensors have, then the axis of the groups.
+    has_start: bool = False
+
+    @property
+    def group(self) -> int:
+        return self.sizes[-1]
+
+    @property
+    def rows(self) -> Axes:
+        """The axes that decide which group an element is in."""
+        return (*self.sizes[:-1], self.axis)
+
+    @property
+    def operand_axes(self) -> Parts:
+        return (self.sizes, self.sizes[:-1])[: 1 + self.has_start]
 
 
 def flatten(groups: Iterable[Parts]) -> list[Any]:
@@ -42,7 +75,8 @@ def unflatten(flat: Sequence[Any], like: Iterable[Parts]) -> list[Parts]:
 
 
 def accumulator(*dtypes: Any) -> np.dtype[Any]:
-    return np.result_type(*(d if jnp.finfo(d).bits >= 32 else np.float32 for d in dtypes))
+    narrow = [jnp.issubdtype(d, jnp.floating) and jnp.finfo(d).bits < 32 for d in dtypes]
+    return np.result_type(*(np.float32 if n else d for d, n in zip(dtypes, narrow, strict=True)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +97,10 @@ class GemmSpec:
     precision: Any
     config: Config
     out_sharding: NamedSharding | None = None
+    ragged: Ragged | None = None
 
-    # Each of these is None when absent, and otherwise some of the axes of `out`.
+    # Each of these is None when absent, and otherwise some of the axes of `out`. With ragged M, a
+    # bias also has the axis of the groups.
     bias: Axes | None = None
     residual: Axes | None = None
     z: Axes | None = None
@@ -87,6 +123,10 @@ class GemmSpec:
         return "output" if self.derivative else "b"
 
     @property
+    def ragged_m(self) -> bool:
+        return self.ragged is not None and self.ragged.axis in self.out
+
+    @property
     def nonlinear(self) -> bool:
         return self.activation is not None or self.gated
 
@@ -99,6 +139,7 @@ class GemmSpec:
             bias=_repeat(self.bias, parts),
             residual=_repeat(self.residual, 1),
             z=_repeat(self.z, parts),
+            groups=self.ragged.operand_axes if self.ragged else (),
         )
 
     @property
@@ -119,7 +160,12 @@ class GemmSpec:
 
     @property
     def labels(self) -> Axes:
-        return tuple(dict.fromkeys(self.a + self.b))
+        return tuple(dict.fromkeys(self.a + self.b + self.out))
+
+    def sizes(self, flat: Sequence[Any]) -> dict[int, Any]:
+        """Each label's size, from the shapes of the operands."""
+        pairs = zip(flatten(self.operand_axes), flat, strict=True)
+        return {label: size for axes, x in pairs for label, size in zip(axes, x.shape, strict=True)}
 
     @property
     def dimension_numbers(self) -> Any:
@@ -150,10 +196,25 @@ class GemmSpec:
 
     def product(self, **changes: Any) -> "GemmSpec":
         """The same product with no epilogue, and then the changes."""
-        plain = GemmSpec(
-            self.a, self.b, self.out, self.out_dtype, self.precision, self.config, self.out_sharding
+        plain = GemmSpec(self.a, self.b, self.out, self.out_dtype, self.precision, self.config)
+        return plain.replace(**{"out_sharding": self.out_sharding, "ragged": self.ragged} | changes)
+
+    def without(self, labels: Axes) -> "GemmSpec":
+        """The dense product at one index of these axes."""
+        a, b, out = (
+            tuple(label for label in axes if label not in labels)
+            for axes in (self.a, self.b, self.out)
         )
-        return plain.replace(**changes)
+        sharding = self.out_sharding and select_sharding(self.out_sharding, self.out, out)
+        return self.product(a=a, b=b, out=out, out_sharding=sharding, ragged=None)
+
+    def rearranged(self, a: Role, b: Role, out: Role) -> "GemmSpec":
+        """The product whose tensors have the axes of these. Each hint follows its axes."""
+        config = self.config
+        hints = {"a": config.avg_n, "b": config.avg_m, "out": config.avg_k}  # By who lacks them.
+        config = dataclasses.replace(config, avg_m=hints[b], avg_n=hints[a], avg_k=hints[out])
+        axes = {"a": self.a, "b": self.b, "out": self.out}
+        return self.product(a=axes[a], b=axes[b], out=axes[out], config=config)
 
     def replace(self, **changes: Any) -> "GemmSpec":
         return dataclasses.replace(self, **changes)
@@ -161,7 +222,8 @@ class GemmSpec:
     def __repr__(self) -> str:
         letters = {label: chr(ord("a") + i) for i, label in enumerate(self.labels)}
         a, b, out = ("".join(map(letters.__getitem__, axes)) for axes in (self.a, self.b, self.out))
-        return " ".join((f"{a},{b}->{out}", *self.fused))
+        ragged = (f"ragged={letters[self.ragged.axis]}",) if self.ragged else ()
+        return " ".join((f"{a},{b}->{out}", *ragged, *self.fused))
 
 
 def _repeat(axes: Axes | None, parts: int) -> Parts:

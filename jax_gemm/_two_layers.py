@@ -6,6 +6,9 @@ goes through one linear primitive without a kernel,
     chain(u, dbias, z, w) = ((u + dbias) * act'(z)) @ w,
 
 whose transpose is the one fused call. Unlike custom_vjp, this keeps forward mode.
+
+In grouped layers the bias stays in `u`, and the weight-gradient GEMM sums its gradient. That one
+has all the rows of a group in one task.
 """
 
 import functools
@@ -18,8 +21,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_gemm import _autodiff, _batching
-from jax_gemm._axes import align_to, cast_like, inserted
-from jax_gemm._primitive import gemm, product, product_type, vary_alike
+from jax_gemm._axes import align_to, cast_like, inserted, vary_alike
+from jax_gemm._primitive import gemm, product, product_type
 from jax_gemm._spec import GemmSpec, Operands, Parts, accumulator, flatten, unflatten
 
 # Its spec is the second layer's product, with the first layer's activation, gating and bias axes.
@@ -31,6 +34,7 @@ class _Chain(NamedTuple):
     w: Parts
     u: Parts
     dbias: Parts
+    groups: Parts
 
 
 def _chain(spec: GemmSpec, operands: _Chain) -> Any:
@@ -39,17 +43,18 @@ def _chain(spec: GemmSpec, operands: _Chain) -> Any:
 
 def _split(spec: GemmSpec, flat: Sequence[Any]) -> _Chain:
     parts = (None,) * (1 + spec.gated)
-    return _Chain(*unflatten(flat, (parts, (None,), parts, () if spec.bias is None else parts)))
+    dbias = () if spec.bias is None else parts
+    return _Chain(*unflatten(flat, (parts, (None,), parts, dbias, spec.operand_axes.groups)))
 
 
 def chain_product(spec: GemmSpec, flat: Sequence[Any]) -> tuple[GemmSpec, list[Any]]:
     """The GEMM that `chain_p` runs, with operands of the right types."""
     operands = _split(spec, flat)
-    return spec.product(), [operands.z[0], operands.w[0]]
+    return spec.product(), [operands.z[0], operands.w[0], *operands.groups]
 
 
 def _evaluate(*flat: jax.Array, spec: GemmSpec) -> jax.Array:
-    z, (w,), dz, dbias = _split(spec, flat)
+    z, (w,), dz, dbias, groups = _split(spec, flat)
     if spec.bias is not None:
         wide = accumulator(z[0].dtype)
         dz = tuple(
@@ -57,7 +62,7 @@ def _evaluate(*flat: jax.Array, spec: GemmSpec) -> jax.Array:
             for u, offset in zip(dz, dbias, strict=True)
         )
     hidden: Any = _autodiff.activation_tangent(spec.activation, z, dz)
-    return product(spec.product(), hidden, w)
+    return product(spec.product(), hidden, w, *groups)
 
 
 def _result_type(*avals: Any, spec: GemmSpec) -> Any:
@@ -72,34 +77,37 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: GemmSpec) -> 
 def _transpose(ct: Any, *flat: Any, spec: GemmSpec) -> list[Any]:
     if isinstance(ct, ad.Zero):
         return [None] * len(flat)
-    z, w, u, dbias = _split(spec, flat)
-    backward = _autodiff.toward(spec, jax.typeof(z[0]), a=spec.out, b=spec.b, out=spec.a)
+    z, w, u, dbias, groups = _split(spec, flat)
+    backward = _autodiff.toward(spec, jax.typeof(z[0]), a="out", b="b", out="a")
     backward = backward.replace(z=spec.a, activation=spec.activation, gated=spec.gated)
     dtypes = {x.aval.dtype for x in dbias if ad.is_undefined_primal(x)}
     if dtypes:
         backward = backward.replace(sum=spec.bias, sum_dtype=dtypes.pop())
-    results = gemm(backward, Operands((ct,), w, z=z))
+    results = gemm(backward, Operands((ct,), w, z=z, groups=groups))
     found = results.out + (results.sum or (None,) * len(dbias))
-    return [None] * len(z + w) + [
+    linear = [
         cast_like(value, x.aval) if ad.is_undefined_primal(x) else None
         for x, value in zip(u + dbias, found, strict=True)
     ]
+    return [None] * len(z + w) + linear + [None] * len(groups)
 
 
 def _batch(axis_data: Any, flat: Sequence[Any], flat_dims: Sequence[Any], *, spec: GemmSpec) -> Any:
     if all(dim is None for dim in flat_dims):
         return chain_p.bind(*flat, spec=spec), None
-    (z, w, u, dbias), dims = _split(spec, flat), _split(spec, flat_dims)
+    (z, w, u, dbias, groups), dims = _split(spec, flat), _split(spec, flat_dims)
     hidden_dims = dims.z + dims.u
     hidden_dim = hidden_dims[0]
     dbias, bias_dim = _batching.share_dim(axis_data, dbias, dims.dbias)
-    if len(set(hidden_dims)) > 1 or (hidden_dim is None and bias_dim is not None):
+    ragged, groups = _batching.map_groups(spec, axis_data, groups, dims.groups)
+    needs_mapped_rows = bias_dim is not None or ragged != spec.ragged
+    if len(set(hidden_dims)) > 1 or (hidden_dim is None and needs_mapped_rows):
         z, u = _batching.to_front(axis_data, z, dims.z), _batching.to_front(axis_data, u, dims.u)
         hidden_dim = 0
     mapped, out_dim = _batching.map_product(spec, axis_data, hidden_dim, dims.w[0])
     if spec.bias is not None:
         mapped = mapped.replace(bias=inserted(spec.bias, bias_dim, _batching.new_label(spec)))
-    return _chain(mapped, _Chain(z, w, u, dbias)), out_dim
+    return _chain(mapped.replace(ragged=ragged), _Chain(z, w, u, dbias, groups)), out_dim
 
 
 chain_p.def_impl(_evaluate)
@@ -111,12 +119,12 @@ batching.fancy_primitive_batchers[chain_p] = _batch
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def two_layers(first: GemmSpec, second: GemmSpec, inner: Operands, outer: Operands) -> Any:
+def _fused_layers(first: GemmSpec, second: GemmSpec, inner: Operands, outer: Operands) -> Any:
     """`outer.a` is empty: the first layer's result takes its place."""
     return gemm(second, outer._replace(a=gemm(first, inner).out)).out[0]
 
 
-def _two_layers_jvp(first: GemmSpec, second: GemmSpec, primals: Any, tangents: Any) -> Any:
+def _fused_layers_jvp(first: GemmSpec, second: GemmSpec, primals: Any, tangents: Any) -> Any:
     inner, outer = primals
     d_inner, d_outer = (Operands(*(tuple(_autodiff.nonzero(p)) for p in t)) for t in tangents)
     moves_hidden = any(tangent is not None for tangent in flatten(d_inner))
@@ -126,13 +134,14 @@ def _two_layers_jvp(first: GemmSpec, second: GemmSpec, primals: Any, tangents: A
 
     dy = None
     if moves_hidden:
-        u = _autodiff.preactivation_tangents(first, inner, d_inner._replace(bias=()), hidden[0])
-        moves_bias = any(tangent is not None for tangent in d_inner.bias)
+        moves_bias = not inner.groups and any(tangent is not None for tangent in d_inner.bias)
+        rest = d_inner._replace(bias=()) if moves_bias else d_inner
+        u = _autodiff.preactivation_tangents(first, inner, rest, hidden[0])
         dbias = _instantiate(d_inner.bias, inner.bias) if moves_bias else ()
         spec = second.product(
             activation=first.activation, gated=first.gated, bias=first.bias if moves_bias else None
         )
-        dy = _chain(spec, _Chain(z, outer.b, _instantiate(u, z), dbias))
+        dy = _chain(spec, _Chain(z, outer.b, _instantiate(u, z), dbias, outer.groups))
     (dy,) = _autodiff.preactivation_tangents(second, outer, d_outer._replace(a=(None,)), y, dy)
     if second.residual is not None:
         dy = _autodiff.add_broadcast(dy, d_outer.residual[0], second.residual, second, y)
@@ -143,4 +152,15 @@ def _instantiate(tangents: Sequence[Any], like: Parts) -> Parts:
     return tuple(jnp.zeros_like(x) if t is None else t for t, x in zip(tangents, like, strict=True))
 
 
-two_layers.defjvp(_two_layers_jvp, symbolic_zeros=True)
+_fused_layers.defjvp(_fused_layers_jvp, symbolic_zeros=True)
+
+
+def two_layers(
+    first: GemmSpec, second: GemmSpec, inner: Operands, outer: Operands, function: Any
+) -> Any:
+    """`outer.a` is just the type of the second layer's input. `function` is as for `gemm`."""
+    dtype = outer.a[0].dtype
+    if function is None and dtype == first.out_dtype:
+        return _fused_layers(first, second, inner, outer._replace(a=()))
+    hidden = gemm(first, inner, function).out[0].astype(dtype)
+    return gemm(second, outer._replace(a=(hidden,))).out[0]

@@ -18,8 +18,22 @@ CPU = tuple(f"cpu-{isa}" for isa in _native.ISAS)
 HOST = ("host-nothing", "host-epilogues", "host-everything")
 NATIVE = (*CPU, *HOST, "cuda")
 ALL = (*NATIVE, "xla")
+# Grouped products need no cuBLASLt, but differ by GPU: plain kernels, tensor cores, and a double
+# of the CUTLASS instances.
+GROUPED_HOST = ("host-sm75", "host-sm80", "host-sm90")
+GROUPED = (*CPU, *GROUPED_HOST, "cuda", "xla")
 # For tests of the rules in Python, which are the same for every instruction set.
 ONE_OF_EACH = ("cpu", "host-nothing", "cuda", "xla")
+
+FUNCTIONS = (
+    "matmul",
+    "mlp",
+    "matmul_aux",
+    "matmul_dact",
+    "ragged_dot",
+    "ragged_dot_general",
+    "moe",
+)
 
 # Back ends whose absence is a failure, and not a reason to skip.
 REQUIRED = os.environ.get("JAX_GEMM_TEST_REQUIRE", "").split()
@@ -73,7 +87,7 @@ class BackendTest(parameterized.TestCase):
         if must_run:
             self.addCleanup(lambda: self.assertGreater(calls(), before, f"{backend} did not run"))
         self.config = jg.Config(backend=self.backend)
-        for name in ("matmul", "mlp", "matmul_aux", "matmul_dact"):
+        for name in FUNCTIONS:
             setattr(self, name, functools.partial(getattr(jg, name), config=self.config))
 
     def _use_cpu(self, backend, isa):
@@ -90,14 +104,17 @@ class BackendTest(parameterized.TestCase):
             self.unavailable(backend, library.problem)
         return library.module.calls
 
-    def _use_host(self, backend, refusal):
+    def _use_host(self, backend, variant):
         library = host_library()
         if library.module is None:
             self.unavailable(backend, "the host double needs a build with JAX_GEMM_TESTING")
         self.enter_context(mock.patch.dict(_native.LIBRARIES, cuda=library))
         self.host = library.module
-        # Between them, the two variants that launch our kernels run both orders of threads.
-        self.host.configure(self.host.Refuse[refusal], refusal == "everything")
+        refusal, sm = ("nothing", int(variant[2:])) if variant.startswith("sm") else (variant, 80)
+        # Between them, the variants that launch each of our kernels run both orders of threads.
+        self.host.configure(
+            self.host.Refuse[refusal], variant in ("everything", "sm75", "sm90"), sm
+        )
         self.host.take_record()
         return self.host.calls
 
@@ -113,7 +130,8 @@ class BackendTest(parameterized.TestCase):
         return collections.Counter(self.host.take_record())
 
     def run_natively(self, fn, *args):
-        """Runs `jit(fn)`, having checked that no product in it is left to XLA."""
+        """Runs `jit(fn)`, having checked that no product in it went to another back end."""
         lowered = jax.jit(fn).lower(*args)
-        self.assertEqual("stablehlo.dot_general" in lowered.as_text(), self.backend == "xla")
+        text = lowered.as_text()
+        self.assertNotIn("@jax_gemm" if self.backend == "xla" else "stablehlo.dot_general", text)
         return jax.block_until_ready(lowered.compile()(*args))

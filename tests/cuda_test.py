@@ -101,7 +101,7 @@ class RouteTest(backends.BackendTest):
     @parameterized.product(refusal=("epilogues", "everything"), backwards=(False, True))
     def test_kernels_in_both_orders_of_threads(self, refusal, backwards):
         self.use(f"host-{refusal}")
-        self.host.configure(self.host.Refuse[refusal], backwards)
+        self.host.configure(self.host.Refuse[refusal], backwards, 80)
         random = Random()
         args = (random(2, 70, 35), random(35, 72), random(72), random(72, 5), random(5))
         v = jax.tree.map(lambda x: random(*x.shape), args)

@@ -47,7 +47,55 @@ def epilogue(**changes):
 
 SUM_OF_B = {**epilogue(sum_of=np.int32(2)), "sum_axes": axes(2), "results": (f32(2, 4), f32(4))}
 
+
+def s32(*values):
+    return np.array(values, np.int32)
+
+
+RAGGED_M = {
+    "operands": (A, f32(2, 3, 4), s32(0, 1)),
+    "b_axes": axes(3, 1, 2),
+    "sizes_axes": axes(3),
+    "ragged_axis": np.int32(0),
+}
+RAGGED_K = {
+    **RAGGED_M,
+    "operands": (A, B, s32(2, 1)),
+    "results": (f32(2, 2, 4),),
+    "b_axes": axes(1, 2),
+    "out_axes": axes(3, 0, 2),
+    "ragged_axis": np.int32(1),
+}
+W = RAGGED_M["operands"][1]
+
 MALFORMED = {
+    "avg_m": ({"avg_m": np.int32(-1)}, "cannot be negative"),
+    "mistyped_avg_k": ({"avg_k": np.float32(1)}, "avg_k: Wrong scalar data type"),
+    "no_ragged_axis": ({**RAGGED_M, "ragged_axis": None}, "go together"),
+    "no_sizes": ({**RAGGED_M, "operands": (A, W)}, "none for sizes"),
+    "no_start": ({**RAGGED_M, "start_axes": axes()}, "none for start"),
+    "start_axes": ({**RAGGED_M, "start_axes": axes(3)}, "start_axes must be"),
+    "start_alone": ({"start_axes": axes()}, "start_axes must be"),
+    "scalar_sizes": ({**RAGGED_M, "sizes_axes": axes()}, "must end in"),
+    "float_sizes": ({**RAGGED_M, "operands": (A, W, f32(2))}, "sizes must be int32"),
+    "short_sizes": ({**RAGGED_M, "operands": (A, W, s32(1))}, "sizes has shape"),
+    "ragged_label": ({**RAGGED_M, "ragged_axis": np.int32(40)}, "must be an axis of a"),
+    "negative_ragged_label": ({**RAGGED_M, "ragged_axis": np.int32(-1)}, "must be an axis of a"),
+    "ragged_n": ({**RAGGED_M, "ragged_axis": np.int32(2)}, "must be an axis of a"),
+    "groups_in_the_wrong_tensor": ({**RAGGED_M, "ragged_axis": np.int32(1)}, "axis of the groups"),
+    "sizes_by_row": (
+        {**RAGGED_M, "operands": (A, W, np.ones((2, 2), np.int32)), "sizes_axes": axes(0, 3)},
+        "not in sizes",
+    ),
+    "sizes_by_column": (
+        {**RAGGED_M, "operands": (A, W, np.ones((4, 2), np.int32)), "sizes_axes": axes(2, 3)},
+        "leading axes of sizes",
+    ),
+    "sum_with_ragged_m": ({**RAGGED_M, **SUM_OF_B}, "over a ragged K"),
+    "sum_without_groups": (
+        {**RAGGED_K, **SUM_OF_B, "results": (f32(2, 2, 4), f32(4))},
+        "a sum of b must",
+    ),
     "newer": ({"version": np.int32(2)}, "schema version 2"),
     "missing": ({"b_axes": None}, "b_axes: missing"),
     "unknown": ({"alpha": np.float32(2)}, "unknown attribute"),
@@ -128,6 +176,23 @@ class HandlerTest(backends.BackendTest):
             changes = epilogue(activation=np.int32(number), clamp_lo=np.float32(-1))
             y = self.call(operands=(A, -B), **changes)[0]
             np.testing.assert_allclose(y, f32(2, 4) * expected, atol=1e-6)
+
+    @parameterized.parameters(*HANDLERS)
+    def test_grouped_calls_clamp_any_sizes_and_start(self, backend):
+        self.use(backend)
+        self.assertEqual(self.call(**RAGGED_M)[0][:, 0].tolist(), [3, 0])
+        self.assertEqual(self.call(**RAGGED_K)[0][:, 0, 0].tolist(), [2, 1])
+        most = 2**31 - 1
+        for start, sizes, rows, depths in (
+            (1, (-5, most), [0, 3], [0, 2]),
+            (-most, (most, most), [3, 3], [3, 0]),
+            (most, (most, 1), [0, 0], [0, 0]),
+        ):
+            groups = (s32(*sizes), np.int32(start))
+            y = self.call(**{**RAGGED_M, "operands": (A, W, *groups)}, start_axes=axes())[0]
+            self.assertEqual(y[:, 0].tolist(), rows)
+            y = self.call(**{**RAGGED_K, "operands": (A, B, *groups)}, start_axes=axes())[0]
+            self.assertEqual(y[:, 0, 0].tolist(), depths)
 
     @parameterized.parameters(*HANDLERS[1:])
     def test_cuda_takes_any_workspace_but_needs_one(self, backend):

@@ -107,7 +107,7 @@ class MemoryTest(backends.BackendTest):
         self.assertBetween(backends.cpu_module.scratch_bytes(), 1, 32 << 20)
 
     @unittest.skipUnless(
-        os.environ.get("JAX_GEMM_TEST_HUGE"), "needs 10 GiB; set JAX_GEMM_TEST_HUGE=1"
+        os.environ.get("JAX_GEMM_TEST_HUGE"), "needs 16 GiB; set JAX_GEMM_TEST_HUGE=1"
     )
     @parameterized.parameters("cpu", "cuda")
     def test_over_2_to_the_31_elements(self, backend):
@@ -126,3 +126,18 @@ class MemoryTest(backends.BackendTest):
             np.testing.assert_array_equal(sums[:, -1], column.astype("float32") * width)
         last = self.matmul((np.arange(rows) == rows - 1).astype("float16"), big)
         np.testing.assert_array_equal(last, np.full(width, column[-1]))
+
+        # As rows, as experts' weights, and as the gradients of each.
+        sizes, w = [rows - 3, 0, 2], np.ones((3, width, 8), "float16")
+        y, pull = jax.vjp(lambda x, w: self.ragged_dot(x, w, sizes), big, w / width)
+        np.testing.assert_array_equal(y[:, -1], np.append(column[:-1], 0))
+        dx, dw = pull(jnp.ones_like(y))
+        np.testing.assert_array_equal(dx[-3:, -1], [8 / width, 8 / width, 0])
+        np.testing.assert_array_equal(dw[1:, -1, -1], [0, column[-3:-1].sum()])
+        del dx, pull
+        last_expert = (np.arange(rows) == rows - 1).astype("int8")
+        y, pull = jax.vjp(
+            lambda w: self.ragged_dot(np.ones((1, 1), "float16"), w, last_expert), big[:, None]
+        )
+        np.testing.assert_array_equal(y[0], np.full(width, column[-1]))
+        np.testing.assert_array_equal(pull(jnp.ones_like(y))[0][-2:, 0, -1], [0, 1])

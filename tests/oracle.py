@@ -100,6 +100,45 @@ def mlp(x, w_in, b_in, w_out, b_out, activation="gelu", residual=None):
     return matmul(matmul(x, w_in, b_in, activation)[0], w_out, b_out, None, residual)[0]
 
 
+def group_rows(sizes, rows):
+    """Each group's slice, in Python's unbounded integers."""
+    ends = [0]
+    for size in np.asarray(sizes).tolist():
+        ends.append(min(rows, ends[-1] + max(size, 0)))
+    return list(map(slice, ends, ends[1:]))
+
+
+def expert(g, *arrays):
+    return jax.tree.map(lambda x: x[g], arrays)
+
+
+def ragged_dot(x, w, sizes, bias=None, activation=None, offset=0):
+    (count, _, n) = jax.tree.leaves(w)[0].shape
+    value, gauge = (np.zeros((len(x), n), wide(x[:0]).dtype) for _ in range(2))
+    for g, rows in enumerate(group_rows(sizes, len(x)), -offset):
+        if 0 <= g < count and rows.stop > rows.start:
+            value[rows], gauge[rows] = matmul(x[rows], *expert(g, w, bias), activation)
+    return value, gauge.real
+
+
+def ragged_gradients(x, w, sizes, ct):
+    """(value, gauge) pairs of dx, dw and dbias."""
+    slices = group_rows(sizes, len(x))
+    dw = [matmul(x[rows].T, ct[rows]) for rows in slices]
+    dbias = [matmul(np.ones(len(ct[rows])), ct[rows]) for rows in slices]
+    stacked = ([np.stack(part) for part in zip(*pairs, strict=True)] for pairs in (dw, dbias))
+    return ragged_dot(ct, transposed(w), sizes), *stacked
+
+
+def moe(x, w_in, w_out, ids, weights, b_in=None, b_out=None, activation="silu", offset=0):
+    y = np.zeros((*x.shape[:-1], w_out.shape[-1]))
+    for *token, choice in np.ndindex(ids.shape):
+        if 0 <= (g := int(ids[*token, choice]) - offset) < len(w_out):
+            own = expert(g, w_in, b_in, w_out, b_out)
+            y[*token] += wide(weights[*token, choice]) * mlp(x[*token], *own, activation)
+    return y
+
+
 @np.errstate(all="ignore")
 def assert_accurate(actual, expected, dtype=None, threshold=16):
     """The reference BLAS's ratio test, with allowances for the one rounding and for underflow."""

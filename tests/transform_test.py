@@ -24,6 +24,11 @@ CASES = (
     "gated_mlp",
     "batched_mlp",
     "dact",
+    "ragged",
+    "gated_ragged",
+    "ragged_k",
+    "moe",
+    "gated_moe",
 )
 
 
@@ -66,6 +71,8 @@ class TransformTest(backends.BackendTest):
         random = functools.partial(Random().maybe_gated, scale=0.7)
         gated = "gated" in name
         activation = {"linear": None, "gated": "silu", "vector": "gelu_erf"}.get(name, "gelu")
+        if "ragged" in name or "moe" in name:
+            return self.grouped_case(name, random, gated)
         if name == "dact":
             args = (random(False, 3, 2), random(False, 4, 2), random(True, 3, 4))
 
@@ -100,6 +107,32 @@ class TransformTest(backends.BackendTest):
             lambda x, w, bias, residual: self.matmul(x, w, bias, residual=residual, **options),
             lambda x, w, bias, residual: oracle.matmul(x, plain(w), bias, activation, residual)[0],
             args,
+        )
+
+    def grouped_case(self, name, random, gated):
+        sizes = np.array([1, 2, 0, 1])
+        if name == "ragged_k":
+            numbers = jax.lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
+            return (
+                lambda x, y: self.ragged_dot_general(x, y, sizes, numbers),
+                lambda x, y: np.stack([x[r].T @ y[r] for r in oracle.group_rows(sizes, 5)]),
+                (random(False, 5, 2), random(False, 5, 3)),
+            )
+        if "ragged" in name:
+            activation = jg.Clamp(-9, 9) if gated else "gelu"
+            options = {"activation": activation, "group_offset": 1, "transpose_b": gated}
+            plain = oracle.transposed if gated else lambda w: w
+            return (
+                lambda x, w, bias: self.ragged_dot(x, w, sizes, bias=bias, **options),
+                lambda x, w, bias: oracle.ragged_dot(x, plain(w), sizes, bias, activation, 1)[0],
+                (random(False, 5, 2), random(gated, 3, 2, 2), random(gated, 3, 2)),
+            )
+        ids = np.array([[2, 0], [-1, 2], [0, 0]])
+        weights = (random(gated, 3, 2, 2), random(False, 3, 2, 2), random(False, 3, 2))
+        return (
+            lambda x, w, v, p, b, c: self.moe(x, w, v, ids, p, b_in=b, b_out=c),
+            lambda x, w, v, p, b, c: oracle.moe(x, w, v, ids, p, b, c),
+            (random(False, 3, 2), *weights, random(gated, 3, 2), random(False, 3, 2)),
         )
 
     def losses(self, name):
@@ -159,7 +192,9 @@ class TransformTest(backends.BackendTest):
 
         assert_close(self.run_natively(all_orders, args), [expected] * 4, 1e-4)
 
-    @parameterized.product(backend=backends.ONE_OF_EACH, name=("gelu", "gated", "mlp", "dact"))
+    @parameterized.product(
+        backend=backends.ONE_OF_EACH, name=("gelu", "gated", "mlp", "dact", "ragged", "ragged_k")
+    )
     def test_vmap_over_every_subset(self, backend, name):
         self.use(backend)
         ours, theirs, args = self.case(name)

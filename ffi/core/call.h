@@ -20,9 +20,11 @@ inline constexpr int32_t kSchemaVersion = 1;
 // Axis labels lie in [0, kMaxAxes).
 inline constexpr int kMaxAxes = 16;
 
-enum class DType : uint8_t { kF32, kBF16, kF16, kOther };
+enum class DType : uint8_t { kF32, kBF16, kF16, kS32, kOther };
 
-JG_INLINE constexpr int64_t SizeOf(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
+JG_INLINE constexpr int64_t SizeOf(DType dtype) {
+  return dtype == DType::kBF16 || dtype == DType::kF16 ? 2 : 4;
+}
 
 // NOLINTBEGIN(performance-enum-size): these cross the FFI as int32.
 enum class Activation : int32_t {
@@ -57,6 +59,10 @@ struct Epilogue {
 struct Hints {
   std::optional<int32_t> sm_count;
   bool split_accumulator = true;
+  // The sizes of an average group.
+  std::optional<int32_t> avg_m;
+  std::optional<int32_t> avg_n;
+  std::optional<int32_t> avg_k;
 };
 
 // Each tensor labels its axes, as in einsum. A label in a and b but not in out is summed over.
@@ -71,6 +77,9 @@ struct Attributes {
   std::optional<Labels> residual_axes;
   std::optional<Labels> z_axes;
   std::optional<Labels> sum_axes;
+  std::optional<Labels> sizes_axes;  // The last is the axis of the groups.
+  std::optional<Labels> start_axes;
+  std::optional<int32_t> ragged_axis;
   Epilogue epilogue{};
   bool allow_tf32 = false;
   Hints hints;
@@ -85,7 +94,7 @@ struct Buffer {
 
 struct Call {
   Attributes attributes;
-  std::vector<Buffer> operands;  // a, b..., bias..., residual, z...
+  std::vector<Buffer> operands;  // a, b..., bias..., residual, z..., sizes, start
   std::vector<Buffer> results;   // out..., aux..., sum...
 };
 

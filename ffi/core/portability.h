@@ -4,10 +4,12 @@
 #ifdef __CUDACC__
 #define JG_INLINE __host__ __device__ __forceinline__
 #define JG_UNROLL _Pragma("unroll")
+#define JG_NO_UNROLL _Pragma("unroll 1")
 #else
 // Forced, so that no copy compiled for one instruction set is ever linked into another's code.
 #define JG_INLINE __attribute__((always_inline)) inline
 #define JG_UNROLL _Pragma("GCC unroll 32")
+#define JG_NO_UNROLL
 #endif
 
 namespace jax_gemm {

@@ -1,6 +1,7 @@
 #include "core/problem.h"
 
 #include <algorithm>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -60,26 +61,42 @@ Problem MakeProblem(const Call& call) {
   problem.allow_tf32 = attributes.allow_tf32;
   problem.hints = attributes.hints;
 
+  // The ragged axis and that of the groups merge with no other.
+  const int32_t ragged = attributes.ragged_axis.value_or(-1);
+  const int32_t group = attributes.sizes_axes ? attributes.sizes_axes->back() : -1;
+  if (ragged >= 0) {
+    problem.ragged = valid.axes[ragged].stride[kOut] != 0 ? Ragged::kM : Ragged::kK;
+    problem.groups = {.axis = valid.axes[group], .sizes = valid.sizes, .start = valid.start};
+    problem.groups.axis.stride.of[kSizes] = 0;  // That offset stays at the first of all the sizes.
+  }
+
   Loops& summed = problem.outer_k;
   for (const int32_t label : attributes.a_axes) {
-    if (valid.axes[label].stride[kOut] == 0) Append(summed, valid.axes[label]);
+    if (valid.axes[label].stride[kOut] == 0 && label != ragged) Append(summed, valid.axes[label]);
   }
-  problem.k = summed.rank == 0 ? kUnitAxis : summed.axes[--summed.rank];
+  if (problem.ragged == Ragged::kK) {
+    problem.k = valid.axes[ragged];
+  } else {
+    problem.k = summed.rank == 0 ? kUnitAxis : summed.axes[--summed.rank];
+  }
 
   // One axis of a alone becomes m and one of b alone becomes n. The others are batch loops in which
   // the operand that lacks them has stride 0, so broadcasting copies nothing.
   Loops& loops = problem.batch;
-  for (const int32_t label : attributes.out_axes) Append(loops, valid.axes[label]);
+  for (const int32_t label : attributes.out_axes) {
+    if (label != ragged && label != group) Append(loops, valid.axes[label]);
+  }
   const bool sums_output = problem.epilogue.sum_of == SumOf::kOutput;
   const auto is_folded = [&](const Axis& axis) { return sums_output && axis.stride[kSum] == 0; };
-  problem.m = Take(loops, [&](const Axis& axis) {
+  const auto is_row = [&](const Axis& axis) {
     return axis.stride[kB] == 0 && is_folded(axis) == sums_output;
-  });
+  };
+  problem.m = problem.ragged == Ragged::kM ? valid.axes[ragged] : Take(loops, is_row);
   problem.n =
       Take(loops, [&](const Axis& axis) { return axis.stride[kA] == 0 && !is_folded(axis); });
   const std::span<Axis> rest = AxesOf(loops);
   loops.rank = 0;
-  for (const Axis axis : rest) Append(is_folded(axis) ? problem.folded : loops, axis);
+  for (const Axis& axis : rest) Append(is_folded(axis) ? problem.folded : loops, axis);
 
   // Every back end is fastest when out is contiguous along n.
   if (problem.m.stride[kOut] == 1 && problem.n.size > 1 && CanTranspose(problem)) {
@@ -89,12 +106,14 @@ Problem MakeProblem(const Call& call) {
 }
 
 bool CanTranspose(const Problem& problem) {
-  return problem.products() == 1 && problem.epilogue.sum_of != SumOf::kOutput;
+  return problem.products() == 1 && problem.epilogue.sum_of != SumOf::kOutput &&
+         problem.ragged != Ragged::kM;
 }
 
 void Transpose(Problem& problem) {
   std::swap(problem.tensors.a, problem.tensors.b[0]);
   std::swap(problem.m, problem.n);
+  std::swap(problem.hints.avg_m, problem.hints.avg_n);
   for (Axis* axis : {&problem.m, &problem.n, &problem.k}) SwapOperands(*axis);
   for (Loops* loops : {&problem.outer_k, &problem.batch}) {
     std::ranges::for_each(AxesOf(*loops), SwapOperands);
@@ -103,10 +122,20 @@ void Transpose(Problem& problem) {
   if (sum_of != SumOf::kNothing) sum_of = sum_of == SumOf::kA ? SumOf::kB : SumOf::kA;
 }
 
+AverageGroup Average(const Problem& problem) {
+  const auto average = [&](std::optional<int32_t> hint, int64_t size, bool is_cut) {
+    const int64_t groups = is_cut ? Max<int64_t>(problem.groups.axis.size, 1) : 1;
+    return Max<int64_t>(hint ? Min<int64_t>(*hint, size) : CeilDiv(size, groups), 1);
+  };
+  return {.m = average(problem.hints.avg_m, problem.m.size, problem.ragged == Ragged::kM),
+          .n = average(problem.hints.avg_n, problem.n.size, false),
+          .k = average(problem.hints.avg_k, problem.depth(), problem.ragged == Ragged::kK)};
+}
+
 int64_t SumSize(const Problem& problem) {
   if (problem.epilogue.sum_of == SumOf::kNothing) return 0;
   const auto extent = [](const Axis& axis) { return axis.stride[kSum] == 0 ? 1 : axis.size; };
-  int64_t size = extent(problem.m) * extent(problem.n);
+  int64_t size = extent(problem.m) * extent(problem.n) * extent(problem.groups.axis);
   for (int i = 0; i < problem.batch.rank; ++i) size *= extent(problem.batch.axes[i]);
   return size;
 }

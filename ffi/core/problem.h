@@ -10,7 +10,7 @@
 namespace jax_gemm {
 
 // The tensors that have strides of their own. Gate and up share theirs, and aux shares out's.
-enum Slot : uint8_t { kA, kB, kOut, kBias, kResidual, kZ, kSum, kSlots };
+enum Slot : uint8_t { kA, kB, kOut, kBias, kResidual, kZ, kSum, kSizes, kSlots };
 
 // One offset or stride per slot, in elements.
 struct Offsets {
@@ -36,11 +36,13 @@ struct Loops {
 
   JG_INLINE constexpr int64_t size() const {
     int64_t size = 1;
+    JG_NO_UNROLL
     for (int i = 0; i < rank; ++i) size *= axes[i].size;
     return size;
   }
 
   JG_INLINE constexpr Offsets Advance(Offsets at, int64_t index) const {
+    JG_NO_UNROLL
     for (int i = rank - 1; i > 0; --i) {
       at = axes[i].Advance(at, index % axes[i].size);
       index /= axes[i].size;
@@ -51,6 +53,7 @@ struct Loops {
   // The same for one slot.
   JG_INLINE constexpr int64_t Offset(Slot slot, int64_t index) const {
     int64_t offset = 0;
+    JG_NO_UNROLL
     for (int i = rank - 1; i > 0; --i) {
       offset += index % axes[i].size * axes[i].stride[slot];
       index /= axes[i].size;
@@ -79,6 +82,18 @@ struct Tensors {
   Tensor sum[2];
 };
 
+// Which of Problem::m and Problem::k is cut into groups.
+enum class Ragged : uint8_t { kNone, kM, kK };
+
+// With ragged m, `axis` picks a group's b and bias, and rows outside every group are 0 in each
+// result. With ragged k it picks a group's results, and such steps of k are left out. The sizes may
+// differ along the batch loops and, with ragged k, along the outer ones of k.
+struct Groups {
+  Axis axis;
+  const int32_t* sizes;
+  const int32_t* start;  // If not null, the first row of the first group.
+};
+
 // For each index of `batch` and `folded`: out[m, n] = epilogue(sum over k of a[m, k] * b[k, n]).
 struct Problem {
   Axis m;
@@ -87,8 +102,10 @@ struct Problem {
   Loops outer_k;  // Summed axes that do not merge with k. They are the slower ones in the sum.
   Loops batch;
   Loops folded;  // Batch axes that SumOf::kOutput sums over, as it does over m.
+  Groups groups;
   Tensors tensors;
   Epilogue epilogue;
+  Ragged ragged;
   bool allow_tf32;
   Hints hints;
 
@@ -96,7 +113,19 @@ struct Problem {
   JG_INLINE constexpr int products() const { return tensors.b[1].present ? 2 : 1; }
   JG_INLINE constexpr int outputs() const { return tensors.out[1].present ? 2 : 1; }
   JG_INLINE constexpr bool empty() const {
-    return m.size == 0 || n.size == 0 || batch.size() == 0 || folded.size() == 0;
+    return m.size == 0 || n.size == 0 || batch.size() == 0 || folded.size() == 0 ||
+           (ragged == Ragged::kK && groups.axis.size == 0);
+  }
+  JG_INLINE constexpr const Axis& ragged_axis() const { return ragged == Ragged::kM ? m : k; }
+  // Where the groups whose sizes are at this offset begin, and where group g ends. Both stay in
+  // bounds whatever the sizes are.
+  JG_INLINE constexpr int64_t GroupsBegin(int64_t sizes_at) const {
+    if (groups.start == nullptr) return 0;
+    const int64_t start = groups.start[sizes_at / Max<int64_t>(groups.axis.size, 1)];
+    return Min(Max<int64_t>(start, 0), ragged_axis().size);
+  }
+  JG_INLINE constexpr int64_t GroupEnd(int64_t sizes_at, int64_t g, int64_t begin) const {
+    return Min(begin + Max(groups.sizes[sizes_at + g], 0), ragged_axis().size);
   }
   JG_INLINE constexpr bool sums_operand() const {
     return epilogue.sum_of == SumOf::kA || epilogue.sum_of == SumOf::kB;
@@ -111,11 +140,22 @@ struct Problem {
 // Throws InvalidCall unless every access that the problem describes lies inside the call's buffers.
 Problem MakeProblem(const Call& call);
 
-// Whether Transpose keeps the meaning: gating and sums of the output treat m and n differently.
+// Whether Transpose keeps the meaning. Gating, ragged m and sums of the output treat m and n
+// differently.
 bool CanTranspose(const Problem& problem);
 
 // Restates out = a b as out^T = b^T a^T. No data moves.
 void Transpose(Problem& problem);
+
+// The sizes of an average group: the hints, or else what the shapes suggest. None exceeds its axis,
+// so hints that were given for a whole array shrink to a shard of it.
+struct AverageGroup {
+  int64_t m;
+  int64_t n;
+  int64_t k;
+};
+
+AverageGroup Average(const Problem& problem);
 
 // The number of elements in each part of the sum result.
 int64_t SumSize(const Problem& problem);

@@ -1,5 +1,6 @@
 #include "core/validate.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <span>
 #include <string>
@@ -38,7 +39,19 @@ void CheckAttributes(const Attributes& attributes) {
   Require(e.sum_of != SumOf::kB ||
               !(adds || e.aux || e.gated || e.derivative || e.activation != Activation::kNone),
           "a sum of b takes no other epilogue");
-  Require(attributes.hints.sm_count.value_or(1) > 0, "sm_count must be positive, or absent");
+  const Hints& hints = attributes.hints;
+  Require(hints.sm_count.value_or(1) > 0, "sm_count must be positive, or absent");
+  Require(
+      std::min({hints.avg_m.value_or(0), hints.avg_n.value_or(0), hints.avg_k.value_or(0)}) >= 0,
+      "avg_m, avg_n and avg_k cannot be negative");
+
+  const std::optional<Labels>& sizes = attributes.sizes_axes;
+  Require(sizes.has_value() == attributes.ragged_axis.has_value(),
+          "ragged_axis and sizes_axes go together");
+  Require(!sizes || !sizes->empty(), "sizes_axes must end in the axis of the groups");
+  Require(!attributes.start_axes || (sizes && std::ranges::equal(*attributes.start_axes,
+                                                                 sizes->first(sizes->size() - 1))),
+          "start_axes must be all but the last of sizes_axes");
 }
 
 // Hands a call's buffers to their slots in order, and learns each label's size and strides.
@@ -49,9 +62,7 @@ class Binder {
   void Bind(const char* name, Slot slot, Labels labels, std::span<const Buffer>& buffers,
             std::span<Tensor> parts) {
     for (Tensor& part : parts) {
-      if (buffers.empty()) throw InvalidCall(std::string("too few buffers: none for ") + name);
-      const Buffer& buffer = buffers.front();
-      buffers = buffers.subspan(1);
+      const Buffer& buffer = Next(name, buffers);
       if (buffer.dtype > DType::kF16) {
         throw InvalidCall(std::string(name) + " must be float32, bfloat16 or float16");
       }
@@ -63,7 +74,27 @@ class Binder {
     }
   }
 
+  // Start has no strides of its own: it has one element for each row of the sizes.
+  void BindGroups(Labels labels, bool has_start, std::span<const Buffer>& buffers) {
+    const auto bind = [&](const char* name, const Buffer& buffer, Labels axes) {
+      if (buffer.dtype != DType::kS32) throw InvalidCall(std::string(name) + " must be int32");
+      BindAxes(name, kSizes, axes, buffer.shape);
+      return reinterpret_cast<const int32_t*>(buffer.data);
+    };
+    const Buffer& sizes = Next("sizes", buffers);
+    if (has_start)
+      call_.start = bind("start", Next("start", buffers), labels.first(labels.size() - 1));
+    call_.sizes = bind("sizes", sizes, labels);
+  }
+
  private:
+  static const Buffer& Next(const char* name, std::span<const Buffer>& buffers) {
+    if (buffers.empty()) throw InvalidCall(std::string("too few buffers: none for ") + name);
+    const Buffer& buffer = buffers.front();
+    buffers = buffers.subspan(1);
+    return buffer;
+  }
+
   void BindAxes(const char* name, Slot slot, Labels labels, std::span<const int64_t> shape) {
     const auto error = [&](const std::string& what) {
       return InvalidCall(name + (" has shape " + ToString(shape)) + " and axes " +
@@ -117,6 +148,7 @@ void BindBuffers(const Call& call, ValidCall& valid) {
     binder.Bind("residual", kResidual, *at.residual_axes, operands, {&t.residual, 1});
   }
   if (at.z_axes) binder.Bind("z", kZ, *at.z_axes, operands, {t.z, parts});
+  if (at.sizes_axes) binder.BindGroups(*at.sizes_axes, at.start_axes.has_value(), operands);
   Require(operands.empty(), "more operands than the attributes call for");
 
   std::span<const Buffer> results = call.results;
@@ -127,16 +159,46 @@ void BindBuffers(const Call& call, ValidCall& valid) {
   Require(!e.aux || t.aux[0].dtype == t.out[0].dtype, "aux must have out's dtype");
 }
 
-void CheckRoles(const ValidCall& valid, SumOf sum_of) {
+// Returns the label of the groups, as a set.
+LabelSet CheckGroups(const ValidCall& valid, int32_t ragged, int32_t group, SumOf sum_of) {
   const auto& of = valid.labels;
-  Require(((of[kA] ^ of[kB]) & ~of[kOut]) == 0, "an axis of only one of a and b must be in out");
-  Require((of[kOut] & ~(of[kA] | of[kB])) == 0, "every axis of out must be in a or b");
-  Require(((of[kBias] | of[kResidual] | of[kZ] | of[kSum]) & ~of[kOut]) == 0,
+  Require(ragged >= 0 && ragged < kMaxAxes && ((of[kA] >> ragged) & 1U) != 0,
+          "ragged_axis must be an axis of a");
+  const LabelSet ragged_set = LabelSet{1} << ragged;
+  const LabelSet group_set = LabelSet{1} << group;
+  const bool ragged_m = (of[kOut] & ragged_set) != 0;
+  const LabelSet also_ragged = of[ragged_m ? kOut : kB];
+  const LabelSet grouped = of[ragged_m ? kB : kOut];
+  Require(((grouped | of[kSizes]) & ragged_set) == 0 && (also_ragged & ragged_set) != 0,
+          "the ragged axis must be in a and in one of b and out, and not in sizes");
+  Require((grouped & group_set) != 0 && ((of[kA] | also_ragged) & group_set) == 0,
+          "the axis of the groups must be in just the one of b and out that is not ragged");
+  Require((of[kSizes] & ~group_set & ~(of[kA] & also_ragged)) == 0,
+          "the leading axes of sizes must be in both ragged tensors");
+  Require(sum_of == SumOf::kNothing || (sum_of == SumOf::kB && !ragged_m),
+          "the only sum of a grouped product is that of b, over a ragged K");
+  Require(Max(valid.axes[ragged].size, valid.axes[group].size) <= INT32_MAX,
+          "there can be at most 2^31 - 1 groups, and as many ragged rows");
+  return group_set;
+}
+
+void CheckRoles(const ValidCall& valid, const Attributes& attributes) {
+  const auto& of = valid.labels;
+  const SumOf sum_of = attributes.epilogue.sum_of;
+  const LabelSet group =
+      attributes.ragged_axis && attributes.sizes_axes
+          ? CheckGroups(valid, *attributes.ragged_axis, attributes.sizes_axes->back(), sum_of)
+          : 0;
+  Require(((of[kA] ^ of[kB]) & ~(of[kOut] | group)) == 0,
+          "an axis of only one of a and b must be in out");
+  Require((of[kOut] & ~(of[kA] | of[kB] | group)) == 0, "every axis of out must be in a or b");
+  Require((((of[kBias] & ~group) | of[kResidual] | of[kZ] | of[kSum]) & ~of[kOut]) == 0,
           "every axis of bias, residual, z and sum must be in out");
   if (sum_of != SumOf::kB) return;
-  Require(of[kSum] == (of[kB] & of[kOut]), "a sum of b must have the axes that b shares with out");
+  Require(of[kSum] == ((of[kB] | group) & of[kOut]),
+          "a sum of b must have the axes that b shares with out, and that of any groups");
   for (int label = 0; label < kMaxAxes; ++label) {
-    const bool only_in_a = (((of[kOut] & ~of[kB]) >> label) & 1U) != 0;
+    const bool only_in_a = (((of[kOut] & ~of[kSum]) >> label) & 1U) != 0;
     Require(!only_in_a || valid.axes[label].size > 0, "a sum of b needs a product with rows");
   }
 }
@@ -147,7 +209,7 @@ ValidCall Validate(const Call& call) {
   CheckAttributes(call.attributes);
   ValidCall valid{};
   BindBuffers(call, valid);
-  CheckRoles(valid, call.attributes.epilogue.sum_of);
+  CheckRoles(valid, call.attributes);
   return valid;
 }
 

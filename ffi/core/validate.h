@@ -14,6 +14,8 @@ using LabelSet = uint32_t;
 
 struct ValidCall {
   Tensors tensors;
+  const int32_t* sizes;
+  const int32_t* start;
   std::array<Axis, kMaxAxes> axes;  // By label.
   std::array<LabelSet, kSlots> labels;
 };

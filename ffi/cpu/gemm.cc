@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "cpu/grouped.h"
 #include "cpu/machine.h"
 #include "cpu/schedule.h"
 #include "cpu/scratch.h"
@@ -33,9 +34,11 @@ void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool) {
   }
   if (problem.empty()) return AddShares(problem, nullptr, 0);
 
+  const Resources resources{.threads = pool.threads, .l2_bytes = L2CacheBytes()};
+  if (problem.ragged != Ragged::kNone) return GroupedGemm(problem, kernels, resources, pool);
+
   const Path path = ChoosePath(problem);
-  const Schedule schedule =
-      MakeSchedule(problem, path, kernels, {.threads = pool.threads, .l2_bytes = L2CacheBytes()});
+  const Schedule schedule = MakeSchedule(problem, path, kernels, resources);
   std::unique_ptr<float[]> shares;
   if (schedule.shared_floats > 0) shares.reset(new float[schedule.shared_floats]);
   float* shared = shares.get();
@@ -56,6 +59,7 @@ void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool) {
 
 std::string Describe(Problem problem, const Kernels& kernels) {
   const std::string name = kernels.name;
+  if (problem.ragged != Ragged::kNone) return name + " " + DescribeGrouped(problem, kernels);
   if (ChoosePath(problem) == Path::kFewRows) {
     return name + " few-row " + (problem.n.stride[kB] == 1 ? "[K,N]" : "[N,K]");
   }

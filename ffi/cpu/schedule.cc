@@ -20,9 +20,8 @@ constexpr int64_t kTailParts = 4;
 constexpr int64_t kMinGroupCols = 64;
 constexpr int64_t kMinPassRows = 96;
 
-// Costs are rough counts of processor cycles. Waking a thread takes a good part of this many.
+// Waking a thread takes a good part of this many cycles.
 constexpr double kCyclesPerWorker = 60'000;
-constexpr double kCyclesPerTask = 10'000;
 
 // A sum of the output is split by the shapes alone, so its bits do not depend on the threads.
 constexpr int64_t kSumGroupRows = 256;
@@ -49,6 +48,11 @@ bool SuitsFewRows(const Problem& problem, const Axis& rows, const Axis& cols, Sl
          (cols.stride[streamed] == 1 || problem.k.stride[streamed] == 1);
 }
 
+bool PacksA(const Problem& problem) {
+  return problem.tensors.a.dtype != DType::kF32 || problem.k.stride[kA] != 1 ||
+         problem.outer_k.rank > 0;
+}
+
 class Scheduler {
  public:
   Scheduler(const Problem& problem, Path path, const Kernels& kernels, const Resources& resources)
@@ -62,10 +66,7 @@ class Scheduler {
   Schedule Make() {
     ChooseBlocks();
     const double cycles = Cycles(s_.rows, s_.cols) * static_cast<double>(problem_.batch.size());
-    const int64_t threads =
-        Min<int64_t>(resources_.threads, problem_.hints.sm_count.value_or(INT32_MAX));
-    s_.workers = static_cast<int64_t>(
-        std::clamp(cycles / kCyclesPerWorker, 1.0, static_cast<double>(Max<int64_t>(threads, 1))));
+    s_.workers = Workers(problem_, resources_, cycles);
     if (s_.workers > 1) {
       SplitK();
       SplitForWorkers();
@@ -75,18 +76,29 @@ class Scheduler {
     return s_;
   }
 
+  Schedule MakeTiles(double tile_cycles) {
+    ChooseBlocks();
+    Cuts cuts{s_.row_groups(), s_.col_groups()};
+    while (Cycles(s_.group_rows, s_.group_cols) > tile_cycles && Cut(s_, cuts)) {
+    }
+    FitScratch();
+    s_.tiles = s_.row_groups() * s_.col_groups();
+    return s_;
+  }
+
  private:
+  struct Cuts {
+    int64_t rows;
+    int64_t cols;
+  };
+
   bool blocked() const { return s_.path == Path::kBlocked; }
   // B is then read fastest in whole rows, so its columns are the last thing to cut.
   bool streams_rows() const { return !blocked() && problem_.n.stride[kB] == 1; }
   bool sums_output() const { return problem_.epilogue.sum_of == SumOf::kOutput; }
 
   double Cycles(int64_t rows, int64_t cols) const {
-    const auto m = static_cast<double>(rows);
-    const auto n = static_cast<double>(RoundUp(cols, kernels_.lanes) * problem_.products());
-    const double multiply = m * n / static_cast<double>(2 * kernels_.lanes);
-    const double read = 0.5 * n + (s_.packs_a ? 0.5 : 0.25) * m;
-    return (multiply + read) * static_cast<double>(problem_.depth()) + m * n + 200;
+    return cpu::Cycles(problem_, kernels_, rows, cols, problem_.depth());
   }
 
   void ChooseBlocks() {
@@ -105,8 +117,7 @@ class Scheduler {
     const int64_t max_cols =
         blocked() ? Min(block_floats / s_.chunk, kMaxGroupCols) : kFewRowsFloats / problem_.m.size;
     s_.group_cols = EvenPartSize(s_.cols, max_cols / problem_.products(), col_multiple_);
-    s_.packs_a =
-        tensors.a.dtype != DType::kF32 || problem_.k.stride[kA] != 1 || problem_.outer_k.rank > 0;
+    s_.packs_a = PacksA(problem_);
     s_.pass_rows = problem_.m.size;
     if (keeps_products()) {
       s_.pass_rows = EvenPartSize(s_.pass_rows, kMaxPassRows, kernels_.tile_rows);
@@ -183,6 +194,19 @@ class Scheduler {
     }
   }
 
+  // Adds one cut to the rows or to the columns. Returns whether it could.
+  bool Cut(Schedule& s, Cuts& cuts) const {
+    const bool can_shorten = blocked() && !sums_output() && s.group_rows > kernels_.tile_rows;
+    const bool can_narrow = s.group_cols > col_multiple_;
+    // More row groups pack B more often, and more column blocks read A more often, for less.
+    if (can_shorten && (s.group_rows > 2 * s.group_cols || !can_narrow)) {
+      s.group_rows = PartSize(s.rows, ++cuts.rows, kernels_.tile_rows);
+    } else if (can_narrow) {
+      s.group_cols = PartSize(s.cols, ++cuts.cols, col_multiple_);
+    }
+    return can_shorten || can_narrow;
+  }
+
   // Makes the tiles smaller step by step, and keeps the size with which the workers finish first.
   void SplitForWorkers() {
     const int64_t batch = problem_.batch.size() * s_.k_parts;
@@ -191,18 +215,8 @@ class Scheduler {
       return static_cast<double>(CeilDiv(tiles(s), s.workers)) * Cycles(s.group_rows, s.group_cols);
     };
     Schedule trial = s_;
-    int64_t groups = trial.row_groups();
-    int64_t blocks = trial.col_groups();
-    while (batch * groups * blocks < 8 * s_.workers) {
-      const bool can_shorten = blocked() && !sums_output() && trial.group_rows > kernels_.tile_rows;
-      const bool can_narrow = trial.group_cols > col_multiple_;
-      if (!can_shorten && !can_narrow) break;
-      // More row groups pack B more often, and more column blocks read A more often, for less.
-      if (can_shorten && (trial.group_rows > 2 * trial.group_cols || !can_narrow)) {
-        trial.group_rows = PartSize(s_.rows, ++groups, kernels_.tile_rows);
-      } else {
-        trial.group_cols = PartSize(s_.cols, ++blocks, col_multiple_);
-      }
+    Cuts cuts{trial.row_groups(), trial.col_groups()};
+    while (batch * cuts.rows * cuts.cols < 8 * s_.workers && Cut(trial, cuts)) {
       if (makespan(trial) < makespan(s_)) s_ = trial;
     }
   }
@@ -240,12 +254,37 @@ Tile Schedule::TileAt(int64_t index) const {
           .col_end = Min(col + group_cols, cols)};
 }
 
+Path PathAsItIs(const Problem& problem) {
+  return SuitsFewRows(problem, problem.m, problem.n, kB) ? Path::kFewRows : Path::kBlocked;
+}
+
 Path ChoosePath(Problem& problem) {
   if (problem.n.size <= kMaxFewCols && problem.n.size < problem.m.size && CanTranspose(problem) &&
       SuitsFewRows(problem, problem.n, problem.m, kA)) {
     Transpose(problem);
   }
-  return SuitsFewRows(problem, problem.m, problem.n, kB) ? Path::kFewRows : Path::kBlocked;
+  return PathAsItIs(problem);
+}
+
+double Cycles(const Problem& problem, const Kernels& kernels, int64_t rows, int64_t cols,
+              int64_t depth) {
+  const auto m = static_cast<double>(rows);
+  const auto n = static_cast<double>(RoundUp(cols, kernels.lanes) * problem.products());
+  const double multiply = m * n / static_cast<double>(2 * kernels.lanes);
+  const double read = 0.5 * n + (PacksA(problem) ? 0.5 : 0.25) * m;
+  return (multiply + read) * static_cast<double>(depth) + m * n + 200;
+}
+
+int64_t Workers(const Problem& problem, const Resources& resources, double cycles) {
+  const int64_t threads =
+      Min<int64_t>(resources.threads, problem.hints.sm_count.value_or(INT32_MAX));
+  return static_cast<int64_t>(
+      std::clamp(cycles / kCyclesPerWorker, 1.0, static_cast<double>(Max<int64_t>(threads, 1))));
+}
+
+Schedule MakeTiles(const Problem& problem, Path path, const Kernels& kernels,
+                   const Resources& resources, double tile_cycles) {
+  return Scheduler(problem, path, kernels, resources).MakeTiles(tile_cycles);
 }
 
 Schedule MakeSchedule(const Problem& problem, Path path, const Kernels& kernels,

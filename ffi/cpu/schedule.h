@@ -98,11 +98,27 @@ struct Resources {
   int64_t l2_bytes;
 };
 
+Path PathAsItIs(const Problem& problem);
+
 // Transposes a problem with few columns into one with few rows, and returns the path that it takes.
 Path ChoosePath(Problem& problem);
+
+// A rough count of the processor cycles that `rows` x `cols` of a product of this depth take.
+double Cycles(const Problem& problem, const Kernels& kernels, int64_t rows, int64_t cols,
+              int64_t depth);
+
+// Tasks are at least about this long, so that claiming one costs little.
+inline constexpr double kCyclesPerTask = 10'000;
+
+// How many threads are worth waking for so much work.
+int64_t Workers(const Problem& problem, const Resources& resources, double cycles);
 
 // The problem must not be empty.
 Schedule MakeSchedule(const Problem& problem, Path path, const Kernels& kernels,
                       const Resources& resources);
+
+// For one of several problems that share the threads: independent tiles of about `tile_cycles`.
+Schedule MakeTiles(const Problem& problem, Path path, const Kernels& kernels,
+                   const Resources& resources, double tile_cycles);
 
 }  // namespace jax_gemm::cpu

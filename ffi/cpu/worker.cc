@@ -20,7 +20,7 @@ float* Floats(const Tensor& tensor, int64_t offset) {
 }  // namespace
 
 Worker::Worker(const Problem& problem, const Schedule& schedule, const Kernels& kernels,
-               float* scratch, float* shared)
+               float* scratch, float* shared, std::span<const RunOfK> runs)
     : problem_(problem),
       schedule_(schedule),
       kernels_(kernels),
@@ -28,7 +28,8 @@ Worker::Worker(const Problem& problem, const Schedule& schedule, const Kernels& 
       b_(a_ + schedule.worker.a),
       products_(b_ + schedule.worker.b),
       sums_(products_ + schedule.worker.products),
-      shared_(shared) {}
+      shared_(shared),
+      runs_(runs) {}
 
 void Worker::Run(const Tile& tile) const {
   const SumOf sum_of = problem_.epilogue.sum_of;
@@ -186,7 +187,19 @@ void Worker::Combine() const {
 template <typename Visit>
 void Worker::ForEachRun(const Offsets& at, Steps steps, const Visit& visit) const {
   const Axis& k = problem_.k;
-  for (int64_t done = 0; done < steps.size;) {
+  int64_t done = 0;
+  int64_t before = 0;
+  for (auto run = runs_.begin(); run != runs_.end() && done < steps.size; before += run++->size) {
+    const int64_t skip = steps.begin + done - before;
+    if (skip >= run->size) continue;
+    Offsets first = k.Advance(at, skip);
+    first.of[kA] += run->a;
+    first.of[kB] += run->b;
+    const int64_t size = Min(steps.size - done, run->size - skip);
+    visit(first, done, size);
+    done += size;
+  }
+  while (done < steps.size) {
     const int64_t index = steps.begin + done;
     const int64_t size = Min(steps.size - done, k.size - index % k.size);
     visit(k.Advance(problem_.outer_k.Advance(at, index / k.size), index % k.size), done, size);

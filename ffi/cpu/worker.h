@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "core/problem.h"
 #include "cpu/kernels.h"
@@ -9,11 +10,19 @@
 
 namespace jax_gemm::cpu {
 
+// Consecutive steps of K, from these offsets into a and b on.
+struct RunOfK {
+  int64_t a;
+  int64_t b;
+  int64_t size;
+};
+
 class Worker {
  public:
-  // `scratch` is this worker's own; `shared` holds Schedule::shared_floats.
+  // `scratch` is this worker's own; `shared` holds Schedule::shared_floats. If there are `runs`,
+  // K consists of them, and not of the problem's own loops.
   Worker(const Problem& problem, const Schedule& schedule, const Kernels& kernels, float* scratch,
-         float* shared);
+         float* shared, std::span<const RunOfK> runs = {});
 
   void Run(const Tile& tile) const;
 
@@ -67,6 +76,7 @@ class Worker {
   float* products_;
   float* sums_;
   float* shared_;
+  std::span<const RunOfK> runs_;
 };
 
 }  // namespace jax_gemm::cpu

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "cuda/grouped.h"
 #include "cuda/kernels.h"
 #include "cuda/lt_matmul.h"
 #include "cuda/route.h"
@@ -165,6 +166,7 @@ void Gemm(const Problem& problem, std::span<std::byte> workspace, cudaStream_t s
     return;
   }
   workspace = Aligned(workspace);
+  if (problem.ragged != Ragged::kNone) return GroupedGemm(problem, workspace, stream);
   if (problem.sums_operand()) {
     if (RunFused(problem, true, workspace, stream)) return;
     SumOperand(problem, stream);

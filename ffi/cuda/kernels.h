@@ -62,7 +62,7 @@ const Kernel& KernelFor(const SumParams& params);
 
 template <typename Params>
 void Launch(const Params& params, cudaStream_t stream) {
-  static_assert(sizeof(Params) <= 4096, "the limit on a kernel's parameters");
+  static_assert(sizeof(Params) <= kMaxParamsBytes);
   const auto blocks = static_cast<unsigned>(Min<int64_t>(params.items(), 1 << 20));
   if (blocks > 0) GetVendor().launch(KernelFor(params), blocks, &params, stream);
 }

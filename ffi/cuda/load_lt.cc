@@ -60,8 +60,11 @@ Vendor LoadLtEntries() {
           .matmul = JG_SYMBOL(cublasLtMatmul),
           .current_device = nullptr,
           .multiprocessors = nullptr,
+          .capability = nullptr,
+          .compiled_for = nullptr,
           .zero = nullptr,
-          .launch = nullptr};
+          .launch = nullptr,
+          .grouped_sm90 = nullptr};
 #undef JG_SYMBOL
 }
 

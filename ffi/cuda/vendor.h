@@ -7,15 +7,20 @@
 
 #include <string>
 
+#include "cuda/sm90/call.h"
+
 namespace jax_gemm::cuda {
 
 // A kernel that takes one struct and runs in blocks of kBlockThreads.
 struct Kernel {
   const char* name;
   const void* entry;
+  int shared_bytes;
 };
 
 inline constexpr int kBlockThreads = 256;
+inline constexpr int kWarpThreads = 32;
+inline constexpr size_t kMaxParamsBytes = 4096;
 
 struct Vendor {
   decltype(&cublasLtGetVersion) version;
@@ -37,8 +42,11 @@ struct Vendor {
   // These throw when they fail.
   int (*current_device)();
   int (*multiprocessors)(int device);
+  int (*capability)(int device);              // 90 for sm_90.
+  int (*compiled_for)(const Kernel& kernel);  // The same, of the code that the current device runs.
   void (*zero)(void* data, size_t bytes, cudaStream_t stream);
   void (*launch)(const Kernel& kernel, unsigned blocks, const void* params, cudaStream_t stream);
+  void (*grouped_sm90)(const Sm90Call& call, cudaStream_t stream);  // Only with HasSm90Instances.
 };
 
 // Loads cuBLASLt on first use, so that this library loads without it and without a driver.

@@ -10,6 +10,7 @@
 #include "core/portability.h"
 #include "cuda/lt_matmul.h"
 #include "testing/host_lt.h"
+#include "testing/host_sm90.h"
 #include "testing/host_threads.h"
 #include "xla/cuda_handler.h"
 
@@ -22,6 +23,7 @@ namespace ffi = xla::ffi;
 constexpr unsigned kMaxBlocks = 3;
 
 std::atomic<bool> threads_run_backwards = false;
+std::atomic<int> capability = 80;
 
 ffi::Error HostGemm(ffi::RemainingArgs args, ffi::RemainingRets rets, RawAttributes attributes) {
   // A result that is never written, or a workspace that is read first, then shows as NaN.
@@ -41,17 +43,25 @@ cuda::Vendor MakeVendor() {
   cuda::Vendor vendor = cuda::LoadLtEntries();
   testing::InstallHostLt(vendor);
   vendor.current_device = [] { return 0; };
+  vendor.capability = [](int) { return capability.load(); };
+  vendor.compiled_for = [](const cuda::Kernel&) { return capability.load(); };
+  vendor.grouped_sm90 = &testing::HostSm90;
   vendor.zero = [](void* data, size_t bytes, cudaStream_t) { std::memset(data, 0, bytes); };
   vendor.launch = [](const cuda::Kernel& kernel, unsigned blocks, const void* params,
                      cudaStream_t) {
     testing::Count(kernel.name);
-    testing::RunGrid(kernel.entry, params, Min(blocks, kMaxBlocks), cuda::kBlockThreads,
-                     threads_run_backwards);
+    testing::RunGrid(kernel.entry, params,
+                     {.blocks = Min(blocks, kMaxBlocks),
+                      .threads = cuda::kBlockThreads,
+                      .shared_bytes = static_cast<size_t>(kernel.shared_bytes),
+                      .backwards = threads_run_backwards});
   };
   return vendor;
 }
 
 }  // namespace
+
+bool cuda::HasSm90Instances() { return true; }
 
 const cuda::Vendor& cuda::GetVendor() {
   static const Vendor vendor = MakeVendor();
@@ -67,9 +77,10 @@ NB_MODULE(cuda_host, module) {
       .value("nothing", testing::Refuse::kNothing)
       .value("epilogues", testing::Refuse::kEpilogues)
       .value("everything", testing::Refuse::kEverything);
-  module.def("configure", [](testing::Refuse refuse, bool backwards) {
+  module.def("configure", [](testing::Refuse refuse, bool backwards, int sm) {
     testing::SetRefusal(refuse);
     threads_run_backwards = backwards;
+    capability = sm;
     cuda::ClearPlans();
   });
   module.def("take_record", &testing::TakeRecord);

@@ -73,10 +73,16 @@ Attributes ReadAttributes(Source source) {
       .residual_axes = reader.template Optional<Labels>("residual_axes"),
       .z_axes = reader.template Optional<Labels>("z_axes"),
       .sum_axes = reader.template Optional<Labels>("sum_axes"),
+      .sizes_axes = reader.template Optional<Labels>("sizes_axes"),
+      .start_axes = reader.template Optional<Labels>("start_axes"),
+      .ragged_axis = reader.template Optional<int32_t>("ragged_axis"),
       .epilogue = ReadEpilogue(reader.template Required<Source>("epilogue")),
       .allow_tf32 = reader.template Required<bool>("allow_tf32"),
       .hints = {.sm_count = reader.template Optional<int32_t>("sm_count"),
-                .split_accumulator = reader.template Required<bool>("split_accumulator")}};
+                .split_accumulator = reader.template Required<bool>("split_accumulator"),
+                .avg_m = reader.template Optional<int32_t>("avg_m"),
+                .avg_n = reader.template Optional<int32_t>("avg_n"),
+                .avg_k = reader.template Optional<int32_t>("avg_k")}};
   reader.Finish();
   return attributes;
 }

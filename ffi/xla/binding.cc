@@ -52,6 +52,7 @@ class DictSource {
 DType ToDType(const std::string& name) {
   if (name == "float32") return DType::kF32;
   if (name == "bfloat16") return DType::kBF16;
+  if (name == "int32") return DType::kS32;
   return name == "float16" ? DType::kF16 : DType::kOther;
 }
 

@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "cuda/gemm.h"
+#include "cuda/grouped_route.h"
 #include "cuda/route.h"
 #include "xla/binding.h"
 #include "xla/decode.h"
@@ -15,6 +16,10 @@ namespace {
 std::atomic<int64_t> calls = 0;
 
 Plan PlanGemm(const Problem& problem, int64_t max_workspace) {
+  if (problem.ragged != Ragged::kNone) {
+    const int64_t bytes = cuda::GroupedWorkspaceBytes(problem, max_workspace);
+    return {bytes, cuda::DescribeGrouped(problem, bytes)};
+  }
   const int64_t bytes = cuda::WorkspaceBytes(problem, max_workspace);
   return {bytes, cuda::Describe(problem, bytes)};
 }

@@ -58,6 +58,8 @@ DType ToDType(ffi::DataType type) {
       return DType::kBF16;
     case ffi::DataType::F16:
       return DType::kF16;
+    case ffi::DataType::S32:
+      return DType::kS32;
     default:
       return DType::kOther;
   }

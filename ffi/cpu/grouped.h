@@ -1,0 +1,19 @@
+// Grouped products. Each group is a dense problem, and the tiles of all of them share one queue.
+#pragma once
+
+#include <string>
+
+#include "core/problem.h"
+#include "cpu/kernels.h"
+#include "cpu/parallel.h"
+#include "cpu/schedule.h"
+
+namespace jax_gemm::cpu {
+
+// The problem must not be empty.
+void GroupedGemm(const Problem& problem, const Kernels& kernels, const Resources& resources,
+                 const ThreadPool& pool);
+
+std::string DescribeGrouped(const Problem& problem, const Kernels& kernels);
+
+}  // namespace jax_gemm::cpu

@@ -1,0 +1,108 @@
+// A block's tile of the product in plain multiply-adds: any strides and dtypes, in full float32.
+#pragma once
+
+#include <cstdint>
+
+#include "core/epilogue.h"
+#include "cuda/device/element.h"
+#include "cuda/device/runtime.h"
+#include "cuda/kernels.h"
+
+namespace jax_gemm::cuda {
+
+// The part of a tile that lies inside the result, and where it starts in each tensor.
+struct Patch {
+  Offsets at;
+  int rows;
+  int cols;
+};
+
+template <int kProducts>
+class FmaTile {
+ public:
+  using Position = Element;
+  static constexpr int kRows = kTile;
+  static constexpr int kBlocksPerSm = 1;
+  // A thread owns kOwn x kOwn elements that lie kSide apart.
+  static constexpr int kSide = 16;
+  static constexpr int kOwn = kTile / kSide;
+  static_assert(kSide * kSide == kBlockThreads);
+
+  static JG_INLINE int Cols(const Problem& /*problem*/) { return kTile; }
+
+  // Adds `depth` steps along Problem::k, which start at these offsets into a and b.
+  JG_DEVICE void Accumulate(const Problem& problem, const Patch& patch, int64_t a_at, int64_t b_at,
+                            int64_t depth) {
+    __shared__ Panel a;
+    __shared__ Panel b[kProducts];
+    for (int64_t k = 0; k < depth; k += kDepth) {
+      const auto steps = static_cast<int>(Min<int64_t>(depth - k, kDepth));
+      const auto load = [&](const Tensor& tensor, Slot slot, const Axis& axis, int64_t at,
+                            int lanes, Panel& panel) {
+        const int64_t k_stride = problem.k.stride[slot];
+        Load(tensor, at + k * k_stride, axis.stride[slot], lanes, k_stride, steps, panel);
+      };
+      load(problem.tensors.a, kA, problem.m, a_at, patch.rows, a);
+      for (int part = 0; part < kProducts; ++part) {
+        load(problem.tensors.b[part], kB, problem.n, b_at, patch.cols, b[part]);
+      }
+      __syncthreads();
+      for (int step = 0; step < kDepth; ++step) {
+        for (int part = 0; part < kProducts; ++part) {
+          for (int i = 0; i < kOwn; ++i) {
+            for (int j = 0; j < kOwn; ++j) {
+              sum_[part][i][j] = fmaf(a[step][Row(i)], b[part][step][Col(j)], sum_[part][i][j]);
+            }
+          }
+        }
+      }
+      __syncthreads();
+    }
+  }
+
+  // Runs the epilogue, and adds this thread's results to the totals of its columns.
+  JG_DEVICE void Finish(const Problem& problem, const Patch& patch, Parts<Math> (&totals)[kOwn]) {
+    JG_UNROLL
+    for (int i = 0; i < kOwn; ++i) {
+      JG_UNROLL
+      for (int j = 0; j < kOwn; ++j) {
+        if (Row(i) >= patch.rows || Col(j) >= patch.cols) continue;
+        const Element at{problem.n.Advance(problem.m.Advance(patch.at, Row(i)), Col(j))};
+        const Parts<Math> y = ApplyEpilogue<Math>(problem.epilogue, problem.tensors, at,
+                                                  {sum_[0][i][j], sum_[kProducts - 1][i][j]});
+        totals[j].first += y.first;
+        totals[j].second += y.second;
+      }
+    }
+  }
+
+  JG_DEVICE void Finish(const Problem& problem, const Patch& patch) {
+    Parts<Math> unused[kOwn] = {};
+    Finish(problem, patch, unused);
+  }
+
+  static JG_DEVICE int Col(int j) { return Thread() % kSide + j * kSide; }
+
+ private:
+  static constexpr int kDepth = 16;
+  // The two extra floats put the writes of a warp in distinct banks, whichever way it reads.
+  using Panel = float[kDepth][kTile + 2];
+
+  static JG_DEVICE int Row(int i) { return Thread() / kSide + i * kSide; }
+
+  // Fills the rest of the panel with zeros.
+  static JG_DEVICE void Load(const Tensor& tensor, int64_t at, int64_t lane_stride, int lanes,
+                             int64_t k_stride, int steps, Panel& panel) {
+    const bool along_k = k_stride == 1;  // Neighbouring threads read neighbours.
+    for (int i = Thread(); i < kDepth * kTile; i += kBlockThreads) {
+      const int step = along_k ? i % kDepth : i / kTile;
+      const int lane = along_k ? i / kDepth : i % kTile;
+      const bool inside = step < steps && lane < lanes;
+      panel[step][lane] = inside ? Read(tensor, at + lane * lane_stride + step * k_stride) : 0;
+    }
+  }
+
+  float sum_[kProducts][kOwn][kOwn] = {};
+};
+
+}  // namespace jax_gemm::cuda

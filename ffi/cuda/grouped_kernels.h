@@ -1,0 +1,39 @@
+// Our kernels for grouped products. They read the sizes on the device, and need no workspace.
+//
+// Like those in kernels.h, they are right with any number of blocks and use no atomics.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.h"
+#include "cuda/sm90/call.h"
+#include "cuda/vendor.h"
+
+namespace jax_gemm::cuda {
+
+inline constexpr int kGroupedBlocksPerSm = 2;
+
+// The tensor-core kernel's tiles. A gated tile has half as many columns of the result.
+inline constexpr int kFewRows = 16;  // For ragged m only.
+inline constexpr int kTensorCoreRows[] = {kFewRows, 64, 128};
+inline constexpr int kTensorCoreCols = 128;
+
+// It moves its operands in aligned chunks, and the distance between them must fit in 32 bits.
+inline constexpr int kChunkBytes = 16;
+inline constexpr int64_t kMaxLineBytes = int64_t{1} << 24;
+
+// These take a Problem. All but the last leave out the sum of an operand.
+const Kernel& GroupedTensorCoreKernel(int tile_rows);
+const Kernel& GroupedPlainKernel(int products);
+const Kernel& GroupedZeroKernel();  // Only what no group's product writes. Aligned like the first.
+const Kernel& GroupedSumKernel();
+
+// Fills a table for the sm_90 instances, in one block.
+struct TableParams {
+  Problem problem;
+  void* table;
+};
+
+const Kernel& GroupedTableKernel();
+
+}  // namespace jax_gemm::cuda

@@ -1,0 +1,126 @@
+#include "cuda/grouped_route.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <span>
+
+#include "cuda/grouped_kernels.h"
+#include "cuda/lt_matmul.h"
+
+namespace jax_gemm::cuda {
+namespace {
+
+// The tile is chosen before any device is known, for one of about this size.
+constexpr int32_t kTypicalSms = 120;
+
+// Whether the tensor can be moved `width` elements at a time along `inner`, one of the problem's
+// own axes.
+bool MovesInRuns(const Problem& problem, const Tensor& tensor, Slot slot, const Axis& inner,
+                 int64_t width) {
+  if (!tensor.present) return true;
+  const auto keeps_alignment = [&](const Axis& axis) { return axis.stride[slot] % width == 0; };
+  for (const Axis* axis : {&problem.m, &problem.n, &problem.k, &problem.groups.axis}) {
+    if (axis != &inner && !keeps_alignment(*axis)) return false;
+  }
+  for (const Loops* loops : {&problem.batch, &problem.outer_k}) {
+    if (!std::all_of(loops->axes, loops->axes + loops->rank, keeps_alignment)) return false;
+  }
+  return inner.stride[slot] == 1 && inner.size % width == 0 &&
+         reinterpret_cast<uintptr_t>(tensor.data) % (width * SizeOf(tensor.dtype)) == 0;
+}
+
+bool EpilogueMovesInRuns(const Problem& problem, int64_t width) {
+  const Tensors& t = problem.tensors;
+  const auto fit = [&](std::span<const Tensor> parts, Slot slot) {
+    return std::ranges::all_of(parts, [&](const Tensor& part) {
+      return MovesInRuns(problem, part, slot, problem.n, width);
+    });
+  };
+  return fit(t.out, kOut) && fit(t.aux, kOut) && fit(t.bias, kBias) && fit(t.z, kZ) &&
+         fit({&t.residual, 1}, kResidual);
+}
+
+int64_t Sm90Bytes(const Problem& problem) {
+  return kSm90ScratchBytes + problem.groups.axis.size * Sm90Table::kBytesPerGroup;
+}
+
+}  // namespace
+
+bool SuitsTensorCores(const Problem& problem) {
+  const Tensors& t = problem.tensors;
+  const DType dtype = t.a.dtype;
+  if (t.b[0].dtype != dtype || (dtype == DType::kF32 && !problem.allow_tf32)) return false;
+  const int64_t longest = std::max(
+      {problem.m.stride[kA], problem.k.stride[kA], problem.n.stride[kB], problem.k.stride[kB]});
+  if (longest >= kMaxLineBytes / SizeOf(dtype) || problem.k.size > INT32_MAX) return false;
+  // The ragged axis is never the contiguous one, so a group of any size starts aligned.
+  const bool ragged_m = problem.ragged == Ragged::kM;
+  const Axis& a_inner = ragged_m ? problem.k : problem.m;
+  const Axis& b_inner = ragged_m && problem.k.stride[kB] == 1 ? problem.k : problem.n;
+  const int64_t width = kChunkBytes / SizeOf(dtype);
+  return MovesInRuns(problem, t.a, kA, a_inner, width) &&
+         MovesInRuns(problem, t.b[0], kB, b_inner, width) &&
+         MovesInRuns(problem, t.b[1], kB, b_inner, width) && EpilogueMovesInRuns(problem, 4);
+}
+
+int TensorCoreTileRows(const Problem& problem) {
+  const AverageGroup average = Average(problem);
+  const bool ragged_m = problem.ragged == Ragged::kM;
+  const int64_t all = problem.groups.axis.size;
+  const int64_t groups = ragged_m ? Min(all, CeilDiv(problem.m.size, average.m)) : all;
+  // Ragged rows scatter around their average, and a group that overflows a tile pays for two.
+  const int64_t rows = ragged_m ? average.m + average.m / 4 : average.m;
+  const int64_t columns =
+      problem.batch.size() * CeilDiv(average.n * problem.products(), kTensorCoreCols);
+  const int64_t blocks =
+      int64_t{kGroupedBlocksPerSm} * problem.hints.sm_count.value_or(kTypicalSms);
+  const auto time = [&](int tile_rows) {
+    const auto waves =
+        static_cast<double>(CeilDiv(groups * CeilDiv(rows, tile_rows) * columns, blocks));
+    // Fetching b costs about what 64 more rows do, and the epilogue what 128 more steps do.
+    return waves * (static_cast<double>(average.k) * (tile_rows + 64) + 128.0 * tile_rows);
+  };
+  return std::ranges::min(std::span(kTensorCoreRows).subspan(ragged_m ? 0 : 1), {}, time);
+}
+
+std::optional<Sm90Plan> PlanSm90(const Problem& problem, int64_t workspace_bytes) {
+  const Tensors& t = problem.tensors;
+  const Epilogue& epilogue = problem.epilogue;
+  const bool ragged_m = problem.ragged == Ragged::kM;
+  const bool fits_bias =
+      !t.bias[0].present || (t.bias[0].dtype == DType::kBF16 && problem.m.stride[kBias] == 0);
+  const bool fits_epilogue = ragged_m ? fits_bias && !epilogue.gated && !epilogue.aux &&
+                                            !epilogue.derivative && !t.residual.present
+                                      : !problem.has_epilogue();
+  if (!HasSm90Instances() || problem.empty() || workspace_bytes < Sm90Bytes(problem) ||
+      t.a.dtype != DType::kBF16 || t.out[0].dtype != DType::kBF16 || !fits_epilogue ||
+      problem.batch.rank > 0 || problem.outer_k.rank > 0 || problem.groups.axis.size == 0 ||
+      problem.k.size == 0 || Max(problem.m.size, problem.n.size) > INT32_MAX ||
+      !SuitsTensorCores(problem) || !EpilogueMovesInRuns(problem, kChunkBytes / 2)) {
+    return std::nullopt;
+  }
+  if (!ragged_m) return Sm90Plan{Sm90Layout::kKmKn, kSm90TallRows};
+  // Tiny groups are bound by memory, where wgmma gains nothing. A cluster spans two tall tiles.
+  const int64_t rows = Average(problem).m;
+  if (rows <= kFewRows) return std::nullopt;
+  return Sm90Plan{problem.k.stride[kB] == 1 ? Sm90Layout::kMkNk : Sm90Layout::kMkKn,
+                  rows > kSm90TallRows ? kSm90TallRows : kSm90ShortRows};
+}
+
+int64_t GroupedWorkspaceBytes(const Problem& problem, int64_t limit) {
+  return PlanSm90(problem, limit - kWorkspaceAlignment) ? Sm90Bytes(problem) + kWorkspaceAlignment
+                                                        : 0;
+}
+
+std::string DescribeGrouped(const Problem& problem, int64_t workspace_bytes) {
+  std::string name = problem.empty() || !SuitsTensorCores(problem)
+                         ? GroupedPlainKernel(problem.products()).name
+                         : GroupedTensorCoreKernel(TensorCoreTileRows(problem)).name;
+  if (const auto plan = PlanSm90(problem, workspace_bytes - kWorkspaceAlignment)) {
+    name += " (on sm_90, CUTLASS " + std::to_string(plan->tile_rows) + "x" +
+            std::to_string(kSm90Cols) + ")";
+  }
+  return name + (problem.sums_operand() ? " + sum kernel" : "");
+}
+
+}  // namespace jax_gemm::cuda

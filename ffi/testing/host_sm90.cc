@@ -1,0 +1,55 @@
+#include "testing/host_sm90.h"
+
+#include <cstring>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/device/element.h"
+#include "testing/host_lt.h"
+
+namespace jax_gemm::testing {
+namespace {
+
+Tensor ForTma(std::byte* data, int64_t stride) {
+  if (reinterpret_cast<uintptr_t>(data) % 16 != 0 || stride % 8 != 0) {
+    throw std::logic_error("TMA needs addresses and strides that are multiples of 16 bytes");
+  }
+  return {data, DType::kBF16, true};
+}
+
+void Multiply(const cuda::Sm90Call& call, int32_t g) {
+  const cuda::Sm90Table& table = call.table;
+  const auto [rows, cols, depth] = table.shapes[g];
+  if (rows == 0) return;
+  if (depth == 0) throw std::logic_error("CUTLASS does not write a product whose K is 0");
+  const int64_t lda = table.a_strides[g];
+  const int64_t ldb = table.b_strides[g];
+  const Tensor a = ForTma(table.a[g], lda);
+  const Tensor b = ForTma(table.b[g], ldb);
+  const Tensor out = ForTma(table.out[g], table.out_strides[g]);
+  for (int64_t m = 0; m < rows; ++m) {
+    for (int64_t n = 0; n < cols; ++n) {
+      double sum = 0;
+      for (int64_t k = 0; k < depth; ++k) {
+        sum += cuda::Read(a, call.layout == cuda::Sm90Layout::kKmKn ? k * lda + m : m * lda + k) *
+               cuda::Read(b, call.layout == cuda::Sm90Layout::kMkNk ? n * ldb + k : k * ldb + n);
+      }
+      auto y = static_cast<float>(sum);
+      if (call.layout != cuda::Sm90Layout::kKmKn) {
+        if (call.has_bias) y += cuda::Read({table.bias[g], DType::kBF16, true}, n);
+        y = Activations<cuda::Math>::Value(call.epilogue, y);
+      }
+      cuda::Write(out, m * table.out_strides[g] + n, y);
+    }
+  }
+}
+
+}  // namespace
+
+void HostSm90(const cuda::Sm90Call& call, cudaStream_t /*stream*/) {
+  Count("CUTLASS " + std::to_string(call.tile_rows) + " kernel");
+  std::memset(call.scratch, 0xFF, cuda::kSm90ScratchBytes);
+  for (int32_t g = 0; g < call.groups; ++g) Multiply(call, g);
+}
+
+}  // namespace jax_gemm::testing

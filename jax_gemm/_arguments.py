@@ -1,0 +1,84 @@
+"""What every public function does with its arguments.
+
+It puts the static ones in canonical form and calls a jitted body. An eager call is therefore one
+dispatch, is validated once per shape, and copies no operand to drop an axis.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_gemm._activation import Activation, canonicalize
+from jax_gemm._compat import canonicalize_precision, canonicalize_sharding
+from jax_gemm._config import Config
+from jax_gemm._gated import Gated, split
+from jax_gemm._layer import Options, check_dtype
+
+Weight = ArrayLike | Gated
+OutSharding = NamedSharding | PartitionSpec | None
+
+_ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, int, float, complex)
+_MAY_BE_GATED = ("w", "bias", "z", "w_in", "b_in")
+
+
+def check_arrays(caller: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if isinstance(value, Gated) and name not in _MAY_BE_GATED:
+            raise TypeError(f"{caller}: {name} cannot be Gated. Pass an array.")
+        for part in split(value):
+            if part is not None and not isinstance(part, _ARRAY_TYPES):
+                raise TypeError(
+                    f"{caller}: {name} must be an array, but is a {type(part).__name__}. "
+                    "Convert it with jnp.asarray."
+                )
+
+
+def make_options(
+    caller: str,
+    activation: Activation,
+    transpose_b: bool,
+    precision: lax.PrecisionLike,
+    dtype: DTypeLike | None,
+    out_sharding: OutSharding,
+    config: Config | None,
+) -> tuple[Options, Any]:
+    """Also returns the activation if it is a function that the kernels do not know."""
+    if config is not None and not isinstance(config, Config):
+        raise TypeError(f"{caller}: config must be a jax_gemm.Config or None, but is {config!r}.")
+    if dtype is not None:
+        dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+        check_dtype(dtype, f"{caller}: preferred_element_type")
+    known = canonicalize(activation, caller)
+    options = Options(
+        caller=caller,
+        activation=None if callable(known) else known,
+        transpose_b=bool(transpose_b),
+        precision=canonicalize_precision(precision),
+        dtype=dtype,
+        out_sharding=canonicalize_sharding(out_sharding, caller),
+        config=config or Config(),
+    )
+    return options, known if callable(known) else None
+
+
+def compiled(body: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `body(options, function, *arrays)`, where `function` is any unfused activation."""
+
+    @functools.wraps(body)
+    def on_arrays(options: Options, function: Any, *arrays: Any) -> Any:
+        return body(options, function, *jax.tree.map(jnp.asarray, arrays))
+
+    jitted = jax.jit(on_arrays, static_argnums=(0, 1), inline=True)
+
+    def call(options: Options, function: Any, *arrays: Any) -> Any:
+        # The caller's function may close over traced values, so it cannot be a static argument.
+        return (on_arrays if function else jitted)(options, function, *arrays)
+
+    return call

@@ -1,0 +1,94 @@
+"""The XLA back end's grouped product: a loop over the tiles of rows that the groups really have.
+
+lax.ragged_dot would not do. It lets one group's NaN reach the others, and on most platforms it
+multiplies every row with every group's weights.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_gemm import _groups
+from jax_gemm._axes import Axes, align, explicit_sharding, positions, vary_alike
+from jax_gemm._spec import GemmSpec, Parts
+
+_MIN_TILE, _MAX_TILE = 16, 512
+
+
+def tile_rows(spec: GemmSpec, operands: Sequence[Any]) -> int:
+    """The power of two that holds an average group. Each tile reads its group's weights once."""
+    assert spec.ragged is not None
+    average = spec.config.avg_m if spec.ragged_m else spec.config.avg_k
+    if average is None:
+        sizes = spec.sizes(operands)
+        rows, groups = sizes[spec.ragged.axis], sizes[spec.ragged.group]
+        is_symbolic = any(map(jax.export.is_symbolic_dim, (rows, groups)))
+        average = _MAX_TILE // 4 if is_symbolic else rows // max(groups, 1)
+    return min(max(1 << (average - 1).bit_length(), _MIN_TILE), _MAX_TILE)
+
+
+def _loop(spec: GemmSpec, dense: _groups.Product, a: Any, b: Any, groups: Parts) -> Any:
+    ragged = spec.ragged
+    assert ragged is not None
+    sizes = spec.sizes((a, b, *groups))
+    out = jnp.zeros([sizes[label] for label in spec.out], spec.out_dtype)
+    if 0 in sizes.values():
+        return out
+
+    rows = sizes[ragged.axis]
+    tile = jax.core.min_dim(rows, tile_rows(spec, (a, b, *groups)))
+    edges = _groups.bounds(groups, rows)
+    begins, ends = edges[..., :-1].ravel(), edges[..., 1:].ravel()
+    tiles = -((begins - ends) // tile)
+    tile_ends = jnp.cumsum(tiles, dtype=np.int32)
+    one_group = spec.without(ragged.sizes)
+
+    def visit(i: jax.Array, out: jax.Array) -> jax.Array:
+        cell = jnp.sum(tile_ends <= i, dtype=np.int32)
+        first = begins[cell] + (i - tile_ends[cell] + tiles[cell]) * tile
+        corner = dict(zip(ragged.sizes, jnp.unravel_index(cell, groups[0].shape), strict=True))
+        corner[ragged.axis] = jnp.minimum(first, rows - tile)
+        extents = {**sizes, **dict.fromkeys(ragged.sizes, 1), ragged.axis: tile}
+        row = corner[ragged.axis] + jnp.arange(tile, dtype=np.int32)
+        inside = (first <= row) & (row < ends[cell])
+
+        def starts(axes: Axes) -> list[jax.Array]:
+            return [jnp.asarray(corner.get(label, 0), np.int32) for label in axes]
+
+        def cut(x: jax.Array, axes: Axes) -> jax.Array:
+            return lax.dynamic_slice(x, starts(axes), [extents[label] for label in axes])
+
+        def masked(x: jax.Array, axes: Axes, otherwise: jax.Array) -> jax.Array:
+            return jnp.where(align(inside, (ragged.axis,), axes), x, otherwise)
+
+        def operand(x: jax.Array, axes: Axes) -> jax.Array:
+            x = cut(x, axes)
+            x = x if spec.ragged_m else masked(x, axes, jnp.zeros_like(x))
+            return lax.squeeze(x, positions(axes, tuple(set(axes) & set(ragged.sizes))))
+
+        old = cut(out, spec.out)
+        new = dense(one_group, operand(a, spec.a), operand(b, spec.b)).reshape(old.shape)
+        new = masked(new, spec.out, old) if spec.ragged_m else old + new
+        return lax.dynamic_update_slice(out, new, starts(spec.out))
+
+    return lax.fori_loop(np.int32(0), tile_ends[-1], visit, vary_alike([out, a])[0])
+
+
+def product(spec: GemmSpec, dense: _groups.Product, a: Any, b: Any, groups: Parts) -> Any:
+    """`dense` computes each tile."""
+
+    def loop(a: Any, b: Any, groups: Parts) -> Any:
+        return _loop(spec.replace(out_sharding=None), dense, a, b, groups)
+
+    shardings = [explicit_sharding(jax.typeof(x)) for x in (a, b, *groups)]
+    if (sharding := spec.out_sharding or next(filter(None, shardings), None)) is None:
+        return loop(a, b, groups)
+    # Explicit axes do not allow slices at traced positions.
+    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
+        whole = spec.out_sharding or sharding.update(spec=jax.P())
+        axes = sharding.mesh.explicit_axes
+        return jax.sharding.auto_axes(loop, axes=axes, out_sharding=whole)(a, b, groups)

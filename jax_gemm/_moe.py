@@ -1,0 +1,161 @@
+"""The mixture-of-experts layer: routing around two grouped products."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_gemm import _experts
+from jax_gemm._activation import Activation
+from jax_gemm._arguments import OutSharding, Weight, check_arrays, compiled, make_options
+from jax_gemm._axes import explicit_sharding
+from jax_gemm._config import Config
+from jax_gemm._layer import HIDDEN, K, N, Options, check_dtype, describe
+from jax_gemm._spec import accumulator
+from jax_gemm._two_layers import two_layers
+
+
+def _permuted(x: jax.Array, order: jax.Array) -> jax.Array:
+    # With unique indices the transpose adds nothing up, and so has no order that could vary.
+    return x.at[order].get(unique_indices=True, mode="promise_in_bounds")
+
+
+def _experts_of(ids: jax.Array, offset: jax.Array | None, count: Any) -> jax.Array:
+    """Each assignment's index in the weights, or `count` if it is dropped."""
+    first = 0 if offset is None else offset.reshape(())
+    # A traced offset may be anything, so the difference may overflow.
+    local = ids - first
+    return jnp.where((ids >= 0) & (ids >= first) & (local >= 0) & (local < count), local, count)
+
+
+def _mixture(options: Options, function: Any, *arrays: Any) -> Any:
+    x, w_in, b_in, w_out, b_out, ids, weights, offset = arrays
+    tokens, top_k, width = math.prod(x.shape[:-1]), ids.shape[-1], x.shape[-1]
+    assignments = jax.ShapeDtypeStruct((tokens * top_k, width), x.dtype)
+    layers = _experts.ExpertLayers(options, assignments, w_in=w_in, w_out=w_out)
+    rows = layers.input("x")._replace(text=describe("x", x))
+
+    expert = _experts_of(ids.ravel(), offset, layers.experts)
+    order = jnp.argsort(expert, stable=True)
+    places = jnp.arange(tokens * top_k, dtype=order.dtype)
+    inverse = jnp.zeros_like(order).at[order].set(places, unique_indices=True)
+    sizes = jnp.zeros(layers.experts, np.int32).at[expert].add(1, mode="drop")
+
+    weight = layers.weight("w_in", rows, K, HIDDEN, options.transpose_b)
+    first, inner = layers.grouped(
+        (sizes,), rows, weight, ("b_in", b_in), activation=options.activation, last=False
+    )
+    hidden = layers.result("the hidden layer", first)
+    weight = layers.weight("w_out", hidden, HIDDEN, N, options.transpose_b)
+    second, outer = layers.grouped((sizes,), hidden, weight, ("b_out", b_out))
+    config = options.config
+    second = second.replace(
+        config=dataclasses.replace(config, avg_n=config.avg_k, avg_k=config.avg_n)
+    )
+
+    # Widened for the repetition, whose transpose then sums in the accumulator type.
+    dtype = inner.a[0].dtype
+    repeated = lax.broadcast_in_dim(
+        x.astype(dtype).astype(accumulator(dtype)).reshape(tokens, width),
+        (tokens, top_k, width),
+        (0, 2),
+    )
+    routed = _permuted(repeated.astype(dtype).reshape(assignments.shape), order)
+    y = two_layers(first, second, inner._replace(a=(routed,)), outer, function)
+
+    wide = accumulator(y.dtype)
+    shares = jnp.where((expert < layers.experts).reshape(ids.shape), weights, 0).astype(wide)
+    outputs = _permuted(y, inverse).reshape(*ids.shape, y.shape[-1])
+    return (outputs.astype(wide) * shares[..., None]).sum(-2).astype(y.dtype)
+
+
+@compiled
+def _moe(options: Options, function: Any, *arrays: Any) -> Any:
+    x, *_, ids, weights, _ = arrays
+    if x.ndim == 0 or ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
+        raise ValueError(
+            f"moe: {describe('expert_ids', ids)} does not fit {describe('x', x)}. With x "
+            "[..., D] it must be [..., top_k]. For one expert per token, pass ids[..., None]."
+        )
+    if weights.shape != ids.shape:
+        raise ValueError(
+            f"moe: {describe('weights', weights)} must have the shape of "
+            f"{describe('expert_ids', ids)}: one weight for each chosen expert."
+        )
+    if jnp.iscomplexobj(weights):
+        raise TypeError(f"moe: {describe('weights', weights)} must be real.")
+    if jnp.issubdtype(weights.dtype, jnp.floating):
+        check_dtype(weights.dtype, f"moe: {describe('weights', weights)}")
+
+    layer = functools.partial(_mixture, dataclasses.replace(options, out_sharding=None), function)
+    shardings = (explicit_sharding(jax.typeof(array)) for array in jax.tree.leaves(arrays))
+    if (sharding := options.out_sharding or next(filter(None, shardings), None)) is None:
+        return layer(*arrays)
+    # Explicit axes do not allow sorting along a sharded one. The tokens end up where they were.
+    tokens = jax.P(*jax.typeof(x).sharding.spec[: x.ndim - 1])
+    out = options.out_sharding or sharding.update(spec=tokens)
+    with jax.sharding.use_abstract_mesh(out.mesh.abstract_mesh):
+        return jax.sharding.auto_axes(layer, axes=out.mesh.explicit_axes, out_sharding=out)(*arrays)
+
+
+def moe(
+    x: ArrayLike,
+    w_in: Weight,
+    w_out: ArrayLike,
+    expert_ids: ArrayLike,
+    weights: ArrayLike,
+    *,
+    b_in: Weight | None = None,
+    b_out: ArrayLike | None = None,
+    activation: Activation = "silu",
+    transpose_b: bool = False,
+    group_offset: ArrayLike | None = None,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: OutSharding = None,
+    config: Config | None = None,
+) -> jax.Array:
+    """Sends each token through its chosen experts, each an `mlp`, and sums the weighted results.
+
+    No token is dropped for lack of capacity, and an expert that no token chose is not read. The
+    result is differentiable in everything but `expert_ids`.
+
+    Args:
+      x: `[..., D]`.
+      w_in: `[G, D, H]`, or a `Gated` pair of them.
+      w_out: `[G, H, N]`.
+      expert_ids: `[..., top_k]` integers. One that names no expert in the weights, such as -1,
+        drops that assignment.
+      weights: `[..., top_k]`, the router's weight for each assignment. They are used as given.
+      b_in, b_out: `[G, H]` and `[G, N]`. `b_in` is `Gated` if `w_in` is.
+      group_offset: the id of the first expert in the weights, when they hold only some. The results
+        for all such parts add up to the whole. It may be traced.
+      config: as in `matmul`. Its `avg_m` counts assignments per expert; `avg_n` is H and `avg_k` D.
+      activation, transpose_b, precision, preferred_element_type, out_sharding: as in `mlp`.
+
+    Returns:
+      `[..., N]`, in the dtype to which `x`, `w_in` and `w_out` promote.
+
+    >>> x, w = jnp.ones((2, 1)), jnp.array([[[1.0]], [[3.0]]])
+    >>> ids, weights = jnp.array([[0, 1], [1, -1]]), jnp.full((2, 2), 0.5)
+    >>> jg.moe(x, w, w, ids, weights, activation="relu").tolist()
+    [[5.0], [4.5]]
+    """
+    if x is None or weights is None:
+        raise ValueError(
+            "moe: x and weights must be arrays. For equal weights, pass 1 / top_k each."
+        )
+    check_arrays("moe", x=x, w_in=w_in, w_out=w_out, weights=weights, b_in=b_in, b_out=b_out)
+    options, function = make_options(
+        "moe", activation, transpose_b, precision, preferred_element_type, out_sharding, config
+    )
+    ids = _experts.to_int32(_experts.integers("moe", "expert_ids", expert_ids))
+    offset = _experts.group_offset("moe", group_offset)
+    y: jax.Array = _moe(options, function, x, w_in, b_in, w_out, b_out, ids, weights, offset)
+    return y

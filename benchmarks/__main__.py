@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import importlib.metadata
+import itertools
 import json
 import os
 import pathlib
@@ -13,8 +14,8 @@ import statistics
 import subprocess
 import sys
 
-from benchmarks import cases, report
-from benchmarks.peers import DISTRIBUTIONS, LIMIT, OURS, PEERS, STOCK, THREADS
+from benchmarks import cases, grouped_cases, report
+from benchmarks.peers import DISTRIBUTIONS, OURS, PEERS, STOCK, THREADS, YARDSTICKS
 from benchmarks.worker import Worker
 
 TURN_SECONDS = 0.04
@@ -35,7 +36,7 @@ def measure(case: cases.Case, workers: dict[str, Worker], rounds: int) -> report
             row.problems[name] = found
         elif found is not None:
             wanted = wanted or found
-            if name == LIMIT or cases.is_correct(case, found, wanted):
+            if name in YARDSTICKS or cases.is_correct(case, found, wanted):
                 times[name] = []
             else:
                 row.problems[name] = "wrong result"
@@ -74,14 +75,18 @@ def installed_versions() -> dict[str, str]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "filter", nargs="?", default="", help="run the cases whose names contain this"
+        "filter", nargs="?", default="", help="run the cases whose names match this regex"
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, default=20, help="turns per peer and case")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("build/benchmarks"))
     args = parser.parse_args()
-    every_case = cases.GPU if args.device == "cuda" else cases.CPU
-    chosen = [case for case in every_case if args.filter in case.name]
+    every_case = (
+        [*cases.GPU, *grouped_cases.GPU]
+        if args.device == "cuda"
+        else [*cases.CPU, *grouped_cases.CPU]
+    )
+    chosen = [case for case in every_case if re.search(args.filter, case.name)]
     if not chosen or args.rounds < 1:
         names = "\n  ".join(case.name for case in every_case)
         parser.error(f"give at least one round, and a filter that matches one of:\n  {names}")
@@ -103,7 +108,9 @@ def main() -> int:
 
     machine, versions = describe_machine(args.device), installed_versions()
     heading = f"{machine}; {', '.join(f'{name} {v}' for name, v in versions.items())}"
-    text = f"Best times in ms. {heading}\n\n{report.table(rows)}\n"
+    kinds = itertools.groupby(zip(chosen, rows, strict=True), lambda pair: type(pair[0]))
+    tables = "\n\n".join(report.table([row for _, row in pairs]) for _, pairs in kinds)
+    text = f"Best times in ms. {heading}\n\n{tables}\n"
     print(text)
     for name, problem in dict.fromkeys(item for row in rows for item in row.problems.items()):
         print(f"{name} was left out of some cases: {problem}")

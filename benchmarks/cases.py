@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import ml_dtypes
@@ -9,7 +10,21 @@ import numpy as np
 
 Array = np.ndarray[Any, Any]
 
+# Runs a case once, and waits for its results.
+Run = Callable[[], Any]
+
 SCAN_LENGTH = 1000
+
+
+class Normal:
+    """Draws the same arrays in every process."""
+
+    def __init__(self, dtype: str) -> None:
+        self._random, self._dtype = np.random.default_rng(0), _dtype(dtype)
+
+    def __call__(self, *shape: int, fan_in: int = 1) -> Array:
+        values = self._random.standard_normal(shape, np.float32) / np.float32(math.sqrt(fan_in))
+        return values.astype(self._dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +32,7 @@ class Case:
     """`mlp` is K -> N -> K with every gradient, and `gpt2` reads M tokens."""
 
     name: str
-    kind: Literal["matmul", "gelu", "mlp", "scan", "gpt2"]
+    kind: Literal["matmul", "gelu", "mlp", "scan", "gpt2", "ragged", "ragged_grad", "moe"]
     m: int
     k: int = 0
     n: int = 0
@@ -40,13 +55,7 @@ class Case:
         return self.k * self.n * math.prod(self.batch) * _dtype(self.dtype).itemsize
 
     def inputs(self) -> list[Array]:
-        m, k, n = self.m, self.k, self.n
-        random = np.random.default_rng(0)
-
-        def normal(*shape: int, fan_in: int = 1) -> Array:
-            values = random.standard_normal(shape, np.float32) / np.float32(math.sqrt(fan_in))
-            return values.astype(_dtype(self.dtype))
-
+        m, k, n, normal = self.m, self.k, self.n, Normal(self.dtype)
         if self.kind == "gpt2":
             return []
         x = normal(*self.batch, m, k)
@@ -57,6 +66,24 @@ class Case:
             return [x, w, normal(n), normal(n, k, fan_in=n), normal(k), normal(m, k)]
         return [x, w, normal(n)] if self.kind == "gelu" else [x, w]
 
+    def evaluate(self, inputs: list[Array]) -> list[Array]:
+        """The case in NumPy, in the inputs' own dtype."""
+        x, w, *rest = inputs
+        if self.kind == "scan":
+            return [x @ np.linalg.matrix_power(w, SCAN_LENGTH)]
+        z = x @ (w.T if self.transpose_b else w)
+        if self.kind == "matmul":
+            return [z]
+        z += rest[0]
+        t = _gelu_tanh(z)
+        hidden = 0.5 * z * (1 + t)
+        if self.kind == "gelu":
+            return [hidden]
+        _, w_out, b_out, dy = rest
+        slope = 0.5 * (1 + t) + 0.5 * z * (1 - t * t) * 0.7978845608028654 * (1 + 0.134145 * z * z)
+        dz = (dy @ w_out.T) * slope
+        return [hidden @ w_out + b_out, dz @ w.T, x.T @ dz, dz.sum(0), hidden.T @ dy, dy.sum(0)]
+
 
 def _dtype(name: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
@@ -66,28 +93,9 @@ def _gelu_tanh(z: Array) -> Any:
     return np.tanh(0.7978845608028654 * (z + 0.044715 * z * z * z))
 
 
-def evaluate(case: Case, inputs: list[Array]) -> list[Array]:
-    """The case in NumPy, in the inputs' own dtype."""
-    x, w, *rest = inputs
-    if case.kind == "scan":
-        return [x @ np.linalg.matrix_power(w, SCAN_LENGTH)]
-    z = x @ (w.T if case.transpose_b else w)
-    if case.kind == "matmul":
-        return [z]
-    z += rest[0]
-    t = _gelu_tanh(z)
-    hidden = 0.5 * z * (1 + t)
-    if case.kind == "gelu":
-        return [hidden]
-    _, w_out, b_out, dy = rest
-    slope = 0.5 * (1 + t) + 0.5 * z * (1 - t * t) * 0.7978845608028654 * (1 + 0.134145 * z * z)
-    dz = (dy @ w_out.T) * slope
-    return [hidden @ w_out + b_out, dz @ w.T, x.T @ dz, dz.sum(0), hidden.T @ dy, dy.sum(0)]
-
-
 def expected(case: Case) -> list[Array]:
     wide = np.float64 if case.dtype == "float32" else np.float32
-    return evaluate(case, [array.astype(wide) for array in case.inputs()])
+    return case.evaluate([array.astype(wide) for array in case.inputs()])
 
 
 def is_correct(case: Case, found: list[Array], wanted: list[Array]) -> bool:

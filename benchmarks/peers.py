@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.cases import SCAN_LENGTH, Case, evaluate
-
-Run = Callable[[], Any]
+from benchmarks import grouped_peers
+from benchmarks.cases import SCAN_LENGTH, Case, Run
+from benchmarks.grouped_cases import GroupedCase
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -61,7 +61,7 @@ def _jax(case: Case, device: str, *, ours: bool) -> Run | None:
 def _numpy(case: Case, device: str) -> Run | None:
     if device != "cpu" or case.dtype != "float32" or case.kind in ("scan", "gpt2"):
         return None
-    return functools.partial(evaluate, case, case.inputs())
+    return functools.partial(case.evaluate, case.inputs())
 
 
 def _torch(case: Case, device: str) -> Run | None:
@@ -182,9 +182,9 @@ def _limit(case: Case, device: str) -> Run | None:
     return lambda: library.Read(ctypes.c_void_p(weights.ctypes.data), ctypes.c_int64(weights.size))
 
 
-OURS, STOCK, LIMIT = "jax_gemm", "JAX", "limit"
+OURS, STOCK, LIMIT, DENSE = "jax_gemm", "JAX", "limit", "dense"
 
-PEERS: dict[str, Callable[[Case, str], Run | None]] = {
+_DENSE_PEERS: dict[str, Callable[[Case, str], Run | None]] = {
     STOCK: functools.partial(_jax, ours=False),
     OURS: functools.partial(_jax, ours=True),
     "NumPy": _numpy,
@@ -194,7 +194,30 @@ PEERS: dict[str, Callable[[Case, str], Run | None]] = {
     LIMIT: _limit,
 }
 
+_GROUPED_PEERS: dict[str, Callable[[GroupedCase, str], Run | None]] = {
+    STOCK: grouped_peers.stock,
+    OURS: grouped_peers.ours,
+    "JAX loop": grouped_peers.jax_loop,
+    "Triton": grouped_peers.triton,
+    "Mosaic": grouped_peers.mosaic,
+    "cuDNN": grouped_peers.cudnn,
+    "NumPy": _numpy,
+    "PyTorch": grouped_peers.pytorch,
+    DENSE: grouped_peers.dense,
+}
+
+PEERS = tuple(_DENSE_PEERS | _GROUPED_PEERS)
+
+# These compute something else, and show what the machine can do.
+YARDSTICKS = (LIMIT, DENSE)
+
 # The peers that do the same work as we do. XNNPACK has packed its weights before the clock starts.
-RANKED = (STOCK, "NumPy", "PyTorch", "ONNX Runtime")
+RANKED = tuple(name for name in PEERS if name not in (OURS, "XNNPACK", *YARDSTICKS))
+
+
+def prepare(name: str, case: Case, device: str) -> Run | None:
+    peers: dict[str, Any] = _GROUPED_PEERS if isinstance(case, GroupedCase) else _DENSE_PEERS
+    return peers[name](case, device) if name in peers else None
+
 
 DISTRIBUTIONS = ("jax", "numpy", "torch", "onnxruntime", "ai-edge-litert")

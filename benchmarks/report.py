@@ -3,7 +3,7 @@
 import dataclasses
 import pathlib
 
-from benchmarks.peers import LIMIT, OURS, PEERS, RANKED, STOCK
+from benchmarks.peers import LIMIT, OURS, PEERS, RANKED, STOCK, YARDSTICKS
 
 
 @dataclasses.dataclass
@@ -34,13 +34,14 @@ def _milliseconds(seconds: float | None) -> str:
 def table(rows: list[Row]) -> str:
     """Markdown, with the best times in milliseconds."""
     peers = [OURS, *(p for p in PEERS if p not in (OURS, LIMIT) and any(p in r.best for r in rows))]
-    lines = [["Case", *peers, "vs JAX", "vs best", "of limit"]]
+    yardsticks = [name for name in YARDSTICKS if any(name in row.best for row in rows)]
+    lines = [["Case", *peers, "vs JAX", "vs best", *(f"of {name}" for name in yardsticks)]]
     for row in rows:
         times = [_milliseconds(row.best.get(peer)) for peer in peers]
         ratios = (
             _number(row.speedup(STOCK), "{:.2f}"),
             _number(row.speedup(*RANKED), "{:.2f}"),
-            _number(row.speedup(LIMIT), "{:.0%}"),
+            *(_number(row.speedup(name), "{:.0%}") for name in yardsticks),
         )
         lines.append([row.case, *times, *ratios])
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.cases import Array, Case
-from benchmarks.peers import PEERS, Run
+from benchmarks.cases import Array, Case, Run
+from benchmarks.peers import prepare
 
 
 def _to_numpy(result: Any) -> Array:
@@ -40,7 +40,8 @@ def _serve(name: str, device: str, connection: Connection) -> None:
             connection.send(_times(run, request))
             continue
         try:
-            run = PEERS[name](request, device)
+            run = None  # Frees the last case's arrays first.
+            run = prepare(name, request, device)
             results = None if run is None else run() or []
             connection.send(results and [_to_numpy(result) for result in results])
         except Exception as error:

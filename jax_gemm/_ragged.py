@@ -1,5 +1,6 @@
 """The public grouped products."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -22,6 +23,14 @@ from jax_gemm._spec import GemmSpec, Ragged
 Integers = ArrayLike | list[int] | tuple[int, ...]
 
 
+def _among_all_groups(spec: GemmSpec, rows: Any, sizes: jax.Array) -> GemmSpec:
+    """With an offset, a back end sees only some groups, and would take all the rows for theirs."""
+    groups = sizes.shape[-1]
+    if spec.config.avg_m is not None or any(map(jax.export.is_symbolic_dim, (rows, groups))):
+        return spec
+    return spec.replace(config=dataclasses.replace(spec.config, avg_m=-(-rows // max(groups, 1))))
+
+
 @compiled
 def _ragged_dot(options: Options, function: Any, *arrays: Any) -> Any:
     x, w, bias, sizes, offset = arrays
@@ -34,8 +43,12 @@ def _ragged_dot(options: Options, function: Any, *arrays: Any) -> Any:
             "groups. If w holds only some of the experts, pass group_offset."
         )
     groups = _experts.group_operands(sizes, offset, layers.experts, x.shape[0])
-    layer = layers.grouped(groups, rows, weight, ("bias", bias), activation=options.activation)
-    return gemm(*layer, function).out[0]
+    spec, operands = layers.grouped(
+        groups, rows, weight, ("bias", bias), activation=options.activation
+    )
+    if offset is not None:
+        spec = _among_all_groups(spec, x.shape[0], sizes)
+    return gemm(spec, operands, function).out[0]
 
 
 def ragged_dot(
@@ -115,6 +128,8 @@ def _general(spec: GemmSpec, lhs: Any, rhs: Any, sizes: Any, offset: Any) -> jax
         return product(spec, lhs, rhs)
     experts = None if offset is None else rhs.shape[spec.b.index(spec.ragged.group)]
     groups = _experts.group_operands(sizes, offset, experts, lhs.shape[spec.ragged.axis])
+    if offset is not None:
+        spec = _among_all_groups(spec, lhs.shape[spec.ragged.axis], sizes)
     return product(spec, lhs, rhs, *groups)
 
 

@@ -26,6 +26,11 @@ void AddShares(const Problem& problem, const float* shares, int64_t groups) {
   }
 }
 
+int64_t OutSize(const Problem& problem) {
+  const int64_t groups = problem.ragged == Ragged::kK ? problem.groups.axis.size : 1;
+  return problem.batch.size() * problem.folded.size() * groups * problem.m.size * problem.n.size;
+}
+
 }  // namespace
 
 void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool) {
@@ -33,6 +38,12 @@ void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool) {
     throw InvalidCall("on the CPU, sum must be float32");
   }
   if (problem.empty()) return AddShares(problem, nullptr, 0);
+
+  const int64_t elements = OutSize(problem);
+  const Tensors& t = problem.tensors;
+  for (const Tensor& result : {t.out[0], t.out[1], t.aux[0], t.aux[1]}) {
+    if (result.present) PreferHugePages(result.data, elements * SizeOf(result.dtype));
+  }
 
   const Resources resources{.threads = pool.threads, .l2_bytes = L2CacheBytes()};
   if (problem.ragged != Ragged::kNone) return GroupedGemm(problem, kernels, resources, pool);
@@ -59,7 +70,8 @@ void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool) {
 
 std::string Describe(Problem problem, const Kernels& kernels) {
   const std::string name = kernels.name;
-  if (problem.ragged != Ragged::kNone) return name + " " + DescribeGrouped(problem, kernels);
+  if (problem.ragged != Ragged::kNone)
+    return name + " " + DescribeGrouped(problem, kernels, L2CacheBytes());
   if (ChoosePath(problem) == Path::kFewRows) {
     return name + " few-row " + (problem.n.stride[kB] == 1 ? "[K,N]" : "[N,K]");
   }

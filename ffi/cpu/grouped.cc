@@ -71,7 +71,11 @@ class Queue {
  public:
   Queue(const Problem& problem, const Kernels& kernels, const Resources& resources,
         const ThreadPool& pool)
-      : problem_(problem), kernels_(kernels), resources_(resources), pool_(pool) {}
+      : problem_(problem),
+        kernels_(kernels),
+        resources_(resources),
+        pool_(pool),
+        tile_(ChooseGroupTile(problem, kernels, resources.l2_bytes)) {}
 
   void AddRaggedM(int64_t batch) {
     const int64_t at = problem_.batch.Offset(kSizes, batch);
@@ -155,7 +159,7 @@ class Queue {
     // A loop of one turn tells the scheduler that K is not evenly strided.
     if (has_runs()) dense.outer_k.rank = 1, dense.outer_k.axes[0] = {.size = 1, .stride = {}};
     if (group.index == kNoGroup) return {};
-    return MakeTiles(dense, PathAsItIs(dense), kernels_, resources_, tile_cycles);
+    return MakeTiles(dense, tile_, kernels_, resources_, tile_cycles);
   }
 
   // The largest groups go first, and tiles shrink as the work runs out, so that the workers finish
@@ -208,6 +212,7 @@ class Queue {
   const Kernels& kernels_;
   const Resources& resources_;
   const ThreadPool& pool_;
+  const GroupTile tile_;
   std::vector<Group> groups_;
   std::vector<RunOfK> runs_;
 };
@@ -227,8 +232,11 @@ void GroupedGemm(const Problem& problem, const Kernels& kernels, const Resources
   queue.Flush();
 }
 
-std::string DescribeGrouped(const Problem& problem, const Kernels& kernels) {
-  return std::string(kernels.name) + (problem.ragged == Ragged::kM ? "M" : "K");
+std::string DescribeGrouped(const Problem& problem, const Kernels& kernels, int64_t l2_bytes) {
+  const GroupTile tile = ChooseGroupTile(problem, kernels, l2_bytes);
+  const std::string blocks = "blocks of " + std::to_string(tile.cols) + " columns";
+  if (problem.ragged == Ragged::kK) return "ragged K, " + blocks;
+  return "ragged M, few-row to " + std::to_string(tile.few_rows) + " rows, " + blocks;
 }
 
 }  // namespace jax_gemm::cpu

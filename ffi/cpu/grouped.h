@@ -14,6 +14,6 @@ namespace jax_gemm::cpu {
 void GroupedGemm(const Problem& problem, const Kernels& kernels, const Resources& resources,
                  const ThreadPool& pool);
 
-std::string DescribeGrouped(const Problem& problem, const Kernels& kernels);
+std::string DescribeGrouped(const Problem& problem, const Kernels& kernels, int64_t l2_bytes);
 
 }  // namespace jax_gemm::cpu

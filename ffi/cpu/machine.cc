@@ -1,5 +1,6 @@
 #include "cpu/machine.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #ifdef __x86_64__
@@ -58,6 +59,15 @@ const std::vector<const Kernels*>& SupportedKernels() {
 int64_t L2CacheBytes() {
   static const int64_t bytes = DetectL2CacheBytes();
   return bytes;
+}
+
+void PreferHugePages([[maybe_unused]] std::byte* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kHugePage = int64_t{2} << 20;
+  if (bytes < 2 * kHugePage) return;
+  const auto skip = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(data) % kHugePage);
+  madvise(data + skip, RoundDown(bytes - skip, kHugePage), MADV_HUGEPAGE);  // It may be refused.
+#endif
 }
 
 FlushSubnormals::FlushSubnormals() : saved_(FloatMode()) {

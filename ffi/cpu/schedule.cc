@@ -1,6 +1,7 @@
 #include "cpu/schedule.h"
 
 #include <algorithm>
+#include <optional>
 
 namespace jax_gemm::cpu {
 namespace {
@@ -10,6 +11,12 @@ constexpr int64_t kTinyOperand = 1024;  // Packing this many elements costs next
 constexpr int64_t kMaxFewCols = 4;
 constexpr int64_t kFewRowsFloats = 16384;  // The sums that a few-row tile keeps growing.
 constexpr int64_t kFewRowsSpanChunks = 16;
+
+// Weights that few rows use are bound by memory, which delivers whole rows of them fastest. Up to
+// these many rows, that matters more than the register tile, and more than the second-level cache.
+constexpr int64_t kMaxStreamedRows = 20;
+constexpr int64_t kMaxWideBlockRows = 128;
+constexpr int64_t kWideBlocks = 4;
 
 constexpr int64_t kMaxGroupCols = 1024;
 constexpr int64_t kMaxPassRows = 1024;
@@ -41,12 +48,20 @@ int64_t EvenPartSize(int64_t size, int64_t limit, int64_t multiple) {
   return PartSize(size, CeilDiv(size, Max(RoundDown(limit, multiple), multiple)), multiple);
 }
 
-bool SuitsFewRows(const Problem& problem, const Axis& rows, const Axis& cols, Slot streamed) {
+bool SuitsFewRows(const Problem& problem, const Axis& rows, const Axis& cols, Slot streamed,
+                  int64_t max_rows = kMaxFewRows) {
   if (problem.outer_k.rank > 0 || problem.k.size == 0 || problem.sums_operand()) return false;
   const bool is_tiny = cols.size * problem.k.size <= kTinyOperand;
-  return rows.size <= (is_tiny ? kMaxFewRows / 2 : kMaxFewRows) &&
+  return rows.size <= (is_tiny ? kMaxFewRows / 2 : max_rows) &&
          (cols.stride[streamed] == 1 || problem.k.stride[streamed] == 1);
 }
+
+// A block of packed B takes half of the second-level cache.
+int64_t BlockFloats(int64_t l2_bytes) {
+  return Min(l2_bytes, kMaxL2Bytes) / 2 / int64_t{sizeof(float)};
+}
+
+int64_t ChunkOf(int64_t depth) { return Min(EvenPartSize(depth, kMaxChunk, kPanel), depth); }
 
 bool PacksA(const Problem& problem) {
   return problem.tensors.a.dtype != DType::kF32 || problem.k.stride[kA] != 1 ||
@@ -76,8 +91,8 @@ class Scheduler {
     return s_;
   }
 
-  Schedule MakeTiles(double tile_cycles) {
-    ChooseBlocks();
+  Schedule MakeTiles(int64_t block_cols, double tile_cycles) {
+    ChooseBlocks(block_cols);
     Cuts cuts{s_.row_groups(), s_.col_groups()};
     while (Cycles(s_.group_rows, s_.group_cols) > tile_cycles && Cut(s_, cuts)) {
     }
@@ -101,10 +116,10 @@ class Scheduler {
     return cpu::Cycles(problem_, kernels_, rows, cols, problem_.depth());
   }
 
-  void ChooseBlocks() {
+  void ChooseBlocks(std::optional<int64_t> block_cols = std::nullopt) {
     const Tensors& tensors = problem_.tensors;
     const int64_t depth = Max<int64_t>(problem_.depth(), 1);
-    s_.chunk = Min(EvenPartSize(depth, kMaxChunk, kPanel), depth);
+    s_.chunk = ChunkOf(depth);
     s_.span = blocked() ? s_.chunk : Min(s_.chunk * kFewRowsSpanChunks, depth);
     s_.sums_in_output = blocked() && tensors.out[0].dtype == DType::kF32 &&
                         problem_.products() == 1 &&
@@ -112,11 +127,10 @@ class Scheduler {
     s_.rows = problem_.folded.size() * problem_.m.size;
     s_.cols = problem_.n.size;
 
-    // A block of packed B takes half of the second-level cache.
-    const int64_t block_floats = Min(resources_.l2_bytes, kMaxL2Bytes) / 2 / int64_t{sizeof(float)};
-    const int64_t max_cols =
-        blocked() ? Min(block_floats / s_.chunk, kMaxGroupCols) : kFewRowsFloats / problem_.m.size;
-    s_.group_cols = EvenPartSize(s_.cols, max_cols / problem_.products(), col_multiple_);
+    const int64_t cols = block_cols.value_or(
+        Min(BlockFloats(resources_.l2_bytes) / s_.chunk, kMaxGroupCols) / problem_.products());
+    const int64_t few_rows_cols = kFewRowsFloats / problem_.m.size / problem_.products();
+    s_.group_cols = EvenPartSize(s_.cols, blocked() ? cols : few_rows_cols, col_multiple_);
     s_.packs_a = PacksA(problem_);
     s_.pass_rows = problem_.m.size;
     if (keeps_products()) {
@@ -254,16 +268,12 @@ Tile Schedule::TileAt(int64_t index) const {
           .col_end = Min(col + group_cols, cols)};
 }
 
-Path PathAsItIs(const Problem& problem) {
-  return SuitsFewRows(problem, problem.m, problem.n, kB) ? Path::kFewRows : Path::kBlocked;
-}
-
 Path ChoosePath(Problem& problem) {
   if (problem.n.size <= kMaxFewCols && problem.n.size < problem.m.size && CanTranspose(problem) &&
       SuitsFewRows(problem, problem.n, problem.m, kA)) {
     Transpose(problem);
   }
-  return PathAsItIs(problem);
+  return SuitsFewRows(problem, problem.m, problem.n, kB) ? Path::kFewRows : Path::kBlocked;
 }
 
 double Cycles(const Problem& problem, const Kernels& kernels, int64_t rows, int64_t cols,
@@ -282,9 +292,22 @@ int64_t Workers(const Problem& problem, const Resources& resources, double cycle
       std::clamp(cycles / kCyclesPerWorker, 1.0, static_cast<double>(Max<int64_t>(threads, 1))));
 }
 
-Schedule MakeTiles(const Problem& problem, Path path, const Kernels& kernels,
+GroupTile ChooseGroupTile(const Problem& grouped, const Kernels& kernels, int64_t l2_bytes) {
+  const AverageGroup average = Average(grouped);
+  const int64_t block_cols = BlockFloats(l2_bytes) / ChunkOf(average.k);
+  const bool streams = grouped.n.stride[kB] == 1 && average.m <= kMaxWideBlockRows &&
+                       average.n * grouped.products() > block_cols;
+  const int64_t cols = Min(block_cols * (streams ? kWideBlocks : 1), kMaxGroupCols);
+  return {
+      .few_rows = streams ? kMaxStreamedRows : kMaxFewRows,
+      .cols = EvenPartSize(average.n, cols / grouped.products(), Max(kernels.tile_cols, kPanel))};
+}
+
+Schedule MakeTiles(const Problem& group, const GroupTile& tile, const Kernels& kernels,
                    const Resources& resources, double tile_cycles) {
-  return Scheduler(problem, path, kernels, resources).MakeTiles(tile_cycles);
+  const bool is_few = SuitsFewRows(group, group.m, group.n, kB, tile.few_rows);
+  return Scheduler(group, is_few ? Path::kFewRows : Path::kBlocked, kernels, resources)
+      .MakeTiles(tile.cols, tile_cycles);
 }
 
 Schedule MakeSchedule(const Problem& problem, Path path, const Kernels& kernels,

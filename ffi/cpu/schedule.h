@@ -98,8 +98,6 @@ struct Resources {
   int64_t l2_bytes;
 };
 
-Path PathAsItIs(const Problem& problem);
-
 // Transposes a problem with few columns into one with few rows, and returns the path that it takes.
 Path ChoosePath(Problem& problem);
 
@@ -117,8 +115,16 @@ int64_t Workers(const Problem& problem, const Resources& resources, double cycle
 Schedule MakeSchedule(const Problem& problem, Path path, const Kernels& kernels,
                       const Resources& resources);
 
-// For one of several problems that share the threads: independent tiles of about `tile_cycles`.
-Schedule MakeTiles(const Problem& problem, Path path, const Kernels& kernels,
+// The tile that suits the average group of a grouped problem.
+struct GroupTile {
+  int64_t few_rows;  // Groups of up to this many rows read b in place.
+  int64_t cols;      // The others pack this many of its columns at a time.
+};
+
+GroupTile ChooseGroupTile(const Problem& grouped, const Kernels& kernels, int64_t l2_bytes);
+
+// For one group, as a dense problem: independent tiles of about `tile_cycles` at most.
+Schedule MakeTiles(const Problem& group, const GroupTile& tile, const Kernels& kernels,
                    const Resources& resources, double tile_cycles);
 
 }  // namespace jax_gemm::cpu

@@ -1,0 +1,164 @@
+"""Each library's fastest way to run a grouped case, as in peers.py.
+
+The loops are given the sizes as constants, which a model with a router could not do under jit.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from benchmarks.cases import Run
+from benchmarks.grouped_cases import TOP_K, GroupedCase
+
+RaggedDot = Callable[[Any, Any, Any], Any]
+
+
+def _jitted(case: GroupedCase, layer: Callable[..., Any], inputs: list[Any], routing: Any) -> Run:
+    import jax
+
+    @jax.jit
+    def run(routing: Any, x: Any, w: Any, *rest: Any) -> list[Any]:
+        if case.kind != "ragged_grad":
+            return [layer(x, w, routing, *rest)]
+        y, pull = jax.vjp(lambda x, w: layer(x, w, routing), x, w)
+        return [y, *pull(*rest)]
+
+    arrays = [jax.numpy.array(array) for array in (routing, *inputs)]
+    return lambda: jax.block_until_ready(run(*arrays))
+
+
+def _with_ragged_dot(case: GroupedCase, ragged_dot: RaggedDot) -> Run:
+    import jax
+    import jax.numpy as jnp
+
+    def moe(x: Any, gate: Any, ids: Any, up: Any, down: Any, weights: Any) -> Any:
+        order = jnp.argsort(ids.ravel())
+        sizes, rows = jnp.bincount(ids.ravel(), length=case.groups), x[order // TOP_K]
+        hidden = jax.nn.silu(ragged_dot(rows, gate, sizes)) * ragged_dot(rows, up, sizes)
+        y = ragged_dot(hidden, down, sizes)[jnp.argsort(order)]
+        return (y.reshape(*ids.shape, -1) * weights[..., None]).sum(1)
+
+    if case.kind == "moe":
+        return _jitted(case, moe, case.inputs(), case.expert_ids())
+    return _jitted(case, ragged_dot, case.inputs(), case.sizes())
+
+
+def _start_jax(device: str) -> Any:
+    import jax
+
+    jax.config.update("jax_platforms", device)
+    return jax
+
+
+def ours(case: GroupedCase, device: str) -> Run:
+    _start_jax(device)
+    import jax_gemm as jg
+
+    config = jg.Config(backend="cuda" if device == "cuda" else "cpu")
+
+    def moe(x: Any, gate: Any, ids: Any, up: Any, down: Any, weights: Any) -> Any:
+        return jg.moe(x, jg.Gated(gate, up), down, ids, weights, config=config)
+
+    if case.kind == "moe":
+        return _jitted(case, moe, case.inputs(), case.expert_ids())
+    return _with_ragged_dot(case, functools.partial(jg.ragged_dot, config=config))
+
+
+def stock(case: GroupedCase, device: str) -> Run:
+    return _with_ragged_dot(case, _start_jax(device).lax.ragged_dot)
+
+
+def jax_loop(case: GroupedCase, device: str) -> Run | None:
+    def loop(x: Any, w: Any, _: Any) -> Any:
+        return jax.numpy.concatenate([x[rows] @ w[g] for g, rows in enumerate(case.slices())])
+
+    jax = _start_jax(device)
+    return None if case.kind == "moe" else _with_ragged_dot(case, loop)
+
+
+def triton(case: GroupedCase, device: str) -> Run | None:
+    if device != "cuda":
+        return None
+    _start_jax(device).config.update("jax_ragged_dot_use_gpu_pallas_triton_lowering", True)
+    return stock(case, device)
+
+
+def cudnn(case: GroupedCase, device: str) -> Run | None:
+    if device != "cuda":
+        return None
+    os.environ["XLA_FLAGS"] = "--xla_gpu_experimental_use_ragged_dot_fusion=true"
+    return stock(case, device)
+
+
+def mosaic(case: GroupedCase, device: str) -> Run | None:
+    """It has no gradient."""
+    if device != "cuda" or case.kind != "ragged":
+        return None
+    _start_jax(device)
+    from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu
+
+    tiles = {"block_m": 128, "block_n": 128, "block_k": 64, "grid_block_n": 2}
+    kernel = functools.partial(ragged_dot_mgpu.ragged_dot, max_concurrent_steps=4, **tiles)
+    return _with_ragged_dot(case, lambda x, w, sizes: kernel(x, w, group_sizes=sizes))
+
+
+def dense(case: GroupedCase, device: str) -> Run:
+    """Not a peer: stock JAX on dense products with the same multiply-adds, and no routing."""
+    jax = _start_jax(device)
+    x, w, *rest = case.inputs()
+    if case.kind != "moe":
+        return _jitted(case, lambda x, w, _: x @ w, [x, w[0], *rest], 0)
+    used = min(case.groups, case.m * TOP_K)
+    rows = np.repeat(x, TOP_K, 0).reshape(used, -1, case.k)
+
+    def experts(x: Any, gate: Any, _: Any, up: Any, down: Any) -> Any:
+        return (jax.nn.silu(x @ gate) * (x @ up)) @ down
+
+    return _jitted(case, experts, [rows, *(part[:used] for part in (w, *rest[:2]))], 0)
+
+
+def pytorch(case: GroupedCase, device: str) -> Run | None:
+    import torch
+
+    if device == "cuda" and not torch.cuda.is_available():
+        return None
+    x, w, *rest = (
+        torch.tensor(array.astype(np.float32)).to(device, getattr(torch, case.dtype))
+        for array in case.inputs()
+    )
+    ids, slices = torch.tensor(case.expert_ids()), case.slices()
+    ends = torch.tensor(case.sizes().cumsum(), dtype=torch.int32, device=device)
+
+    def moe() -> list[Any]:
+        up, down, weights = rest
+        y = torch.zeros_like(x)
+        for g in ids.unique().tolist():
+            tokens, choices = torch.nonzero(ids == g, as_tuple=True)
+            rows = x[tokens]
+            hidden = torch.nn.functional.silu(rows @ w[g]) * (rows @ up[g])
+            y.index_add_(0, tokens, hidden @ down[g] * weights[tokens, choices, None])
+        return [y]
+
+    def grouped_mm() -> list[Any]:
+        results = [torch._grouped_mm(x, w, ends)]
+        if rest:
+            results += [
+                torch._grouped_mm(rest[0], w.mT, ends),
+                torch._grouped_mm(x.T, rest[0], ends),
+            ]
+        torch.cuda.synchronize()
+        return results
+
+    def loop() -> list[Any]:
+        results = [x.new_empty((case.m, case.n)), *map(torch.empty_like, (x, w) if rest else ())]
+        for g, rows in enumerate(slices):
+            torch.mm(x[rows], w[g], out=results[0][rows])
+            if rest:
+                torch.mm(rest[0][rows], w[g].T, out=results[1][rows])
+                torch.mm(x[rows].T, rest[0][rows], out=results[2][g])
+        return results
+
+    return moe if case.kind == "moe" else grouped_mm if device == "cuda" else loop

@@ -1,20 +1,23 @@
 """Fused matrix products for JAX, on native CPU and CUDA kernels."""
 
+from jax_gemm import _version
 from jax_gemm._activation import Clamp
 from jax_gemm._api import matmul, matmul_aux, matmul_dact, mlp
 from jax_gemm._config import Config
 from jax_gemm._explain import explain
 from jax_gemm._gated import Gated
 from jax_gemm._moe import moe
+from jax_gemm._native import disabled_checks
 from jax_gemm._primitive import gemms_saveable
 from jax_gemm._ragged import ragged_dot, ragged_dot_general
 
-__version__ = "0.1.0"
+__version__ = _version.VERSION
 
 __all__ = [
     "Clamp",
     "Config",
     "Gated",
+    "disabled_checks",
     "explain",
     "gemms_saveable",
     "matmul",

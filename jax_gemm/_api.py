@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_gemm import _autodiff, _batching, _lowering  # noqa: F401
 from jax_gemm._activation import Activation
 from jax_gemm._arguments import OutSharding, Weight, check_arrays, compiled, make_options
+from jax_gemm._axes import partition_spec, select_sharding, splits, splits_of
 from jax_gemm._config import Config
 from jax_gemm._gated import Gated, join, split
 from jax_gemm._layer import HIDDEN, K, Layers, N, Options
@@ -172,6 +173,18 @@ def matmul_dact(
     return dz, dbias
 
 
+def _hidden_sharding(first: GemmSpec, second: GemmSpec, w_in: jax.Array) -> Any:
+    """Its columns are split like those of w_in, and its rows otherwise like the result's."""
+    result: Any = second.out_sharding
+    columns = splits_of(jax.typeof(w_in))[first.b.index(HIDDEN)]
+    rows = splits(select_sharding(result, second.out, first.out))
+    hidden = (
+        columns if label == HIDDEN else tuple(axis for axis in split if axis not in columns)
+        for label, split in zip(first.out, rows, strict=True)
+    )
+    return result.update(spec=partition_spec(hidden))
+
+
 @compiled
 def _mlp(options: Options, function: Any, *arrays: Any) -> Any:
     x, w_in, b_in, w_out, b_out, residual = arrays
@@ -191,6 +204,8 @@ def _mlp(options: Options, function: Any, *arrays: Any) -> Any:
     hidden = layers.result("the hidden layer", first)
     weight = layers.weight("w_out", hidden, HIDDEN, N, options.transpose_b)
     second, outer = layers.layer(hidden, weight, ("b_out", b_out), residual)
+    if second.out_sharding is not None:
+        first = first.replace(out_sharding=_hidden_sharding(first, second, inner.b[0]))
     return two_layers(first, second, inner, outer, function)
 
 
@@ -215,7 +230,8 @@ def mlp(
     gradient of `b_in` run inside one of its GEMMs.
 
     `w_in` and `b_in` may be `Gated`, and either bias may be `None`. `transpose_b` applies to both
-    weights. `preferred_element_type` and `out_sharding` apply to the result alone.
+    weights. `preferred_element_type` applies to the result alone. With `out_sharding`, the hidden
+    layer's rows are split like the result's, and its columns like those of `w_in`.
 
     >>> x, w = jnp.ones((1, 2)), jnp.eye(2)
     >>> jg.mlp(x, w, jnp.array([1.0, -3.0]), w, None, activation="relu", residual=x).tolist()

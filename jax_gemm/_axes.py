@@ -1,6 +1,6 @@
 """Arrays whose axes carry labels, as in einsum."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -81,3 +81,18 @@ def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
         x if axes == union else lax.pcast(x, tuple(sorted(union - axes, key=str)), to="varying")
         for x, axes in zip(arrays, varying, strict=True)
     ]
+
+
+def splits(sharding: NamedSharding) -> list[tuple[Any, ...]]:
+    """For each entry of its spec, the mesh axes that really split that axis, outermost first."""
+    spec: Any = sharding.spec
+    names = (x if isinstance(x, tuple) else () if x is None else (x,) for x in spec.partitions)
+    return [tuple(name for name in split if sharding.mesh.shape[name] > 1) for split in names]
+
+
+def splits_of(aval: Any) -> list[tuple[Any, ...]]:
+    return [*splits(aval.sharding), *[()] * aval.ndim][: aval.ndim]
+
+
+def partition_spec(entries: Iterable[tuple[Any, ...]]) -> jax.P:
+    return jax.P(*(split or None for split in entries))

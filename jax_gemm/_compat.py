@@ -1,8 +1,23 @@
-"""Every import from JAX's private modules, so that a JAX upgrade touches one file."""
+"""Every use of JAX's private modules, so that a JAX upgrade touches one file."""
+
+from typing import Any
+
+import numpy as np
 
 # `precision` and `out_sharding` must mean exactly what they mean to lax.dot_general, ambient
 # defaults and errors included. JAX has no public way to resolve either.
 from jax._src.lax.lax import canonicalize_precision
 from jax._src.sharding_impls import canonicalize_sharding
 
-__all__ = ["canonicalize_precision", "canonicalize_sharding"]
+__all__ = ["canonicalize_precision", "canonicalize_sharding", "tiling"]
+
+
+def tiling(sharding: Any, rank: int, count: int) -> np.ndarray[Any, Any]:
+    """The numbers of `count` devices, with an axis for each of a tensor's, then one for replicas.
+
+    JAX has no public way to read a sharding that XLA made.
+    """
+    hlo = sharding._to_xla_hlo_sharding(rank)
+    if not hlo.is_tiled():
+        return np.arange(count).reshape(*(1,) * rank, count)
+    return np.reshape(hlo.tile_assignment_devices(), (*hlo.tile_assignment_dimensions()[:rank], -1))

@@ -8,7 +8,8 @@ import jax
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jax_gemm._lowering import choose
+from jax_gemm import _partition
+from jax_gemm._lowering import choose, splits_itself
 from jax_gemm._primitive import gemm_p
 from jax_gemm._two_layers import chain_p, chain_product
 
@@ -40,18 +41,29 @@ class Explanation(tuple[Explained, ...]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def _explain(equation: Any, platform: str) -> list[Explained]:
+    spec, avals = equation.params["spec"], [var.aval for var in equation.invars]
+    if equation.primitive is chain_p:
+        spec, avals = chain_product(spec, avals)
+    choice = choose(spec, avals, platform)
+    results = [var.aval for var in equation.outvars]
+    mesh = _partition.explicit_mesh((*avals, *results))
+    if mesh is not None and not splits_itself(spec, choice):
+        split = _partition.on_explicit_axes(spec, mesh, avals, results)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return list(_walk(jax.make_jaxpr(split)(*avals).jaxpr, platform))
+    operands = " x ".join(aval.str_short(short_dtypes=True) for aval in avals[:2])
+    return [Explained(operands, choice.backend, choice.kernel, choice.fused, choice.reason)]
+
+
 def _walk(jaxpr: Any, platform: str) -> Iterator[Explained]:
     for equation in jaxpr.eqns:
         for inner in jaxprs_in_params(equation.params):
             yield from _walk(inner, platform)
-        if equation.primitive not in (gemm_p, chain_p):
-            continue
-        spec, avals = equation.params["spec"], [var.aval for var in equation.invars]
-        if equation.primitive is chain_p:
-            spec, avals = chain_product(spec, avals)
-        choice = choose(spec, avals, platform)
-        operands = " x ".join(aval.str_short(short_dtypes=True) for aval in avals[:2])
-        yield Explained(operands, choice.backend, choice.kernel, choice.fused, choice.reason)
+        if equation.primitive in (gemm_p, chain_p):
+            with equation.ctx.manager:  # Its mesh, which inside a shard_map is not the caller's.
+                found = _explain(equation, platform)
+            yield from found
 
 
 def _default_platform() -> str:
@@ -67,7 +79,8 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
 
     Nothing runs, so the arguments may be `jax.ShapeDtypeStruct`s, and `platform` (`"cpu"`,
     `"cuda"`, `"rocm"` or `"tpu"`; by default JAX's own) need not be present. A GEMM in a loop is
-    listed once.
+    listed once. On explicit mesh axes, the entries are those of one device. On auto axes, XLA
+    splits the program later, so they are those of the whole.
 
     Returns:
       A sequence that prints as a table. Each entry has `.backend`, `.kernel`, `.fused` and

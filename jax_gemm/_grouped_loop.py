@@ -34,6 +34,8 @@ def tile_rows(spec: GemmSpec, operands: Sequence[Any]) -> int:
 def _loop(spec: GemmSpec, dense: _groups.Product, a: Any, b: Any, groups: Parts) -> Any:
     ragged = spec.ragged
     assert ragged is not None
+    a, b, *varying = vary_alike([a, b, *groups])
+    groups = tuple(varying)
     sizes = spec.sizes((a, b, *groups))
     out = jnp.zeros([sizes[label] for label in spec.out], spec.out_dtype)
     if 0 in sizes.values():

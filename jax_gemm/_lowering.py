@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from jax_gemm import _ffi, _grouped_loop, _native, _reference
+from jax_gemm import _ffi, _grouped_loop, _native, _partition, _reference
 from jax_gemm._axes import cast_like
 from jax_gemm._primitive import gemm_p, unfused
 from jax_gemm._spec import GemmSpec, flatten
@@ -62,6 +62,13 @@ def _objection(
     return ""
 
 
+def _unsplit(spec: GemmSpec, avals: Sequence[Any], platform: str, choice: Choice) -> Choice:
+    """Where we cannot split our call over the devices, XLA's dot at least gathers nothing."""
+    if spec.config.backend is None and spec.ragged is None:
+        return _on_xla(spec, avals, platform, "our call would gather its operands here")
+    return choice
+
+
 def choose(spec: GemmSpec, avals: Sequence[Any], platform: str) -> Choice:
     """The decision that lowering acts on and `explain` reports."""
     wanted = spec.config.backend
@@ -85,7 +92,15 @@ def choose(spec: GemmSpec, avals: Sequence[Any], platform: str) -> Choice:
         )
     call = _ffi.prepare(library, spec, avals)
     reason = "requested" if wanted else "native"
-    return Choice(library.name, call.kernel, spec.fused, reason, functools.partial(_ffi.run, call))
+    choice = Choice(
+        library.name, call.kernel, spec.fused, reason, functools.partial(_ffi.run, call)
+    )
+    return _unsplit(spec, avals, platform, choice) if _partition.is_out_of_reach(avals) else choice
+
+
+def splits_itself(spec: GemmSpec, choice: Choice) -> bool:
+    """XLA can partition its own dots, but neither our calls nor a loop over groups."""
+    return choice.backend == "xla" and spec.ragged is None
 
 
 def _lower(
@@ -99,10 +114,15 @@ def _lower(
     choice = choose(spec, ctx.avals_in, platform)
 
     def run(*flat: jax.Array) -> list[jax.Array]:
-        return [
-            cast_like(x, aval) for x, aval in zip(choice.run(*flat), ctx.avals_out, strict=True)
-        ]
+        return list(map(cast_like, choice.run(*flat), ctx.avals_out))
 
+    if _partition.spans_devices(ctx) and not splits_itself(spec, choice):
+        if mesh := _partition.explicit_mesh((*ctx.avals_in, *ctx.avals_out)):
+            split = _partition.on_explicit_axes(spec, mesh, ctx.avals_in, ctx.avals_out)
+            return mlir.lower_fun(split, multiple_results=True)(ctx, *operands)
+        if _partition.may_call_back(ctx):
+            return _partition.lower_on_auto_axes(ctx, spec, run, *operands)
+        choice = _unsplit(spec, ctx.avals_in, platform, choice)
     return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 

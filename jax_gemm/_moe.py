@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any
 
 import jax
@@ -14,70 +13,50 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_gemm import _experts
 from jax_gemm._activation import Activation
 from jax_gemm._arguments import OutSharding, Weight, check_arrays, compiled, make_options
-from jax_gemm._axes import explicit_sharding
+from jax_gemm._axes import explicit_sharding, partition_spec, splits_of
 from jax_gemm._config import Config
 from jax_gemm._layer import HIDDEN, K, N, Options, check_dtype, describe
+from jax_gemm._partition import explicit_mesh
+from jax_gemm._routing import Router, ShardedRouter
 from jax_gemm._spec import accumulator
 from jax_gemm._two_layers import two_layers
 
 
-def _permuted(x: jax.Array, order: jax.Array) -> jax.Array:
-    # With unique indices the transpose adds nothing up, and so has no order that could vary.
-    return x.at[order].get(unique_indices=True, mode="promise_in_bounds")
-
-
-def _experts_of(ids: jax.Array, offset: jax.Array | None, count: Any) -> jax.Array:
-    """Each assignment's index in the weights, or `count` if it is dropped."""
-    first = 0 if offset is None else offset.reshape(())
-    # A traced offset may be anything, so the difference may overflow.
-    local = ids - first
-    return jnp.where((ids >= 0) & (ids >= first) & (local >= 0) & (local < count), local, count)
-
-
-def _mixture(options: Options, function: Any, *arrays: Any) -> Any:
+def _mixture(options: Options, function: Any, router: Router, *arrays: Any) -> Any:
     x, w_in, b_in, w_out, b_out, ids, weights, offset = arrays
-    tokens, top_k, width = math.prod(x.shape[:-1]), ids.shape[-1], x.shape[-1]
-    assignments = jax.ShapeDtypeStruct((tokens * top_k, width), x.dtype)
+    assignments = jax.ShapeDtypeStruct((ids.size, x.shape[-1]), x.dtype)
     layers = _experts.ExpertLayers(options, assignments, w_in=w_in, w_out=w_out)
     rows = layers.input("x")._replace(text=describe("x", x))
-
-    expert = _experts_of(ids.ravel(), offset, layers.experts)
-    order = jnp.argsort(expert, stable=True)
-    places = jnp.arange(tokens * top_k, dtype=order.dtype)
-    inverse = jnp.zeros_like(order).at[order].set(places, unique_indices=True)
-    sizes = jnp.zeros(layers.experts, np.int32).at[expert].add(1, mode="drop")
-
     weight = layers.weight("w_in", rows, K, HIDDEN, options.transpose_b)
     first, inner = layers.grouped(
-        (sizes,), rows, weight, ("b_in", b_in), activation=options.activation, last=False
+        (), rows, weight, ("b_in", b_in), activation=options.activation, last=False
     )
     hidden = layers.result("the hidden layer", first)
     weight = layers.weight("w_out", hidden, HIDDEN, N, options.transpose_b)
-    second, outer = layers.grouped((sizes,), hidden, weight, ("b_out", b_out))
-    config = options.config
-    second = second.replace(
-        config=dataclasses.replace(config, avg_n=config.avg_k, avg_k=config.avg_n)
+    second, outer = layers.grouped((), hidden, weight, ("b_out", b_out))
+    config = dataclasses.replace(
+        options.config, avg_n=options.config.avg_k, avg_k=options.config.avg_n
     )
 
-    # Widened for the repetition, whose transpose then sums in the accumulator type.
     dtype = inner.a[0].dtype
-    repeated = lax.broadcast_in_dim(
-        x.astype(dtype).astype(accumulator(dtype)).reshape(tokens, width),
-        (tokens, top_k, width),
-        (0, 2),
+    offset = np.int32(0) if offset is None else offset.reshape(())
+    routed = router.dispatch(
+        x.astype(dtype).astype(accumulator(dtype)), ids, offset, layers.experts, dtype
     )
-    routed = _permuted(repeated.astype(dtype).reshape(assignments.shape), order)
-    y = two_layers(first, second, inner._replace(a=(routed,)), outer, function)
-
-    wide = accumulator(y.dtype)
-    shares = jnp.where((expert < layers.experts).reshape(ids.shape), weights, 0).astype(wide)
-    outputs = _permuted(y, inverse).reshape(*ids.shape, y.shape[-1])
-    return (outputs.astype(wide) * shares[..., None]).sum(-2).astype(y.dtype)
+    first, inner = router.layer(
+        first, inner._replace(a=(routed.rows,), groups=(routed.sizes,)), False
+    )
+    second, outer = router.layer(
+        second.replace(config=config), outer._replace(groups=(routed.sizes,)), True
+    )
+    y = two_layers(first, second, inner, outer, function)
+    weights = weights.astype(accumulator(y.dtype))
+    return router.combine(routed._replace(rows=y), weights).astype(y.dtype)
 
 
 @compiled
 def _moe(options: Options, function: Any, *arrays: Any) -> Any:
-    x, *_, ids, weights, _ = arrays
+    x, _, _, w_out, _, ids, weights, _ = arrays
     if x.ndim == 0 or ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
         raise ValueError(
             f"moe: {describe('expert_ids', ids)} does not fit {describe('x', x)}. With x "
@@ -96,12 +75,18 @@ def _moe(options: Options, function: Any, *arrays: Any) -> Any:
     layer = functools.partial(_mixture, dataclasses.replace(options, out_sharding=None), function)
     shardings = (explicit_sharding(jax.typeof(array)) for array in jax.tree.leaves(arrays))
     if (sharding := options.out_sharding or next(filter(None, shardings), None)) is None:
-        return layer(*arrays)
-    # Explicit axes do not allow sorting along a sharded one. The tokens end up where they were.
-    tokens = jax.P(*jax.typeof(x).sharding.spec[: x.ndim - 1])
-    out = options.out_sharding or sharding.update(spec=tokens)
-    with jax.sharding.use_abstract_mesh(out.mesh.abstract_mesh):
-        return jax.sharding.auto_axes(layer, axes=out.mesh.explicit_axes, out_sharding=out)(*arrays)
+        return layer(Router(), *arrays)
+    out = options.out_sharding or sharding.update(
+        spec=partition_spec(splits_of(jax.typeof(x))[:-1])
+    )
+    mesh = out.mesh.abstract_mesh
+    with jax.sharding.use_abstract_mesh(mesh):
+        if explicit_mesh([jax.typeof(a) for a in jax.tree.leaves(arrays)]) and np.ndim(w_out) == 3:
+            router = ShardedRouter(mesh, x, w_out, options.transpose_b)
+            return jax.sharding.reshard(layer(router, *arrays), out)
+        # Explicit axes do not allow a sort along them, so XLA gets to partition the routing.
+        whole = functools.partial(layer, Router())
+        return jax.sharding.auto_axes(whole, axes=mesh.explicit_axes, out_sharding=out)(*arrays)
 
 
 def moe(

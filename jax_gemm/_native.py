@@ -93,3 +93,13 @@ def warn_if_missing(platform: str) -> None:
     if library is not None and library.module is None and platform not in _warned:
         _warned.add(platform)
         warnings.warn(f"jax_gemm is using XLA's kernels, because {library.problem}", stacklevel=2)
+
+
+def disabled_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """What `jax.export` needs to accept our calls. To load them, a process imports jax_gemm.
+
+    >>> export = jax.export.export(jax.jit(jg.matmul), disabled_checks=jg.disabled_checks())
+    >>> export(jnp.ones(3), jnp.ones(3)).call(jnp.ones(3), jnp.ones(3)).tolist()
+    3.0
+    """
+    return [jax.export.DisabledSafetyCheck.custom_call(x.target) for x in LIBRARIES.values()]

@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from jax_gemm import _reference
-from jax_gemm._axes import select, select_sharding, select_type, vary_alike
+from jax_gemm._axes import explicit_sharding, select, select_sharding, select_type, vary_alike
 from jax_gemm._spec import GemmSpec, Operands, Results, flatten
 
 gemm_p = Primitive("jax_gemm")
@@ -73,6 +73,9 @@ def result_types(*avals: Any, spec: GemmSpec) -> list[Any]:
     out = product_type(spec, *avals[:2], *spec.operands(avals).groups)
     axes = spec.result_axes
     sums = [select_type(out, spec.out, kept).update(dtype=spec.sum_dtype) for kept in axes.sum]
+    if spec.sum_of == "b" and spec.ragged is None and explicit_sharding(avals[1]):
+        # It is split like the operand, and not like a fully sharded weight's gradient.
+        sums = [sums[0].update(sharding=select_sharding(avals[1].sharding, spec.b, axes.sum[0]))]
     return [out] * len(axes.out + axes.aux) + sums
 
 

@@ -57,6 +57,20 @@ def evaluate(
     function: Callable[[jax.Array], jax.Array] | None = None,
 ) -> Results:
     """Computes a spec. A `function` takes the place of its activation."""
+    (a,) = operands.a
+    plain = spec.product(out_dtype=accumulator(a.dtype, operands.b[0].dtype, spec.out_dtype))
+    products = [product(plain, a, b, *operands.groups) for b in operands.b]
+    return finish(spec, operands, products, product, function)
+
+
+def finish(
+    spec: GemmSpec,
+    operands: Operands,
+    pre: list[jax.Array],
+    product: Product,
+    function: Callable[[jax.Array], jax.Array] | None = None,
+) -> Results:
+    """Applies the epilogue to the products, which have the accumulator's dtype."""
 
     def activate(parts: Sequence[jax.Array]) -> jax.Array:
         y = parts[0]
@@ -71,10 +85,7 @@ def evaluate(
             y = _activation.value(spec.activation, y)
         return y * parts[1] if spec.gated else y
 
-    (a,) = operands.a
-    dtype = accumulator(a.dtype, operands.b[0].dtype, spec.out_dtype)
-    groups = operands.groups
-    pre = [product(spec.product(out_dtype=dtype), a, b, *groups) for b in operands.b]
+    dtype, groups = pre[0].dtype, operands.groups
 
     def aligned(x: jax.Array, axes: Axes) -> jax.Array:
         x = x.astype(dtype)

@@ -75,8 +75,10 @@ def unflatten(flat: Sequence[Any], like: Iterable[Parts]) -> list[Parts]:
 
 
 def accumulator(*dtypes: Any) -> np.dtype[Any]:
+    """Integers do not widen floats. Among themselves, the last decides."""
     narrow = [jnp.issubdtype(d, jnp.floating) and jnp.finfo(d).bits < 32 for d in dtypes]
-    return np.result_type(*(np.float32 if n else d for d, n in zip(dtypes, narrow, strict=True)))
+    wide = [np.float32 if n else d for d, n in zip(dtypes, narrow, strict=True)]
+    return np.result_type(*([d for d in wide if np.dtype(d).kind in "fc"] or wide[-1:]))
 
 
 @dataclasses.dataclass(frozen=True)

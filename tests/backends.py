@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+import pathlib
 import subprocess
 import sys
 from unittest import mock
@@ -54,9 +55,10 @@ def gpu():
         return None
 
 
-def run_python(code, **environment):
+def run_python(code, *args, **environment):
     return subprocess.run(
-        [sys.executable, "-c", code],
+        [sys.executable, "-c", code, *args],
+        cwd=pathlib.Path(__file__).parent.parent,
         env={**os.environ, **environment},
         capture_output=True,
         text=True,

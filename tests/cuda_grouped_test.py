@@ -82,7 +82,7 @@ class GroupedRouteTest(backends.BackendTest):
     def test_routes(self, gpu, dtype, shape, hints, expected):
         self.use(f"host-{gpu}")
         x, w, bias, _ = self.operands(dtype, **shape)
-        config = jg.Config("cuda", sm_count=2, **hints)
+        config = jg.Config("cuda", sm_count=3, **hints)
         layer = functools.partial(jg.ragged_dot, bias=bias, activation="silu", config=config)
         assert_accurate(layer(x, w, self.sizes), oracle.ragged_dot(x, w, self.sizes, bias, "silu"))
         self.assertCountEqual(launches(self.record()), expected)

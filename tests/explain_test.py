@@ -105,13 +105,10 @@ class ExplainTest(parameterized.TestCase):
 
     def test_an_export_for_several_platforms_with_symbolic_rows(self):
         self.enter_context(mock.patch.object(_native, "warn_if_missing"))
-        checks = [
-            jax.export.DisabledSafetyCheck.custom_call(f"jax_gemm_{p}") for p in ("cpu", "cuda")
-        ]
         layer = jax.jit(functools.partial(jg.matmul, activation="gelu", precision="highest"))
         rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 16"), "float32")
         exported = jax.export.export(
-            layer, platforms=("tpu", "cpu", "cuda"), disabled_checks=checks
+            layer, platforms=("tpu", "cpu", "cuda"), disabled_checks=jg.disabled_checks()
         )
         loaded = jax.export.deserialize(exported(rows, W, B).serialize())
         self.assertIn("jax_gemm_cpu", loaded.mlir_module())

@@ -132,10 +132,10 @@ def ragged_gradients(x, w, sizes, ct):
 
 def moe(x, w_in, w_out, ids, weights, b_in=None, b_out=None, activation="silu", offset=0):
     y = np.zeros((*x.shape[:-1], w_out.shape[-1]))
-    for *token, choice in np.ndindex(ids.shape):
-        if 0 <= (g := int(ids[*token, choice]) - offset) < len(w_out):
-            own = expert(g, w_in, b_in, w_out, b_out)
-            y[*token] += wide(weights[*token, choice]) * mlp(x[*token], *own, activation)
+    for g in range(len(w_out)):
+        chosen = np.nonzero(np.asarray(ids, np.int64)[None] == g + offset)
+        rows = mlp(x[None][chosen[:-1]], *expert(g, w_in, b_in, w_out, b_out), activation)
+        np.add.at(y[None], chosen[:-1], wide(weights)[None][chosen][:, None] * rows)
     return y
 
 

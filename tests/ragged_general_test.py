@@ -1,6 +1,7 @@
 """The drop-in for lax.ragged_dot_general."""
 
 import functools
+import warnings
 
 import hypothesis
 import jax
@@ -88,10 +89,14 @@ class RaggedGeneralTest(backends.BackendTest):
         ("int8", "int8", "int32"),
         ("int8", "int8", "float32"),
         ("int32", "int32", None),
+        ("int32", "int32", "float32"),
+        ("uint32", "int32", None),
+        ("int32", "float32", None),
         ("bool", "bool", None),
         ("float8_e4m3fn", "float8_e4m3fn", "bfloat16"),
     )
     def test_result_types_are_those_of_lax(self, lhs_dtype, rhs_dtype, preferred):
+        self.enter_context(warnings.catch_warnings(action="error", category=UserWarning))
         integers, sizes = np.random.default_rng(0).integers, np.array([2, 0, 3])
         lhs = jnp.asarray(integers(0, 3, (6, 4)), lhs_dtype)
         for numbers, shape in ((ROWS, (3, 4, 5)), (STEPS, (6, 5))):

@@ -199,13 +199,12 @@ class RaggedTest(backends.BackendTest):
     @parameterized.parameters("cpu", "xla")
     def test_an_export_with_symbolic_rows(self, backend):
         self.use(backend)
-        check = jax.export.DisabledSafetyCheck.custom_call("jax_gemm_cpu")
         w, sizes = Random()(3, 8, 4), np.array([2, 0, 300], np.int32)
         rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 8"), "float32")
         layer = jax.jit(functools.partial(self.ragged_dot, activation="silu"))
-        exported = jax.export.export(layer, platforms=["cpu"], disabled_checks=[check])(
-            rows, w, sizes
-        )
+        exported = jax.export.export(
+            layer, platforms=["cpu"], disabled_checks=jg.disabled_checks()
+        )(rows, w, sizes)
         loaded = jax.export.deserialize(exported.serialize())
         for x in (Random()(5, 8), Random()(400, 8)):
             assert_accurate(loaded.call(x, w, sizes), oracle.ragged_dot(x, w, sizes, None, "silu"))

@@ -18,7 +18,7 @@ void GroupedGemm(const Problem& problem, std::span<std::byte> workspace, cudaStr
   if (problem.sums_operand()) launch(GroupedSumKernel());
 
   const auto sm90 = PlanSm90(problem, static_cast<int64_t>(workspace.size()));
-  if (sm90 && vendor.capability(device) == 90 && sms >= 2) {
+  if (sm90 && vendor.capability(device) == 90 && sms >= kSm90Cluster) {
     const TableParams params{problem, workspace.data() + kSm90ScratchBytes};
     vendor.launch(GroupedTableKernel(), 1, &params, stream);
     launch(GroupedZeroKernel());
@@ -30,7 +30,7 @@ void GroupedGemm(const Problem& problem, std::span<std::byte> workspace, cudaStr
                          .epilogue = problem.epilogue,
                          .scratch = workspace.data(),
                          .device = device,
-                         .sm_count = sms},
+                         .sm_count = RoundDown(sms, kSm90Cluster)},
                         stream);
     return;
   }

@@ -40,9 +40,9 @@ bool EpilogueMovesInRuns(const Problem& problem, int64_t width) {
          fit({&t.residual, 1}, kResidual);
 }
 
-int64_t Sm90Bytes(const Problem& problem) {
-  return kSm90ScratchBytes + problem.groups.axis.size * Sm90Table::kBytesPerGroup;
-}
+// The same for any number of groups. Beyond it our own kernel runs, which needs no table.
+constexpr int64_t kMaxSm90Groups = 8192;
+constexpr int64_t kSm90Bytes = kSm90ScratchBytes + kMaxSm90Groups * Sm90Table::kBytesPerGroup;
 
 }  // namespace
 
@@ -92,11 +92,12 @@ std::optional<Sm90Plan> PlanSm90(const Problem& problem, int64_t workspace_bytes
   const bool fits_epilogue = ragged_m ? fits_bias && !epilogue.gated && !epilogue.aux &&
                                             !epilogue.derivative && !t.residual.present
                                       : !problem.has_epilogue();
-  if (!HasSm90Instances() || problem.empty() || workspace_bytes < Sm90Bytes(problem) ||
+  if (!HasSm90Instances() || problem.empty() || workspace_bytes < kSm90Bytes ||
       t.a.dtype != DType::kBF16 || t.out[0].dtype != DType::kBF16 || !fits_epilogue ||
       problem.batch.rank > 0 || problem.outer_k.rank > 0 || problem.groups.axis.size == 0 ||
-      problem.k.size == 0 || Max(problem.m.size, problem.n.size) > INT32_MAX ||
-      !SuitsTensorCores(problem) || !EpilogueMovesInRuns(problem, kChunkBytes / 2)) {
+      problem.groups.axis.size > kMaxSm90Groups || problem.k.size == 0 ||
+      Max(problem.m.size, problem.n.size) > INT32_MAX || !SuitsTensorCores(problem) ||
+      !EpilogueMovesInRuns(problem, kChunkBytes / 2)) {
     return std::nullopt;
   }
   if (!ragged_m) return Sm90Plan{Sm90Layout::kKmKn, kSm90TallRows};
@@ -108,8 +109,7 @@ std::optional<Sm90Plan> PlanSm90(const Problem& problem, int64_t workspace_bytes
 }
 
 int64_t GroupedWorkspaceBytes(const Problem& problem, int64_t limit) {
-  return PlanSm90(problem, limit - kWorkspaceAlignment) ? Sm90Bytes(problem) + kWorkspaceAlignment
-                                                        : 0;
+  return PlanSm90(problem, limit - kWorkspaceAlignment) ? kSm90Bytes + kWorkspaceAlignment : 0;
 }
 
 std::string DescribeGrouped(const Problem& problem, int64_t workspace_bytes) {

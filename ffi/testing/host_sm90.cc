@@ -48,6 +48,9 @@ void Multiply(const cuda::Sm90Call& call, int32_t g) {
 
 void HostSm90(const cuda::Sm90Call& call, cudaStream_t /*stream*/) {
   Count("CUTLASS " + std::to_string(call.tile_rows) + " kernel");
+  if (call.sm_count <= 0 || call.sm_count % cuda::kSm90Cluster != 0) {
+    throw std::logic_error("the grid must consist of whole clusters");
+  }
   std::memset(call.scratch, 0xFF, cuda::kSm90ScratchBytes);
   for (int32_t g = 0; g < call.groups; ++g) Multiply(call, g);
 }

@@ -18,10 +18,11 @@ class TensorCoreTile {
  public:
   using Position = FourElements;
   static constexpr int kRows = kTileRows;
-  // One block's epilogue then overlaps with the other's main loop.
+  // Where two blocks fit, one's epilogue overlaps with the other's main loop.
   static constexpr int kBlocksPerSm = kGroupedBlocksPerSm;
-  // With the kernel's static arrays, this is just under the 99 KiB of sm_86 and sm_89.
-  static constexpr int kSharedBytes = 96 << 10;
+  // Two blocks of 72 KiB fit an A100. The tallest tile needs 96 for three stages: an H100 holds
+  // two, and with the kernel's static arrays, one is just under the 99 KiB of sm_86 and sm_89.
+  static constexpr int kSharedBytes = (kRows == 128 ? 96 : 72) << 10;
 
   static JG_INLINE int Cols(const Problem& problem) { return kTensorCoreCols / problem.products(); }
 

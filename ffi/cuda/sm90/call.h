@@ -50,6 +50,7 @@ enum class Sm90Layout : uint8_t {
 inline constexpr int kSm90ShortRows = 64;
 inline constexpr int kSm90TallRows = 128;
 inline constexpr int kSm90Cols = 256;
+inline constexpr int kSm90Cluster = 2;  // Blocks of tall tiles. CUTLASS needs whole clusters.
 
 // For CUTLASS's own descriptors, of which it keeps a few per SM.
 inline constexpr int64_t kSm90ScratchBytes = int64_t{256} << 10;

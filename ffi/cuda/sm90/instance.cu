@@ -51,7 +51,7 @@ struct Instance {
   // Two warp groups share a tall tile, and two blocks share its b. Short tiles take turns instead,
   // so that one's epilogue hides behind the other's main loop.
   using Tile = cute::Shape<Int<kTileRows>, Int<kSm90Cols>, Int<64>>;
-  using Cluster = cute::Shape<Int<kTall ? 2 : 1>, Int<1>, Int<1>>;
+  using Cluster = cute::Shape<Int<kTall ? kSm90Cluster : 1>, Int<1>, Int<1>>;
   using MainSchedule =
       std::conditional_t<kTall, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative,
                          cutlass::gemm::KernelPtrArrayTmaWarpSpecializedPingpong>;

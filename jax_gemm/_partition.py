@@ -1,0 +1,172 @@
+"""Splits a GEMM over the devices of a program.
+
+On explicit axes the types hold the shardings, and a shard_map does it while lowering. On auto axes
+only XLA's partitioner knows them, and calls back while it compiles.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.shard_alike import shard_alike
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, NamedSharding
+
+from jax_gemm import _compat, _device_grid, _shard
+from jax_gemm._axes import cast_like, partition_spec, splits_of, sum_to
+from jax_gemm._placement import Placement, place
+from jax_gemm._spec import GemmSpec, flatten
+from jax_gemm._version import VERSION
+
+Run = Callable[..., list[jax.Array]]
+
+
+def _specs(placement: Placement) -> tuple[list[Any], list[Any]]:
+    spec = placement.spec
+    operands, results = (
+        [
+            partition_spec(layout.get(label, ()) for label in axes)
+            for layout, axes in zip(layouts, flatten(all_axes), strict=True)
+        ]
+        for layouts, all_axes in (
+            (placement.operand_layouts(), spec.operand_axes),
+            (placement.result_layouts(), spec.result_axes),
+        )
+    )
+    return operands, results
+
+
+def is_out_of_reach(types: Sequence[Any]) -> bool:
+    """Whether a shard_map has left auto axes. XLA then numbers the devices along those in a way
+    that it does not tell a callback."""
+    mesh = next((x.sharding.mesh for x in types if x.sharding.mesh.manual_axes), None)
+    return mesh is not None and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
+def explicit_mesh(types: Sequence[Any]) -> Any:
+    """The mesh, if a shard_map can do the split: the types tell all of it, and no size is symbolic.
+
+    JAX cannot resolve a symbolic size inside a shard_map.
+    """
+    mesh = next((x.sharding.mesh for x in types if x.sharding.mesh.explicit_axes), None)
+    is_symbolic = any(jax.export.is_symbolic_dim(size) for x in types for size in x.shape)
+    if mesh is None or mesh.auto_axes or mesh.size == 1 or is_symbolic:
+        return None
+    return mesh
+
+
+def on_explicit_axes(
+    spec: GemmSpec, mesh: Any, operands: Sequence[Any], results: Sequence[Any]
+) -> Run:
+    types = (*operands, *results)
+    placement = place(spec, mesh.shape, types, list(map(splits_of, types)))
+    in_specs, out_specs = _specs(placement)
+
+    def run(*flat: jax.Array) -> list[jax.Array]:
+        with jax.sharding.use_abstract_mesh(mesh):
+            compute = jax.shard_map(
+                functools.partial(_shard.compute, placement),
+                in_specs=tuple(in_specs),
+                out_specs=out_specs,
+                axis_names=set(mesh.explicit_axes),
+                check_vma=False,
+            )
+            shards = compute(*jax.sharding.reshard(list(flat), in_specs))
+            return list(map(cast_like, shards, results))
+
+    return run
+
+
+def _partition(spec: GemmSpec, count: int, _: Any, operands: Any, results: Any) -> Any:
+    types = (*operands, *results)
+    tilings = [_compat.tiling(x.sharding, len(x.shape), count) for x in types]
+    grid, splits = _device_grid.find(count, tilings)
+    names = tuple(f"jax_gemm_{axis}" for axis in range(len(grid)))
+    splits = [[tuple(names[axis] for axis in split) for split in axes] for axes in splits]
+    mesh = AbstractMesh(grid, names)
+    placement = place(spec, mesh.shape, types, splits)
+
+    def compute(*flat: jax.Array) -> list[jax.Array]:
+        # This runs during the caller's compilation, and must not see the caller's mesh.
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            return _shard.compute(placement, *flat)
+
+    in_specs, out_specs = ([NamedSharding(mesh, p) for p in specs] for specs in _specs(placement))
+    return mesh, compute, out_specs, tuple(in_specs)
+
+
+def _sums_dense_operand(spec: GemmSpec) -> bool:
+    """Such a sum is split like its operand. Tied to the product's axes, it would follow a fully
+    sharded weight's gradient, and have to be gathered again."""
+    return spec.sum_of == "b" and spec.ragged is None
+
+
+def _rule(spec: GemmSpec) -> SdyShardingRule:
+    """Tells XLA's propagation which axes are one. The sizes of the groups are never split."""
+    operands, results = (
+        [[f"x{label}" for label in axes] for axes in flatten(all_axes)]
+        for all_axes in (spec.operand_axes, spec.result_axes)
+    )
+    if spec.ragged is not None:
+        operands[-len(spec.ragged.operand_axes)][-1] = "sizes"
+    if _sums_dense_operand(spec):
+        results[-1] = [f"sum{label}" for label in spec.sum or ()]
+    return SdyShardingRule(
+        tuple(ArrayMapping(*factors) for factors in operands),
+        tuple(ArrayMapping(*factors) for factors in results),
+        reduction_factors=tuple(f"x{label}" for label in spec.labels if label not in spec.out),
+        need_replication_factors=("sizes",) if spec.ragged else (),
+    )
+
+
+def spans_devices(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether there are several devices, and no shard_map has split the program over all."""
+    context: Any = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        return any(
+            n > 1 for axis, n in context.mesh.shape.items() if axis not in context.manual_axes
+        )
+    return bool(context.num_devices > 1)
+
+
+def may_call_back(ctx: mlir.LoweringRuleContext) -> bool:
+    """An exported program cannot hold a callback, and XLA's old partitioner would need others."""
+    has_shardy: bool = getattr(jax.config, "jax_use_shardy_partitioner", True)
+    is_whole = not isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext)
+    return has_shardy and is_whole and not ctx.module_context.lowering_parameters.for_export
+
+
+def lower_on_auto_axes(
+    ctx: mlir.LoweringRuleContext, spec: GemmSpec, whole: Run, *operands: Any
+) -> Any:
+    """`whole` computes the GEMM on one device."""
+    context: Any = ctx.module_context.axis_context
+    count = context.num_devices
+    call = custom_partitioning(lambda *flat: whole(*flat))  # noqa: PLW0108
+    call.def_partition(
+        functools.partial(_partition, spec, count),
+        decode_shardings=False,
+        sharding_rule=_rule(spec),
+    )
+    # The program holds only the callback's address, and users can strip even that from the key of
+    # the persistent cache. So the key must get from elsewhere all that the callback depends on.
+    fields = [getattr(spec, field.name) for field in dataclasses.fields(spec)]
+
+    def run(*flat: jax.Array) -> list[jax.Array]:
+        with set_xla_metadata(jax_gemm=f"{VERSION} {fields}"):
+            results = list(map(cast_like, call(*flat), ctx.avals_out))
+        if _sums_dense_operand(spec):
+            # XLA drops the second sum once it has propagated the shardings.
+            twin = cast_like(sum_to(flat[1], spec.b, spec.sum or ()), ctx.avals_out[-1])
+            results[-1], _ = shard_alike(results[-1], twin)
+        return results
+
+    # custom_partitioning wants the devices, and we only need their number. Really asking JAX for
+    # them would limit a program to one mesh, and rule out lowering for an AbstractMesh.
+    stand_ins = mlir.ShardingContext(count, (jax.local_devices()[0],) * count)
+    ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=stand_ins))
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)

@@ -22,6 +22,13 @@ make_env() {
   "$work/$2/bin/python" -m pip install -q "${@:3}"
 }
 
+# Without a system nvcc, takes the one that `run` installed from wheels.
+find_nvcc() {
+  CUDACXX=$(command -v nvcc) && export CUDACXX && return
+  CUDACXX=$(echo "$work"/main/lib/*/site-packages/nvidia/cu13/bin/nvcc)
+  export CUDACXX LIBRARY_PATH=${CUDACXX%/bin/nvcc}/lib
+}
+
 # Builds with warnings as errors and with the host double, and installs into the main environment.
 # Without isolation, the headers that clang-tidy needs are still there afterwards.
 install_for_testing() {

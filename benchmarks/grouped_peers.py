@@ -100,8 +100,8 @@ def mosaic(case: GroupedCase, device: str) -> Run | None:
     _start_jax(device)
     from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu
 
-    tiles = {"block_m": 128, "block_n": 128, "block_k": 64, "grid_block_n": 2}
-    kernel = functools.partial(ragged_dot_mgpu.ragged_dot, max_concurrent_steps=4, **tiles)
+    tiles: dict[str, Any] = {"block_m": 128, "block_n": 128, "block_k": 64, "grid_block_n": 2}
+    kernel: Any = functools.partial(ragged_dot_mgpu.ragged_dot, max_concurrent_steps=4, **tiles)
     return _with_ragged_dot(case, lambda x, w, sizes: kernel(x, w, group_sizes=sizes))
 
 

@@ -11,13 +11,12 @@ from typing import Any
 
 import jax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.experimental.shard_alike import shard_alike
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_gemm import _compat, _device_grid, _shard
-from jax_gemm._axes import cast_like, partition_spec, splits_of, sum_to
+from jax_gemm._axes import cast_like, partition_spec, splits_of
 from jax_gemm._placement import Placement, place
 from jax_gemm._spec import GemmSpec, flatten
 from jax_gemm._version import VERSION
@@ -81,8 +80,15 @@ def on_explicit_axes(
     return run
 
 
+def _repeats_b(spec: GemmSpec) -> bool:
+    """A sum of b should be split like b. If it shared the product's axes, it would follow a fully
+    sharded weight's gradient, and be gathered again. So it shares those of an unread copy of b."""
+    return spec.sum_of == "b" and spec.ragged is None
+
+
 def _partition(spec: GemmSpec, count: int, _: Any, operands: Any, results: Any) -> Any:
-    types = (*operands, *results)
+    read = len(operands) - _repeats_b(spec)
+    types = (*operands[:read], *results)
     tilings = [_compat.tiling(x.sharding, len(x.shape), count) for x in types]
     grid, splits = _device_grid.find(count, tilings)
     names = tuple(f"jax_gemm_{axis}" for axis in range(len(grid)))
@@ -93,16 +99,10 @@ def _partition(spec: GemmSpec, count: int, _: Any, operands: Any, results: Any) 
     def compute(*flat: jax.Array) -> list[jax.Array]:
         # This runs during the caller's compilation, and must not see the caller's mesh.
         with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-            return _shard.compute(placement, *flat)
+            return _shard.compute(placement, *flat[:read])
 
     in_specs, out_specs = ([NamedSharding(mesh, p) for p in specs] for specs in _specs(placement))
-    return mesh, compute, out_specs, tuple(in_specs)
-
-
-def _sums_dense_operand(spec: GemmSpec) -> bool:
-    """Such a sum is split like its operand. Tied to the product's axes, it would follow a fully
-    sharded weight's gradient, and have to be gathered again."""
-    return spec.sum_of == "b" and spec.ragged is None
+    return mesh, compute, out_specs, (*in_specs, *(x.sharding for x in operands[read:]))
 
 
 def _rule(spec: GemmSpec) -> SdyShardingRule:
@@ -113,8 +113,9 @@ def _rule(spec: GemmSpec) -> SdyShardingRule:
     )
     if spec.ragged is not None:
         operands[-len(spec.ragged.operand_axes)][-1] = "sizes"
-    if _sums_dense_operand(spec):
-        results[-1] = [f"sum{label}" for label in spec.sum or ()]
+    if _repeats_b(spec):
+        operands.append([f"copy{label}" for label in spec.b])
+        results[-1] = [f"copy{label}" for label in spec.sum or ()]
     return SdyShardingRule(
         tuple(ArrayMapping(*factors) for factors in operands),
         tuple(ArrayMapping(*factors) for factors in results),
@@ -146,7 +147,7 @@ def lower_on_auto_axes(
     """`whole` computes the GEMM on one device."""
     context: Any = ctx.module_context.axis_context
     count = context.num_devices
-    call = custom_partitioning(lambda *flat: whole(*flat))  # noqa: PLW0108
+    call = custom_partitioning(lambda *flat: whole(*flat[: len(operands)]))
     call.def_partition(
         functools.partial(_partition, spec, count),
         decode_shardings=False,
@@ -158,12 +159,8 @@ def lower_on_auto_axes(
 
     def run(*flat: jax.Array) -> list[jax.Array]:
         with set_xla_metadata(jax_gemm=f"{VERSION} {fields}"):
-            results = list(map(cast_like, call(*flat), ctx.avals_out))
-        if _sums_dense_operand(spec):
-            # XLA drops the second sum once it has propagated the shardings.
-            twin = cast_like(sum_to(flat[1], spec.b, spec.sum or ()), ctx.avals_out[-1])
-            results[-1], _ = shard_alike(results[-1], twin)
-        return results
+            results = call(*flat, *flat[1:2] * _repeats_b(spec))
+        return list(map(cast_like, results, ctx.avals_out))
 
     # custom_partitioning wants the devices, and we only need their number. Really asking JAX for
     # them would limit a program to one mesh, and rule out lowering for an AbstractMesh.

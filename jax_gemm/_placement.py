@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jax_gemm._axes import Axes
 from jax_gemm._spec import GemmSpec, accumulator, flatten
 
 # The mesh axes that split one axis, outermost first.
-Split = tuple[Hashable, ...]
+Split = tuple[Any, ...]
 # By label. An axis that is not listed is whole.
 Layout = Mapping[int, Split]
 

@@ -41,7 +41,8 @@ def _grouped_type(spec: GemmSpec, group: int, a: Any, b: Any, sizes: Any) -> Any
     return out.update(
         shape=select((*out.shape, sizes.shape[-1]), (*dense.out, group), spec.out),
         sharding=select_sharding(
-            *((spec.out_sharding, spec.out) if spec.out_sharding else (out.sharding, dense.out)),
+            spec.out_sharding or out.sharding,
+            spec.out if spec.out_sharding else dense.out,
             spec.out,
         ),
     )

@@ -135,7 +135,7 @@ def _general(spec: GemmSpec, lhs: Any, rhs: Any, sizes: Any, offset: Any) -> jax
 
 @functools.lru_cache(maxsize=256)
 def _result_dtype(numbers: Any, precision: Any, dtype: Any, x64: bool, *types: Any) -> Any:
-    """Asks lax, which also raises its own errors."""
+    """Asks lax, which also raises its own errors. Its answer depends on the `x64` mode."""
     stock = functools.partial(
         lax.ragged_dot_general,
         ragged_dot_dimension_numbers=numbers,
@@ -191,7 +191,8 @@ def ragged_dot_general(
         sizes_shape = (*sizes.shape[:-1], experts[0])
     types = ((lhs.shape, lhs.dtype), (rhs.shape, rhs.dtype), (sizes_shape, np.int32))
     x64 = jax.config.read("jax_enable_x64")
-    dtype = _result_dtype(numbers, options.precision, preferred_element_type, x64, *types)
+    preferred = None if preferred_element_type is None else jnp.dtype(preferred_element_type)
+    dtype = _result_dtype(numbers, options.precision, preferred, x64, *types)
 
     a, b, out, ragged = _label(numbers, lhs.ndim, rhs.ndim, sizes.ndim)
     sizes = _experts.group_sizes(caller, sizes, lhs.shape[numbers.lhs_ragged_dimensions[0]])
@@ -199,4 +200,5 @@ def ragged_dot_general(
     spec = GemmSpec(
         a, b, out, dtype, options.precision, options.config, options.out_sharding, ragged
     )
-    return _general(spec, lhs, rhs, sizes, offset)
+    result: jax.Array = _general(spec, lhs, rhs, sizes, offset)
+    return result

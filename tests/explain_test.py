@@ -1,6 +1,7 @@
 """explain, and the lowered programs that it speaks for."""
 
 import functools
+import re
 from unittest import mock
 
 import jax
@@ -96,6 +97,45 @@ class ExplainTest(parameterized.TestCase):
         ):
             self.assertIn(attribute, text)
         self.assertNotIn("sm_count", lowered_for("cpu", jg.matmul, X, W))
+
+    def test_avg_hints_follow_their_axes_into_the_gradients(self):
+        def hints(fn, *args):
+            calls = re.findall(r"custom_call @jax_gemm_cpu.*", lowered_for("cpu", fn, *args))
+            return [tuple(map(int, re.findall(r"avg_[kmn] = (\d+) : i32", call))) for call in calls]
+
+        def step(layer):
+            return lambda *args: jax.value_and_grad(lambda args: layer(*args).sum())(args)
+
+        config, sizes = jg.Config(avg_k=2, avg_m=3, avg_n=5), np.array([20, 12])
+        x, w = np.ones((32, 16), "f"), np.ones((2, 16, 16), "f")
+        layer = functools.partial(jg.ragged_dot, group_sizes=sizes, config=config)
+        self.assertCountEqual(hints(step(layer), x, w), [(2, 3, 5), (5, 3, 2), (3, 2, 5)])
+        self.assertEqual(hints(functools.partial(layer, config=None), x, w), [()])
+        numbers = jax.lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
+        found = hints(
+            step(lambda x, y: jg.ragged_dot_general(x, y, sizes, numbers, config=config)), x, x
+        )
+        self.assertCountEqual(found, [(2, 3, 5), (5, 2, 3), (3, 2, 5)])
+        found = hints(lambda x: jg.moe(x, w, w, x.astype(int), x, config=config), x)
+        self.assertEqual(found, [(2, 3, 5), (5, 3, 2)])
+
+    @parameterized.parameters("cpu", "cuda", "tpu")
+    def test_avg_hints_steer_the_tile(self, platform):
+        if platform == "cuda" and _native.LIBRARIES["cuda"].module is None:
+            self.skipTest("this build has no CUDA library")
+
+        def kernel(**hints):
+            layer = functools.partial(jg.ragged_dot, config=jg.Config(**hints))
+            types = ((8192, 2048), "bfloat16"), ((16, 2048, 4096), "bfloat16"), ((16,), "int32")
+            return jg.explain(layer, *(jax.ShapeDtypeStruct(*t) for t in types), platform=platform)[
+                0
+            ].kernel
+
+        self.assertEqual(kernel(), kernel(avg_m=512, avg_n=4096, avg_k=2048))
+        self.assertNotEqual(kernel(), kernel(avg_m=4))
+        if platform != "tpu":
+            self.assertNotEqual(kernel(), kernel(avg_n=32))
+            self.assertNotEqual(kernel(avg_m=64), kernel(avg_m=64, avg_k=8))
 
     def test_many_symbolic_dimensions(self):
         x, w = jax.export.symbolic_args_specs(

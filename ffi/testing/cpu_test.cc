@@ -1,5 +1,6 @@
 // Runs the CPU back end without Python, for the checks that the main suite cannot reach: another
 // architecture under emulation, and ThreadSanitizer. The reference is a plain loop in double.
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdio>
@@ -65,14 +66,18 @@ struct Case {
   bool backward;  // (a b) * silu'(z) and its column sums, or else silu(a b + bias).
 };
 
-// Returns whether the threads' scratch stays within the bound that the manual gives.
-bool Run(const Call& call, const cpu::Kernels& kernels, int64_t pool_size) {
+void RunOnThreads(const Problem& problem, const cpu::Kernels& kernels, int64_t pool_size) {
   std::vector<std::jthread> threads;
   const cpu::ThreadPool pool{
       .threads = pool_size,
       .schedule = [&](const std::function<void()>& task) { threads.emplace_back(task); }};
-  Problem problem = MakeProblem(call);
   cpu::Gemm(problem, kernels, pool);
+}
+
+// Returns whether the threads' scratch stays within the bound that the manual gives.
+bool Run(const Call& call, const cpu::Kernels& kernels, int64_t pool_size) {
+  Problem problem = MakeProblem(call);
+  RunOnThreads(problem, kernels, pool_size);
   const cpu::Path path = cpu::ChoosePath(problem);
   const cpu::Schedule schedule = cpu::MakeSchedule(problem, path, kernels, {pool_size, 2 << 20});
   return pool_size * schedule.worker.total() * 4 <= 28 << 20;
@@ -137,6 +142,53 @@ bool Passes(const Case& c, const cpu::Kernels& kernels, std::mt19937& random) {
   return passes;
 }
 
+// Both ragged modes on the same groups. The values make every sum exact.
+bool GroupsPass(DType dtype, int64_t pool_size, const cpu::Kernels& kernels, std::mt19937& random) {
+  constexpr int32_t kG = 3;
+  constexpr int64_t kRows = 330;
+  constexpr int64_t kDepth = 70;
+  constexpr int64_t kCols = 150;
+  std::vector<int32_t> sizes{1, 0, 7, 140, 0, 0, 9, 20, 21, 2, 100, 3};
+  const std::vector<int64_t> groups{std::ssize(sizes)};
+  Array x(dtype, {kRows, kDepth}, random);
+  Array w(dtype, {groups[0], kDepth, kCols}, random);
+  Array ct(dtype, {kRows, kCols}, random);
+  Array y(DType::kF32, ct.shape, random);
+  Array dw(DType::kF32, w.shape, random);
+  const int32_t x_axes[] = {kM, kK};
+  const int32_t w_axes[] = {kG, kK, kN};
+  const int32_t y_axes[] = {kM, kN};
+  const auto run = [&](Array& b, Labels b_axes, Array& out, Labels out_axes) {
+    const Buffer counts{reinterpret_cast<std::byte*>(sizes.data()), DType::kS32, groups};
+    Call call{{}, {x.buffer(), b.buffer(), counts}, {out.buffer()}};
+    call.attributes.a_axes = x_axes;
+    call.attributes.b_axes = b_axes;
+    call.attributes.out_axes = out_axes;
+    call.attributes.sizes_axes = Labels(w_axes).first(1);
+    call.attributes.ragged_axis = kM;
+    RunOnThreads(MakeProblem(call), kernels, pool_size);
+  };
+  run(w, w_axes, y, y_axes);
+  run(ct, y_axes, dw, w_axes);
+
+  std::vector<double> exact_y(kRows * kCols);
+  std::vector<double> exact_dw(groups[0] * kDepth * kCols);
+  for (int64_t g = 0, i = 0; g < groups[0]; ++g) {
+    for (const int64_t end = i + sizes[g]; i < end; ++i) {
+      for (int64_t at = 0; at < kDepth * kCols; ++at) {
+        const double factor = x[i * kDepth + at / kCols];
+        exact_y[i * kCols + at % kCols] += factor * w[g * kDepth * kCols + at];
+        exact_dw[g * kDepth * kCols + at] += factor * ct[i * kCols + at % kCols];
+      }
+    }
+  }
+  const auto equals = [](const Array& found, const std::vector<double>& exact) {
+    int64_t i = 0;
+    return std::ranges::all_of(exact, [&](double value) { return found[i++] == value; });
+  };
+  return equals(y, exact_y) && equals(dw, exact_dw);
+}
+
 int RunAll() {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
   int passed = 0;
@@ -145,6 +197,12 @@ int RunAll() {
                                {6, 1030, 150}, {530, 40, 90}, {37, 530, 131}, {700, 600, 2},
                                {8, 9000, 20},  {200, 520, 70}};
   for (const cpu::Kernels* kernels : cpu::SupportedKernels()) {
+    for (int i = 0; i < 6; ++i) {
+      const bool passes =
+          GroupsPass(static_cast<DType>(i % 3), i % 2 == 0 ? 64 : 5, *kernels, random);
+      ++(passes ? passed : failed);
+      if (!passes) std::printf("%s is wrong for groups, variant %d\n", kernels->name, i);
+    }
     for (const auto& [m, k, n] : shapes) {
       for (int i = 0; i < 12; ++i) {
         const Case c{

@@ -1,0 +1,127 @@
+"""Trains a Megatron-style MLP and an expert-parallel MoE on a mesh, and compares with one device.
+
+python examples/sharded_training.py
+
+It uses the accelerators if there are several, and otherwise splits the CPU into 8 devices.
+"""
+
+import argparse
+import collections
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import P
+
+import jax_gemm as jg
+
+TOKENS, WIDTH, HIDDEN, EXPERTS, TOP_K = 256, 64, 256, 8, 2
+LEARNING_RATE = 0.5
+
+Params = dict[str, Any]
+Model = Callable[[Params, jax.Array], jax.Array]
+
+
+def mlp(params: Params, x: jax.Array) -> jax.Array:
+    """The first layer is split by columns and the second by rows, so one all-reduce joins them."""
+    return jg.mlp(x, **params, out_sharding=P("data"))
+
+
+MLP = {
+    "w_in": ((WIDTH, HIDDEN), P(None, "model")),
+    "b_in": ((HIDDEN,), P("model")),
+    "w_out": ((HIDDEN, WIDTH), P("model")),
+    "b_out": ((WIDTH,), P()),
+}
+
+
+def moe(params: Params, x: jax.Array) -> jax.Array:
+    """Each device runs its own experts on its share of the tokens. No weight ever moves."""
+    specs = {name: spec for name, (_, spec) in MOE.items()}
+
+    # On explicit axes jg.moe splits itself in this way. This is how to do it on any mesh.
+    @jax.shard_map(in_specs=(specs, P("data")), out_specs=P("data"))
+    def layer(own: Params, x: jax.Array) -> Any:
+        weights, expert_ids = jax.lax.top_k(jax.nn.softmax(jg.matmul(x, own["router"])), TOP_K)
+        first = jax.lax.axis_index("model") * len(own["down"])
+        w_in = jg.Gated(own["gate"], own["up"])
+        part = jg.moe(x, w_in, own["down"], expert_ids, weights, group_offset=first)
+        return jax.lax.psum(part, "model")
+
+    y: jax.Array = layer(params, x)
+    return y
+
+
+MOE = {
+    "router": ((WIDTH, EXPERTS), P()),
+    "gate": ((EXPERTS, WIDTH, HIDDEN), P("model")),
+    "up": ((EXPERTS, WIDTH, HIDDEN), P("model")),
+    "down": ((EXPERTS, HIDDEN, WIDTH), P("model")),
+}
+
+
+def train(model: Model, layout: Params, mesh: Any, steps: int) -> tuple[list[float], int, str]:
+    """The losses, the bytes of parameters on one device, and the collectives of a step."""
+    random = np.random.default_rng(0)
+
+    def initial(shape: tuple[int, ...]) -> Any:
+        scale = shape[-2] ** -0.5 if len(shape) > 1 else 0
+        return (random.standard_normal(shape) * scale).astype(np.float32)
+
+    def step(params: Params, x: jax.Array, target: jax.Array) -> tuple[Params, jax.Array]:
+        loss, grads = jax.value_and_grad(lambda p: jnp.square(model(p, x) - target).mean())(params)
+        return jax.tree.map(lambda p, g: p - LEARNING_RATE * g, params, grads), loss
+
+    with jax.set_mesh(mesh):
+        params = {
+            name: jax.device_put(initial(shape), spec) for name, (shape, spec) in layout.items()
+        }
+        x = initial((TOKENS, WIDTH)) * TOKENS**0.5
+        batch = jax.device_put((x, np.tanh(x @ initial((WIDTH, WIDTH)))), P("data"))
+        compiled = jax.jit(step, donate_argnums=0).lower(params, *batch).compile()
+        losses = []
+        for _ in range(steps):
+            params, loss = compiled(params, *batch)
+            losses.append(float(loss))
+    held = sum(p.addressable_shards[0].data.nbytes for p in params.values())
+    kinds = re.findall(r" (all-[a-z-]+?|reduce-scatter)(?:-start)?\(", compiled.as_text() or "")
+    return losses, held, ", ".join(f"{n} {kind}" for kind, n in collections.Counter(kinds).items())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=50)
+    steps = parser.parse_args().steps
+    if steps < 2:
+        parser.error("it needs at least 2 steps")
+    jax.config.update("jax_num_cpu_devices", 8)
+    jax.config.update("jax_default_matmul_precision", "highest")
+    devices = jax.devices() if jax.device_count() > 1 else jax.devices("cpu")
+    shape = {2: (1, 2), 4: (2, 2), 8: (2, 4)}[1 << min(len(devices).bit_length() - 1, 3)]
+    meshes = [
+        jax.make_mesh(s, ("data", "model"), devices=devices[: s[0] * s[1]]) for s in (shape, (1, 1))
+    ]
+    print(f"{devices[0].platform} devices: {shape[0]} data x {shape[1]} model")
+
+    agree = True
+    for name, model, layout in (
+        ("Megatron-style MLP", mlp, MLP),
+        ("Expert-parallel MoE", moe, MOE),
+    ):
+        (losses, held, sent), (alone, whole, _) = (train(model, layout, m, steps) for m in meshes)
+        print(f"\n{name}\n  parameters on a device: {held >> 10} of {whole >> 10} KiB")
+        print(f"  collectives in a step: {sent}\n  step  sharded  one device")
+        for i in sorted({0, *range(steps - 1, 0, -max(steps // 5, 1))}):
+            print(f"  {i + 1:4}{losses[i]:9.5f}{alone[i]:12.5f}")
+        agree &= np.allclose(losses, alone, rtol=1e-2) and losses[-1] < losses[0]
+    if not agree:
+        print("\nThe two runs DIFFER, or the loss did not fall.")
+    return int(not agree)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -4,6 +4,7 @@ It puts the static ones in canonical form and calls a jitted body. An eager call
 dispatch, is validated once per shape, and copies no operand to drop an axis.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -68,12 +69,39 @@ def make_options(
     return options, known if callable(known) else None
 
 
+def _plain(sharding: Any) -> Any:
+    return sharding.update(spec=PartitionSpec(*sharding.spec.partitions))
+
+
+def with_plain_shardings(run: Callable[..., Any], out_sharding: Any, *arrays: Any) -> Any:
+    """Calls `run(out_sharding, *arrays)` without JAX's marks for sums that are put off.
+
+    Our products always finish their sums across devices. The marks go back on afterwards, so the
+    types of results and gradients are those that JAX's own dots would have.
+    """
+
+    def unmarked(x: jax.Array) -> jax.Array:
+        sharding = jax.typeof(x).sharding
+        return jax.sharding.reshard(x, _plain(sharding)) if sharding.spec.reduced else x
+
+    results = run(out_sharding and _plain(out_sharding), *jax.tree.map(unmarked, arrays))
+    if out_sharding is None or out_sharding == _plain(out_sharding):
+        return results
+    rank = jax.tree.leaves(results)[0].ndim  # A bias gradient has fewer axes.
+    return jax.tree.map(
+        lambda y: jax.sharding.reshard(y, out_sharding) if y.ndim == rank else y, results
+    )
+
+
 def compiled(body: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps `body(options, function, *arrays)`, where `function` is any unfused activation."""
 
     @functools.wraps(body)
     def on_arrays(options: Options, function: Any, *arrays: Any) -> Any:
-        return body(options, function, *jax.tree.map(jnp.asarray, arrays))
+        def run(out_sharding: Any, *arrays: Any) -> Any:
+            return body(dataclasses.replace(options, out_sharding=out_sharding), function, *arrays)
+
+        return with_plain_shardings(run, options.out_sharding, *jax.tree.map(jnp.asarray, arrays))
 
     jitted = jax.jit(on_arrays, static_argnums=(0, 1), inline=True)
 

@@ -34,21 +34,16 @@ def _mixture(options: Options, function: Any, router: Router, *arrays: Any) -> A
     hidden = layers.result("the hidden layer", first)
     weight = layers.weight("w_out", hidden, HIDDEN, N, options.transpose_b)
     second, outer = layers.grouped((), hidden, weight, ("b_out", b_out))
-    config = dataclasses.replace(
-        options.config, avg_n=options.config.avg_k, avg_k=options.config.avg_n
-    )
+    hints = options.config
+    second = second.replace(config=dataclasses.replace(hints, avg_n=hints.avg_k, avg_k=hints.avg_n))
 
     dtype = inner.a[0].dtype
     offset = np.int32(0) if offset is None else offset.reshape(())
-    routed = router.dispatch(
-        x.astype(dtype).astype(accumulator(dtype)), ids, offset, layers.experts, dtype
-    )
-    first, inner = router.layer(
-        first, inner._replace(a=(routed.rows,), groups=(routed.sizes,)), False
-    )
-    second, outer = router.layer(
-        second.replace(config=config), outer._replace(groups=(routed.sizes,)), True
-    )
+    tokens = x.astype(dtype).astype(accumulator(dtype))
+    routed = router.dispatch(tokens, ids, offset, layers.experts, dtype)
+    inner = inner._replace(a=(routed.rows,), groups=(routed.sizes,))
+    first, inner = router.layer(first, inner, last=False)
+    second, outer = router.layer(second, outer._replace(groups=inner.groups), last=True)
     y = two_layers(first, second, inner, outer, function)
     weights = weights.astype(accumulator(y.dtype))
     return router.combine(routed._replace(rows=y), weights).astype(y.dtype)

@@ -50,11 +50,6 @@ def _grouped_type(spec: GemmSpec, group: int, a: Any, b: Any, sizes: Any) -> Any
 
 def product_type(spec: GemmSpec, a: Any, b: Any, *groups: Any) -> Any:
     """Asking dot_general gives JAX's own rules and errors for shardings and varying axes."""
-    if spec.out_sharding is not None and spec.out_sharding.spec.unreduced:
-        raise ValueError(
-            f"jax_gemm cannot leave a result or a gradient unreduced, as {spec.out_sharding.spec} "
-            "asks. Use a sharding without unreduced or reduced axes, or call it inside shard_map."
-        )
     if spec.ragged is not None:
         return _grouped_type(spec, spec.ragged.group, a, b, groups[0])
     dot, _ = lax.dot_general_p.abstract_eval(

@@ -12,7 +12,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemm import _experts
 from jax_gemm._activation import Activation
-from jax_gemm._arguments import OutSharding, Weight, check_arrays, compiled, make_options
+from jax_gemm._arguments import (
+    OutSharding,
+    Weight,
+    check_arrays,
+    compiled,
+    make_options,
+    with_plain_shardings,
+)
 from jax_gemm._axes import Axes
 from jax_gemm._config import Config
 from jax_gemm._gated import split
@@ -122,8 +129,7 @@ def _label(
     return a, b, (group, *out) if axis in a_k else out, Ragged(axis, (*leading, group))
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
-def _general(spec: GemmSpec, lhs: Any, rhs: Any, sizes: Any, offset: Any) -> jax.Array:
+def _product(spec: GemmSpec, lhs: Any, rhs: Any, sizes: Any, offset: Any) -> jax.Array:
     if spec.ragged is None:
         return product(spec, lhs, rhs)
     experts = None if offset is None else rhs.shape[spec.b.index(spec.ragged.group)]
@@ -131,6 +137,14 @@ def _general(spec: GemmSpec, lhs: Any, rhs: Any, sizes: Any, offset: Any) -> jax
     if offset is not None:
         spec = _among_all_groups(spec, lhs.shape[spec.ragged.axis], sizes)
     return product(spec, lhs, rhs, *groups)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _general(spec: GemmSpec, *arrays: Any) -> Any:
+    def run(out_sharding: Any, *arrays: Any) -> jax.Array:
+        return _product(spec.replace(out_sharding=out_sharding), *arrays)
+
+    return with_plain_shardings(run, spec.out_sharding, *arrays)
 
 
 @functools.lru_cache(maxsize=256)

@@ -80,18 +80,17 @@ class ShardingRulesTest(backends.BackendTest):
                 grad = jax.grad(lambda bias, layer=layer: layer(bias).sum())(bias)
                 oracle.assert_close((y, dy, grad), (value, slope * np.asarray(bias), slope.sum(0)))
 
-    def test_unreduced_results_are_refused(self):
+    def test_unreduced_results_and_gradients(self):
+        self.use("cpu")
+        x, w = self.args[:2]
         with jax.set_mesh(mesh_of(AxisType.Explicit)):
-            x, w = self.args[:2]
-            with self.assertRaisesRegex(ValueError, "unreduced"):
-                jg.matmul(
-                    jax.device_put(w, P(None, "d")),
-                    jax.device_put(w.T, P("d")),
-                    out_sharding=P(unreduced={"d"}),
-                )
-            x, w = jax.device_put(x, P("d")), jax.sharding.reshard(w, P(reduced={"d"}))
-            with self.assertRaisesRegex(ValueError, "unreduced"):
-                jax.jit(jax.grad(lambda w: jg.matmul(x, w).sum()))(w)
+            split = jax.device_put((w, w.T), (P(None, "d"), P("d")))
+            y = self.matmul(*split, out_sharding=P(unreduced={"d"}))
+            rows, weights = jax.device_put(x, P("d")), jax.sharding.reshard(w, P(reduced={"d"}))
+            dw = jax.jit(jax.grad(lambda w: self.matmul(rows, w).sum()))(weights)
+            for found, operands in ((y, (w, w.T)), (dw, (x.T, np.ones((4, 8))))):
+                self.assertEqual(jax.typeof(found).sharding.spec.unreduced, {"d"})
+                oracle.assert_accurate(jax.sharding.reshard(found, P()), oracle.matmul(*operands))
 
     @parameterized.parameters(False, True)
     def test_a_scan_inside_shard_map(self, check_vma):

@@ -156,8 +156,11 @@ class Queue {
     (problem_.ragged == Ragged::kM ? dense.m : dense.k).size = group.size;
     if (!OwnsOperandSum(problem_.batch, group.batch)) dense.epilogue.sum_of = SumOf::kNothing;
     dense.batch.rank = 0;
-    // A loop of one turn tells the scheduler that K is not evenly strided.
-    if (has_runs()) dense.outer_k.rank = 1, dense.outer_k.axes[0] = {.size = 1, .stride = {}};
+    if (has_runs()) {
+      // A loop of one turn tells the scheduler that K is not evenly strided.
+      dense.outer_k.rank = 1;
+      dense.outer_k.axes[0] = {.size = 1, .stride = {}};
+    }
     if (group.index == kNoGroup) return {};
     return MakeTiles(dense, tile_, kernels_, resources_, tile_cycles);
   }

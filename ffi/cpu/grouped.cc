@@ -171,13 +171,16 @@ class Queue {
     if (workers == 1) return {{0, groups_.size(), kAllTiles, cycles}};
     std::ranges::stable_sort(groups_, std::greater(), &Group::cycles);
     const auto share = [&](double work) { return work / static_cast<double>(workers); };
-    const double least = Max(share(cycles) / 8, kCyclesPerTask);
+    const double whole_share = share(cycles);
+    const double least = Max(whole_share / 8, kCyclesPerTask);
     std::vector<Task> tasks;
     Problem dense = problem_;
     double bunched = kCyclesPerTask;
     for (size_t i = 0; i < groups_.size(); cycles -= groups_[i++].cycles) {
       const Group& group = groups_[i];
-      const double tile_cycles = Max(share(cycles) / 2, least);
+      // Few rows read their weights fastest uncut, so they are cut only to occupy every worker.
+      const bool is_few = problem_.ragged == Ragged::kM && group.size <= tile_.few_rows;
+      const double tile_cycles = is_few ? whole_share : Max(share(cycles) / 2, least);
       if (group.cycles > kCyclesPerTask && group.index != kNoGroup) {
         const int64_t tiles = Focus(dense, group, tile_cycles).tiles;
         for (int64_t tile = 0; tile < tiles; ++tile) tasks.push_back({i, 1, tile, tile_cycles});

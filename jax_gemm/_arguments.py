@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemm._activation import Activation, canonicalize
+from jax_gemm._axes import explicit_sharding
 from jax_gemm._compat import canonicalize_precision, canonicalize_sharding
 from jax_gemm._config import Config
 from jax_gemm._gated import Gated, split
@@ -106,7 +107,12 @@ def compiled(body: Callable[..., Any]) -> Callable[..., Any]:
     jitted = jax.jit(on_arrays, static_argnums=(0, 1), inline=True)
 
     def call(options: Options, function: Any, *arrays: Any) -> Any:
+        if function is None:
+            return jitted(options, function, *arrays)
         # The caller's function may close over traced values, so it cannot be a static argument.
-        return (on_arrays if function else jitted)(options, function, *arrays)
+        # Sharded arrays need a program around them all the same.
+        run = functools.partial(on_arrays, options, function)
+        is_sharded = any(explicit_sharding(jax.typeof(x)) for x in jax.tree.leaves(arrays))
+        return (jax.jit(run, inline=True) if is_sharded else run)(*arrays)
 
     return call

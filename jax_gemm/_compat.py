@@ -3,13 +3,14 @@
 from typing import Any
 
 import numpy as np
+from jax._src.core import get_axis_env
 
 # `precision` and `out_sharding` must mean exactly what they mean to lax.dot_general, ambient
 # defaults and errors included. JAX has no public way to resolve either.
 from jax._src.lax.lax import canonicalize_precision
 from jax._src.sharding_impls import canonicalize_sharding
 
-__all__ = ["canonicalize_precision", "canonicalize_sharding", "tiling"]
+__all__ = ["canonicalize_precision", "canonicalize_sharding", "tiling", "vmapped_mesh_axes"]
 
 
 def tiling(sharding: Any, rank: int, count: int) -> np.ndarray[Any, Any]:
@@ -21,3 +22,8 @@ def tiling(sharding: Any, rank: int, count: int) -> np.ndarray[Any, Any]:
     if not hlo.is_tiled():
         return np.arange(count).reshape(*(1,) * rank, count)
     return np.reshape(hlo.tile_assignment_devices(), (*hlo.tile_assignment_dimensions()[:rank], -1))
+
+
+def vmapped_mesh_axes() -> frozenset[Any]:
+    """The explicit axes that split an enclosing vmap. A shard_map may not name them."""
+    return frozenset(get_axis_env().explicit_mesh_axis_names)

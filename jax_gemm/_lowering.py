@@ -111,18 +111,22 @@ def _lower(
         platform = next(name for name in platforms if name not in _native.LIBRARIES)
     if spec.config.backend is None:
         _native.warn_if_missing(platform)
-    choice = choose(spec, ctx.avals_in, platform)
+    avals: Sequence[Any] = ctx.avals_in
+    choice = choose(spec, avals, platform)
 
     def run(*flat: jax.Array) -> list[jax.Array]:
         return list(map(cast_like, choice.run(*flat), ctx.avals_out))
 
-    if _partition.spans_devices(ctx) and not splits_itself(spec, choice):
-        if mesh := _partition.explicit_mesh((*ctx.avals_in, *ctx.avals_out)):
-            split = _partition.on_explicit_axes(spec, mesh, ctx.avals_in, ctx.avals_out)
+    if _partition.spans_devices(ctx) and any(0 in x.shape for x in avals):
+        # There is nothing to multiply, and XLA cannot compile a shard_map over empty operands.
+        choice = _on_xla(spec, avals, platform, "the product is empty")
+    elif _partition.spans_devices(ctx) and not splits_itself(spec, choice):
+        if mesh := _partition.explicit_mesh((*avals, *ctx.avals_out)):
+            split = _partition.on_explicit_axes(spec, mesh, avals, ctx.avals_out)
             return mlir.lower_fun(split, multiple_results=True)(ctx, *operands)
         if _partition.may_call_back(ctx):
             return _partition.lower_on_auto_axes(ctx, spec, run, *operands)
-        choice = _unsplit(spec, ctx.avals_in, platform, choice)
+        choice = _unsplit(spec, avals, platform, choice)
     return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_gemm import _experts
 from jax_gemm._activation import Activation
 from jax_gemm._arguments import OutSharding, Weight, check_arrays, compiled, make_options
-from jax_gemm._axes import explicit_sharding, partition_spec, splits_of
+from jax_gemm._axes import explicit_sharding
 from jax_gemm._config import Config
 from jax_gemm._layer import HIDDEN, K, N, Options, check_dtype, describe
 from jax_gemm._partition import explicit_mesh
@@ -51,7 +51,7 @@ def _mixture(options: Options, function: Any, router: Router, *arrays: Any) -> A
 
 @compiled
 def _moe(options: Options, function: Any, *arrays: Any) -> Any:
-    x, _, _, w_out, _, ids, weights, _ = arrays
+    x, w_in, _, w_out, _, ids, weights, _ = arrays
     if x.ndim == 0 or ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
         raise ValueError(
             f"moe: {describe('expert_ids', ids)} does not fit {describe('x', x)}. With x "
@@ -71,17 +71,22 @@ def _moe(options: Options, function: Any, *arrays: Any) -> Any:
     shardings = (explicit_sharding(jax.typeof(array)) for array in jax.tree.leaves(arrays))
     if (sharding := options.out_sharding or next(filter(None, shardings), None)) is None:
         return layer(Router(), *arrays)
-    out = options.out_sharding or sharding.update(
-        spec=partition_spec(splits_of(jax.typeof(x))[:-1])
-    )
+    tokens = jax.P(*jax.typeof(x).sharding.spec[: x.ndim - 1])
+    out = options.out_sharding or sharding.update(spec=tokens)
     mesh = out.mesh.abstract_mesh
     with jax.sharding.use_abstract_mesh(mesh):
-        if explicit_mesh([jax.typeof(a) for a in jax.tree.leaves(arrays)]) and np.ndim(w_out) == 3:
-            router = ShardedRouter(mesh, x, w_out, options.transpose_b)
-            return jax.sharding.reshard(layer(router, *arrays), out)
-        # Explicit axes do not allow a sort along them, so XLA gets to partition the routing.
-        whole = functools.partial(layer, Router())
-        return jax.sharding.auto_axes(whole, axes=mesh.explicit_axes, out_sharding=out)(*arrays)
+        if mesh.manual_axes and not mesh.auto_axes:
+            # JAX cannot differentiate a shard_map inside another, so the tokens are gathered.
+            x, ids, weights = jax.sharding.reshard((x, ids, weights), jax.P())
+            rows = dataclasses.replace(options, out_sharding=out.update(spec=jax.P()))
+            y = _mixture(rows, function, Router(), x, *arrays[1:5], ids, weights, arrays[7])
+        elif explicit_mesh([jax.typeof(a) for a in jax.tree.leaves(arrays)]):
+            y = layer(ShardedRouter(out, x, (w_in, w_out), options.transpose_b), *arrays)
+        else:
+            # Explicit axes do not allow a sort along them, so XLA gets to partition the routing.
+            whole = functools.partial(layer, Router())
+            y = jax.sharding.auto_axes(whole, axes=mesh.explicit_axes, out_sharding=out)(*arrays)
+        return jax.sharding.reshard(y, out)
 
 
 def moe(

@@ -1,6 +1,7 @@
 """Sorts tokens by expert, and combines what the experts return."""
 
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -9,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_gemm._axes import partition_spec, splits_of, vary_alike
+from jax_gemm import _compat
+from jax_gemm._axes import partition_spec, splits, splits_of, vary_alike
+from jax_gemm._placement import Split
 from jax_gemm._spec import GemmSpec, Operands, flatten
 
 
@@ -87,20 +90,28 @@ class ShardedRouter(Router):
 
     _TOKENS, _EXPERTS = -1, -2  # The labels of those axes.
 
-    def __init__(self, mesh: Any, x: jax.Array, w_out: jax.Array, transpose_b: bool) -> None:
-        self._mesh = mesh
-        self._experts, *matrix = splits_of(jax.typeof(w_out))
+    def __init__(self, out: Any, x: jax.Array, weights: Any, transpose_b: bool) -> None:
+        """`out` is the sharding that the result should have, and `weights` are w_in and w_out."""
+        self._mesh = out.mesh.abstract_mesh
+        taken = _compat.vmapped_mesh_axes()
+
+        def usable(array: Any) -> list[Split]:
+            found = (*splits_of(jax.typeof(array)), (), (), ())
+            return [tuple(axis for axis in split if axis not in taken) for split in found]
+
+        matrices = list(map(usable, jax.tree.leaves(weights)))
+        self._experts = max((matrix[0] for matrix in matrices), key=len, default=())
         # Tokens that are split like the experts are gathered, and their results scattered again.
-        self._arriving = splits_of(jax.typeof(x))[:-1]
-        self._tokens = [tuple(a for a in s if a not in self._experts) for s in self._arriving]
+        self._tokens = [
+            tuple(a for a in s if a not in self._experts) for s in usable(x)[: x.ndim - 1]
+        ]
+        self._wanted = splits(out)
         self._leading = (tuple(flatten(self._tokens)), self._experts)
-        hidden = matrix[1 if transpose_b else 0]
+        hidden = matrices[-1][2 if transpose_b else 1] if matrices else ()
         self._hidden = tuple(axis for axis in hidden if axis not in flatten(self._leading))
 
     def _per_shard(self, function: Any, in_specs: Any, out_specs: Any, *args: Any) -> Any:
-        # No names means all, without any that a vmap has taken.
-        axes = set(self._mesh.explicit_axes if self._mesh.manual_axes else ())
-        mapped = jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=axes)
+        mapped = jax.shard_map(function, in_specs=in_specs, out_specs=out_specs)
         return mapped(*jax.sharding.reshard(args, in_specs))
 
     def dispatch(self, x: jax.Array, ids: jax.Array, first: Any, count: Any, dtype: Any) -> Routed:
@@ -139,16 +150,22 @@ class ShardedRouter(Router):
         )
 
     def combine(self, routed: Routed, weights: jax.Array) -> jax.Array:
-        pairs = enumerate(zip(self._tokens, self._arriving, strict=True))
-        axis = next((i for i, (own, was) in pairs if was == own + self._experts), None)
+        # The sum over the experts is scattered along the first axis that is wanted split by some.
+        out, axis = [*self._tokens, ()], 0
+        scattered: Split = ()
+        for i, (own, wanted) in enumerate(zip(out, self._wanted, strict=False)):
+            further = itertools.takewhile(self._experts.__contains__, wanted[len(own) :])
+            if not scattered and wanted[: len(own)] == own:
+                axis, scattered = i, tuple(further)
+        out[axis] += scattered
+        summed = tuple(name for name in self._experts if name not in scattered)
 
         def local(routed: Routed, weights: jax.Array) -> Any:
             y = _combine(Routed(*(part[0, 0] for part in routed)), weights)
-            if self._experts and axis is not None:
-                return lax.psum_scatter(y, self._experts, scatter_dimension=axis, tiled=True)
-            return lax.psum(y, self._experts) if self._experts else y
+            if scattered:
+                y = lax.psum_scatter(y, scattered, scatter_dimension=axis, tiled=True)
+            return lax.psum(y, summed) if summed else y
 
-        out = [self._arriving[i] if i == axis else own for i, own in enumerate(self._tokens)]
         in_specs = (partition_spec(self._leading), partition_spec(self._tokens))
         y: jax.Array = self._per_shard(local, in_specs, partition_spec(out), routed, weights)
         return y

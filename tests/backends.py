@@ -38,6 +38,8 @@ FUNCTIONS = (
 
 # Back ends whose absence is a failure, and not a reason to skip.
 REQUIRED = os.environ.get("JAX_GEMM_TEST_REQUIRE", "").split()
+# Back ends to leave out, where another run covers them.
+SKIPPED = os.environ.get("JAX_GEMM_TEST_SKIP", "").split()
 
 cpu_module = _native.LIBRARIES["cpu"].module
 
@@ -76,6 +78,8 @@ class BackendTest(parameterized.TestCase):
         self.skipTest(reason)
 
     def use(self, backend, *, must_run=True):
+        if backend in SKIPPED:
+            self.skipTest(f"JAX_GEMM_TEST_SKIP names {backend}")
         family, _, variant = backend.partition("-")
         self.backend = "cuda" if family == "host" else family
         device = gpu() if family == "cuda" else jax.devices("cpu")[0]

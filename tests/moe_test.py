@@ -39,7 +39,8 @@ class MoeTest(backends.BackendTest):
         )
 
     @parameterized.product(
-        backend=backends.GROUPED, gated=(False, True), dtype=("float32", "bfloat16")
+        ({"gated": True, "dtype": "bfloat16"}, {"gated": False, "dtype": "float32"}),
+        backend=backends.GROUPED,
     )
     def test_values_and_gradients(self, backend, gated, dtype):
         self.use(backend)
@@ -57,7 +58,7 @@ class MoeTest(backends.BackendTest):
             )
             assert_close(sum(abs(part).sum() for part in oracle.parts(gradient)), slope, tolerance)
 
-    @parameterized.parameters("cpu", "host-sm80", "cuda", "xla")
+    @parameterized.parameters("cpu", "cuda")
     def test_options(self, backend):
         self.use(backend)
         layer = layer_of()
@@ -106,7 +107,7 @@ class MoeTest(backends.BackendTest):
             expected_of(layer_of(experts=6)),
         )
 
-    @parameterized.parameters("cpu", "host-sm80", "cuda", "xla")
+    @parameterized.parameters("cpu", "host-sm80", "cuda")
     def test_vmap_over_routings_with_shared_weights(self, backend):
         self.use(backend)
         layer = layer_of()

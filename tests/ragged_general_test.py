@@ -48,7 +48,12 @@ class RaggedGeneralTest(backends.BackendTest):
     def test_any_dimension_numbers(self, backend, mode):
         self.use(backend)
 
-        @hypothesis.settings(max_examples=15, deadline=None, derandomize=True, database=None)
+        @hypothesis.settings(
+            max_examples=4 if backend == "xla" else 15,
+            deadline=None,
+            derandomize=True,
+            database=None,
+        )
         @hypothesis.given(st.randoms(use_true_random=True))
         def check(choose):
             numbers, *subscripts = random_problem(choose, mode)

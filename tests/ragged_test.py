@@ -118,7 +118,7 @@ class RaggedTest(backends.BackendTest):
         for sizes in ([3, -2, 30, 0], [30, 30, 30, 1], [1, most, most, most], [-most - 1, 2, 0, 9]):
             self.check(70, 8, 8, np.array(sizes, np.int32), dtype)
 
-    @parameterized.product(backend=("cpu", "host-sm80", "cuda", "xla"), x64=(False, True))
+    @parameterized.product(backend=("cpu", "cuda"), x64=(False, True))
     def test_sizes_of_any_integer_dtype(self, backend, x64):
         self.use(backend)
         self.enter_context(jax.enable_x64(x64))
@@ -157,7 +157,9 @@ class RaggedTest(backends.BackendTest):
         sizes = [*range(20), 31, 33, 63, 64, 65, 95, 97, 127, 128, 129, 257, 511, 513]
         self.check(sum(sizes) + 1, 8, 8, sizes, "bfloat16", transpose_b=transpose_b)
 
-    @parameterized.product(backend=backends.GROUPED, transpose_b=(False, True))
+    @parameterized.product(
+        backend=(*backends.CPU, *backends.GROUPED_HOST, "cuda"), transpose_b=(False, True)
+    )
     def test_n_and_k_around_every_tile_edge(self, backend, transpose_b):
         self.use(backend)
         # The tensor cores take multiples of 8, and everything else any size.

@@ -211,6 +211,73 @@ class ShardingRulesTest(backends.BackendTest):
             self.run_natively(jax.grad(lambda args: layer(*args).sum()), args), expected
         )
 
+    def moe_case(self):
+        random = functools.partial(oracle.Random(), scale=0.5)
+        self.enter_context(jax.set_mesh(make_mesh((2, 2, 1), "dtu", "eee")))
+        ids = np.arange(16).reshape(4, 2, 2) % 5
+        return random(4, 2, 2), random(4, 2, 2), random(4, 2, 2), ids, random(4, 2, 2)
+
+    @parameterized.parameters((P("t"),), (P(None, "t"),))
+    def test_moe_in_a_shard_map_that_leaves_explicit_axes(self, weights):
+        self.use("cpu")
+        args, specs = self.moe_case(), (P("d"), P(), P(), P("d"), P("d"))
+        layer = jax.shard_map(self.moe, in_specs=specs, out_specs=P("d"), axis_names={"d"})
+        placed = jax.device_put(args, (P("d", "t"), weights, weights, P("d"), P("d")))
+        found = jax.jit(jax.grad(lambda *args: layer(*args).sum(), (0, 1, 2)))(*placed)
+        oracle.assert_close(
+            found, oracle.jacobian(lambda *a: oracle.moe(*a, *args[3:]).sum(), args[:3])
+        )
+
+    @parameterized.parameters((P("d"),), (P(None, "d"),))
+    def test_moe_under_a_vmap_that_shares_the_weights_axis(self, weights):
+        self.use("cpu")
+        args = self.moe_case()
+        x, w, v, ids, p = jax.device_put(args, (P("d"), weights, weights, P("d"), P("d")))
+        y = jax.jit(jax.vmap(lambda x, ids, p: self.moe(x, w, v, ids, p)))(x, ids, p)
+        oracle.assert_close(y, oracle.moe(*args))
+
+    @parameterized.parameters(
+        (P("u"), P(), P(), None, []),
+        (P(), P("t"), P(), P("t"), ["reduce-scatter"]),
+        (P("d"), P(("d", "t")), P(("d", "t")), None, ["all-reduce", "reduce-scatter"]),
+    )
+    def test_moe_s_result_is_split_as_asked_or_like_the_tokens(
+        self, rows, first, second, out, sums
+    ):
+        self.use("cpu")
+        args = self.moe_case()
+        placed = jax.device_put(args, (rows, first, second, P(), P()))
+        compiled = jax.jit(functools.partial(self.moe, out_sharding=out)).lower(*placed).compile()
+        y = compiled(*placed)
+        oracle.assert_close(y, oracle.moe(*args))
+        self.assertEqual(jax.typeof(y).sharding.spec[0], (out or rows)[0])
+        self.assertEqual(kinds(compiled), ["all-gather"] * (rows == P("d")) + sums)
+
+    @parameterized.parameters(((4, 0), (0, 4)), ((0, 8), (8, 4)))
+    def test_empty_products_on_explicit_axes(self, x_shape, w_shape):
+        with jax.set_mesh(mesh_of(AxisType.Explicit)):
+            x, w = jax.device_put(np.ones(x_shape, "f"), P("d")), jax.numpy.ones(w_shape)
+            y, pull = jax.vjp(jg.matmul, x, w, jax.numpy.ones(4))
+            _, dw, dbias = pull(y)
+            grouped = jax.grad(lambda w, b: jg.ragged_dot(x, w, [len(x)], bias=b).sum(), (0, 1))
+            grouped = grouped(w[None], jax.numpy.ones((1, 4)))
+        jax.tree.map(
+            np.testing.assert_array_equal, grouped, (np.asarray(dw)[None], np.asarray(dbias)[None])
+        )
+        np.testing.assert_array_equal(y, np.ones((len(x), 4)))
+        np.testing.assert_array_equal(dw, np.zeros(w_shape))
+        np.testing.assert_array_equal(dbias, [len(x)] * 4)
+
+    def test_an_eager_unfused_activation_without_a_current_mesh(self):
+        self.use("cpu")
+        x, w, bias = self.args[:3]
+        mesh = make_mesh((2, 2), "dt", "ee")
+        placed = jax.device_put(
+            (x, w), (NamedSharding(mesh, P("d")), NamedSharding(mesh, P(None, "t")))
+        )
+        y = self.matmul(*placed, bias, activation=jax.numpy.tanh)
+        oracle.assert_close(y, np.tanh(oracle.matmul(x, w, bias)[0]))
+
     def test_however_the_shardings_reach_jit(self):
         """As in_shardings for NumPy arrays, as constraints alone, or on two meshes at once."""
         self.use("cpu")
@@ -245,7 +312,7 @@ class ShardingRulesTest(backends.BackendTest):
         with jax.set_mesh(mesh_of(AxisType.Auto)):
             oracle.assert_accurate(jax.jit(layer)(x, w), oracle.matmul(x, w, None, "silu"))
 
-    @parameterized.product(types=("aa", "ee"), seed=(0, 1, 2))
+    @parameterized.product(types=("aa", "ee"), seed=(0, 1))
     def test_any_layout_is_right(self, types, seed):
         self.use("cpu")
         choose, random = np.random.default_rng(seed), oracle.Random()

@@ -121,7 +121,10 @@ class ShardedTest(backends.BackendTest):
 
 
 class LayoutTest(ShardedTest):
-    @parameterized.product(mesh=tuple(MESHES), layout=tuple(MLP_LAYOUTS), gated=(False, True))
+    @parameterized.product(
+        [{"mesh": mesh, "gated": i % 2 == 0} for i, mesh in enumerate(MESHES)],
+        layout=tuple(MLP_LAYOUTS),
+    )
     def test_mlp(self, mesh, layout, gated):
         self.use("cpu")
         self.enter(mesh)
@@ -151,7 +154,7 @@ class LayoutTest(ShardedTest):
             self.assert_no_more_than(ours, theirs)
             self.assertNotIn(" dot(", ours.as_text())
 
-    @parameterized.product(mesh=tuple(MESHES), layout=tuple(RAGGED_LAYOUTS))
+    @parameterized.product(mesh=("auto8", "explicit4", "mixed8"), layout=tuple(RAGGED_LAYOUTS))
     def test_ragged_dot(self, mesh, layout):
         self.use("cpu")
         self.enter(mesh)

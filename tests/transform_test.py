@@ -24,12 +24,14 @@ CASES = (
     "gated_mlp",
     "batched_mlp",
     "dact",
-    "ragged",
-    "gated_ragged",
-    "ragged_k",
-    "moe",
-    "gated_moe",
 )
+GROUPED_CASES = ("ragged", "gated_ragged", "ragged_k", "gated_moe")
+
+
+def on(dense, grouped=("cpu", "cuda")):
+    """Grouped cases compile slowly, and ragged_test.py has their kernels on every back end."""
+    pairs = (*itertools.product(dense, CASES), *itertools.product(grouped, GROUPED_CASES))
+    return parameterized.parameters(*pairs)
 
 
 def dot(xs, ys):
@@ -143,7 +145,7 @@ class TransformTest(backends.BackendTest):
             args,
         )
 
-    @parameterized.product(backend=backends.ALL, name=CASES)
+    @on(backends.ALL, backends.ONE_OF_EACH)
     def test_jacobians(self, backend, name):
         self.use(backend)
         ours, theirs, args = self.case(name)
@@ -151,7 +153,7 @@ class TransformTest(backends.BackendTest):
         for transform in (jax.jacfwd, jax.jacrev):
             assert_close(self.run_natively(transform(ours, range(len(args))), *args), expected)
 
-    @parameterized.product(backend=backends.ONE_OF_EACH, name=CASES)
+    @on(backends.ONE_OF_EACH)
     def test_grad_of_each_argument_alone(self, backend, name):
         self.use(backend)
         ours, theirs, args = self.losses(name)
@@ -163,7 +165,7 @@ class TransformTest(backends.BackendTest):
 
         assert_close(self.run_natively(grads, *leaves), oracle.jacobian(theirs, args))
 
-    @parameterized.parameters(*CASES)
+    @parameterized.parameters(*CASES, "ragged", "moe")
     def test_eager_grad_and_jvp(self, name):
         self.use("cpu")
         ours, theirs, args = self.losses(name)
@@ -171,7 +173,7 @@ class TransformTest(backends.BackendTest):
         v = like(args, Random(1))
         assert_close(jax.jvp(ours, args, v), (theirs(*args), oracle.derivative(theirs, args, v)))
 
-    @parameterized.product(backend=backends.ONE_OF_EACH, name=CASES)
+    @on(backends.ONE_OF_EACH)
     def test_second_derivatives(self, backend, name):
         self.use(backend)
         ours, theirs, args = self.losses(name)
@@ -217,7 +219,7 @@ class TransformTest(backends.BackendTest):
         expected = [numpy_vmap(theirs, a, ax) for ax, a in zip(all_axes, all_args, strict=True)]
         assert_close(self.run_natively(every_subset, all_args), expected)
 
-    @parameterized.product(backend=("cpu", "host-nothing", "host-everything", "cuda"), name=CASES)
+    @on(("cpu", "host-nothing", "host-everything", "cuda"))
     def test_random_stacks_of_vmap_and_grad(self, backend, name):
         self.use(backend)
         ours, theirs, plain_args = self.losses(name)

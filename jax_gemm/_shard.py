@@ -12,7 +12,7 @@ from jax_gemm import _groups, _reference
 from jax_gemm._axes import Axes
 from jax_gemm._placement import Layout, Placement, Split, mesh_axes
 from jax_gemm._primitive import gemm, product
-from jax_gemm._spec import GemmSpec, Operands, Parts, accumulator, flatten
+from jax_gemm._spec import GemmSpec, Parts, accumulator, flatten
 
 
 def _shards(split: Split) -> int:
@@ -88,8 +88,7 @@ def compute(placement: Placement, *flat: jax.Array) -> list[jax.Array]:
         if whole.ragged is not None and whole.ragged_m:
             rows = products[0].shape[whole.out.index(whole.ragged.axis)]
             spec, groups = _own_groups(whole, placement.output, operands.groups, rows)
-        own: Operands = operands._replace(groups=groups)
-        results = _reference.finish(spec, own, products, product)
+        results = _reference.finish(spec, operands._replace(groups=groups), products, product)
     sums = lax.psum(results.sum, placement.summed) if placement.summed else results.sum
     outputs = flatten((results.out, results.aux))
     return [x.astype(whole.out_dtype) for x in outputs] + [x.astype(whole.sum_dtype) for x in sums]

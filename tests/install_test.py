@@ -18,6 +18,9 @@ from tests import backends
 from tests.backends import run_python
 
 ROOT = pathlib.Path(__file__).parent.parent
+HUGE = unittest.skipUnless(
+    os.environ.get("JAX_GEMM_TEST_HUGE"), "needs 16 GiB; set JAX_GEMM_TEST_HUGE=1"
+)
 KERNEL = """
 import jax_gemm as jg, numpy as np
 x = np.ones((9, 9), "f")
@@ -106,9 +109,7 @@ class MemoryTest(backends.BackendTest):
         self.assertLessEqual(layer.memory_analysis().temp_size_in_bytes, 0)
         self.assertBetween(backends.cpu_module.scratch_bytes(), 1, 32 << 20)
 
-    @unittest.skipUnless(
-        os.environ.get("JAX_GEMM_TEST_HUGE"), "needs 16 GiB; set JAX_GEMM_TEST_HUGE=1"
-    )
+    @HUGE
     @parameterized.parameters("cpu", "cuda")
     def test_over_2_to_the_31_elements(self, backend):
         self.use(backend)
@@ -141,3 +142,12 @@ class MemoryTest(backends.BackendTest):
         )
         np.testing.assert_array_equal(y[0], np.full(width, column[-1]))
         np.testing.assert_array_equal(pull(jnp.ones_like(y))[0][-2:, 0, -1], [0, 1])
+
+    @HUGE
+    @parameterized.parameters("host-sm75", "host-sm80", "xla")
+    def test_an_expert_beyond_2_to_the_31_elements(self, backend):
+        self.use(backend)
+        w, sizes = np.zeros((2**16 + 1, 8, 4096), jnp.bfloat16), np.zeros(2**16 + 1, np.int32)
+        w[-1], sizes[-1] = 3, 2
+        y = self.ragged_dot(np.ones((2, 8), jnp.bfloat16), w, sizes)
+        np.testing.assert_array_equal(np.asarray(y).astype("float32"), 24)

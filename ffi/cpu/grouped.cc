@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "cpu/scratch.h"
@@ -169,7 +170,7 @@ class Queue {
   // together without packing much twice.
   std::vector<Task> MakeTasks(int64_t workers, double cycles) {
     if (workers == 1) return {{0, groups_.size(), kAllTiles, cycles}};
-    std::ranges::stable_sort(groups_, std::greater(), &Group::cycles);
+    std::ranges::sort(groups_, {}, [](const Group& g) { return std::pair(-g.cycles, g.index); });
     const auto share = [&](double work) { return work / static_cast<double>(workers); };
     const double whole_share = share(cycles);
     const double least = Max(whole_share / 8, kCyclesPerTask);

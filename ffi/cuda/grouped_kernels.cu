@@ -131,21 +131,20 @@ JG_DEVICE void ForEachRun(const Problem& problem, GroupIndex& index, const Offse
 
 template <typename Tile>
 JG_DEVICE void Compute(const Problem& problem, GroupIndex& index, const Work& work) {
-  bool writes_zeros = work.group < 0;
+  if (work.group < 0) return Zero<typename Tile::Position>(problem, work.patch);
   if constexpr (std::is_same_v<Tile, NoTile>) {
-    if (problem.ragged == Ragged::kK) {
-      writes_zeros = true;
-      ForEachRun(problem, index, work.patch.at, work.group,
-                 [&](int64_t, int64_t, int64_t) { writes_zeros = false; });
-    }
-  } else if (!writes_zeros) {
+    if (problem.ragged == Ragged::kM) return;
+    bool is_empty = true;
+    ForEachRun(problem, index, work.patch.at, work.group,
+               [&](int64_t, int64_t, int64_t) { is_empty = false; });
+    if (is_empty) Zero<typename Tile::Position>(problem, work.patch);
+  } else {
     Tile tile;
     ForEachRun(problem, index, work.patch.at, work.group, [&](int64_t a, int64_t b, int64_t depth) {
       tile.Accumulate(problem, work.patch, a, b, depth);
     });
     tile.Finish(problem, work.patch);
   }
-  if (writes_zeros) Zero<typename Tile::Position>(problem, work.patch);
 }
 
 template <typename Tile>

@@ -23,11 +23,13 @@ JG_DEVICE int Thread() { return static_cast<int>(threadIdx.x % kBlockThreads); }
 // The same, read anew. What is derived from it is then not computed ahead of an enclosing loop, and
 // kept in registers that the code in between needs.
 JG_DEVICE int FreshThread() {
-  unsigned thread = threadIdx.x;
 #ifdef __CUDACC__
+  unsigned thread = 0;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-#endif
   return static_cast<int>(thread % kBlockThreads);
+#else
+  return Thread();
+#endif
 }
 
 // Kernel::shared_bytes of them.

@@ -60,7 +60,7 @@ class StagedOperand {
       for (int line = 0; line < kLines / kHalves; line += kPassLines) {
         CopyAsync(to, from,
                   (kAlongK ? line : 0) < half.inside && (kAlongK ? 0 : line) < depth - k_);
-        to += kBlockThreads * kChunkBytes;
+        to += ptrdiff_t{kBlockThreads} * kChunkBytes;
         from += pass_bytes_;
       }
       half.data = kAlongK ? half.data + kStageDepthBytes : from;

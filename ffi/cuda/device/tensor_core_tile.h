@@ -143,7 +143,7 @@ class TensorCoreTile {
     };
     JG_NO_UNROLL
     for (int i = 0; i < kStages - 1; ++i) copy_next();
-    while (to_copy > -kAhead) {
+    while (to_copy > -kAhead) {  // NOLINT(bugprone-infinite-loop): copy_next counts it down.
       WaitForCopies<kStages - 2>();
       __syncthreads();  // Everyone's copies have landed, and the stage before is free again.
       copy_next();

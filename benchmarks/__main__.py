@@ -15,7 +15,7 @@ import subprocess
 import sys
 
 from benchmarks import cases, grouped_cases, report
-from benchmarks.peers import DISTRIBUTIONS, OURS, PEERS, STOCK, THREADS, YARDSTICKS
+from benchmarks.peers import DISTRIBUTIONS, OURS, PEERS, RANKED, STOCK, THREADS, YARDSTICKS
 from benchmarks.worker import Worker
 
 TURN_SECONDS = 0.04
@@ -25,22 +25,31 @@ HOPELESS = 4
 FULL_ROUNDS = 2
 
 
-def measure(case: cases.Case, workers: dict[str, Worker], rounds: int) -> report.Row:
-    row = report.Row(case.name)
-    # NumPy has no GPT-2, so there the first peer, stock JAX, is the reference.
-    wanted = None if case.kind == "gpt2" else cases.expected(case)
-    times: dict[str, list[float]] = {}
+def checked_peers(
+    case: cases.Case, device: str, workers: dict[str, Worker], row: report.Row
+) -> list[str]:
+    """Prepares the case, and names the peers whose results are right."""
+    results = {}
     for name, worker in workers.items():
         found = worker.prepare(case)
         if isinstance(found, str):
             row.problems[name] = found
         elif found is not None:
-            wanted = wanted or found
-            if name in YARDSTICKS or cases.is_correct(case, found, wanted):
-                times[name] = []
-            else:
-                row.problems[name] = "wrong result"
+            results[name] = found
+    # NumPy has no GPT-2, and would take minutes over a GPU's case. Another peer stands in for it.
+    if case.kind == "gpt2" or device == "cuda":
+        wanted = next((results[name] for name in RANKED if name in results), [])
+    else:
+        wanted = cases.expected(case)
+    for name, found in results.items():
+        if name not in YARDSTICKS and not cases.is_correct(case, found, wanted):
+            row.problems[name] = "wrong result"
+    return [name for name in results if name not in row.problems]
 
+
+def measure(case: cases.Case, device: str, workers: dict[str, Worker], rounds: int) -> report.Row:
+    row = report.Row(case.name)
+    times: dict[str, list[float]] = {name: [] for name in checked_peers(case, device, workers, row)}
     playing = list(times)
     for done in range(1, rounds + 1):
         for name in playing:
@@ -94,7 +103,8 @@ def main() -> int:
     # Some systems pin OpenBLAS to an older, slower kernel.
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    # Seven processes share a GPU, and none gives memory back.
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", XLA_PYTHON_CLIENT_MEM_FRACTION="0.2")
     rows = []
     with contextlib.ExitStack() as stack:
         workers = {
@@ -102,9 +112,9 @@ def main() -> int:
         }
         for i, case in enumerate(chosen, 1):
             print(f"[{i}/{len(chosen)}] {case.name}: ", end="", file=sys.stderr, flush=True)
-            rows.append(measure(case, workers, args.rounds))
-            speedup = rows[-1].speedup(STOCK)
-            print(f"{speedup:.2f}x stock JAX" if speedup else "not measured", file=sys.stderr)
+            rows.append(measure(case, args.device, workers, args.rounds))
+            speedup = rows[-1].speedup(*RANKED)
+            print(f"{speedup:.2f}x the best peer" if speedup else "not measured", file=sys.stderr)
 
     machine, versions = describe_machine(args.device), installed_versions()
     heading = f"{machine}; {', '.join(f'{name} {v}' for name, v in versions.items())}"

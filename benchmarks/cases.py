@@ -10,29 +10,40 @@ import numpy as np
 
 Array = np.ndarray[Any, Any]
 
-# Runs a case once, and waits for its results.
+# Starts a case once, and returns its results. A device may still be computing them.
 Run = Callable[[], Any]
+
+# Repeats values to fill a shape, as np.resize does, in a peer's own kind of array.
+Resize = Callable[[Array, tuple[int, ...]], Any]
 
 SCAN_LENGTH = 1000
 
+# Primes, so that neither falls into step with an axis.
+_PERIOD, _SAMPLE_STEP = 1_000_003, 509
+
 
 class Normal:
-    """Draws the same arrays in every process."""
+    """Draws the same arrays in every process. Large ones repeat, so that a GPU can fill them."""
 
-    def __init__(self, dtype: str) -> None:
-        self._random, self._dtype = np.random.default_rng(0), _dtype(dtype)
+    def __init__(self, dtype: str, resize: Resize = np.resize) -> None:
+        self._random, self._dtype, self._resize = np.random.default_rng(0), _dtype(dtype), resize
 
-    def __call__(self, *shape: int, fan_in: int = 1) -> Array:
-        values = self._random.standard_normal(shape, np.float32) / np.float32(math.sqrt(fan_in))
-        return values.astype(self._dtype)
+    def __call__(self, *shape: int, fan_in: int = 1) -> Any:
+        values = self._random.standard_normal(min(math.prod(shape), _PERIOD), np.float32)
+        return self._resize((values / np.float32(math.sqrt(fan_in))).astype(self._dtype), shape)
+
+
+def sample(result: Any) -> Any:
+    """The elements of a result that are checked."""
+    return result.reshape(-1)[::_SAMPLE_STEP] if math.prod(result.shape) > 2**24 else result
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`mlp` is K -> N -> K with every gradient, and `gpt2` reads M tokens."""
+    """`mlp` is K -> N -> K with all gradients, `gated` is SwiGLU, and `gpt2` reads M tokens."""
 
     name: str
-    kind: Literal["matmul", "gelu", "mlp", "scan", "gpt2", "ragged", "ragged_grad", "moe"]
+    kind: Literal["matmul", "gelu", "gated", "mlp", "scan", "gpt2", "ragged", "ragged_grad", "moe"]
     m: int
     k: int = 0
     n: int = 0
@@ -47,15 +58,15 @@ class Case:
 
     @property
     def flops(self) -> int:
-        products = 6 if self.kind == "mlp" else math.prod(self.batch)
+        products = {"mlp": 6, "gated": 2}.get(self.kind, math.prod(self.batch))
         return 2 * self.m * self.k * self.n * products
 
     @property
     def weight_bytes(self) -> int:
         return self.k * self.n * math.prod(self.batch) * _dtype(self.dtype).itemsize
 
-    def inputs(self) -> list[Array]:
-        m, k, n, normal = self.m, self.k, self.n, Normal(self.dtype)
+    def inputs(self, resize: Resize = np.resize) -> list[Any]:
+        m, k, n, normal = self.m, self.k, self.n, Normal(self.dtype, resize)
         if self.kind == "gpt2":
             return []
         x = normal(*self.batch, m, k)
@@ -64,6 +75,8 @@ class Case:
         w = normal(*self.batch, *((n, k) if self.transpose_b else (k, n)), fan_in=k)
         if self.kind == "mlp":
             return [x, w, normal(n), normal(n, k, fan_in=n), normal(k), normal(m, k)]
+        if self.kind == "gated":
+            return [x, w, normal(*w.shape, fan_in=k)]
         return [x, w, normal(n)] if self.kind == "gelu" else [x, w]
 
     def evaluate(self, inputs: list[Array]) -> list[Array]:
@@ -74,6 +87,8 @@ class Case:
         z = x @ (w.T if self.transpose_b else w)
         if self.kind == "matmul":
             return [z]
+        if self.kind == "gated":
+            return [z / (1 + np.exp(-z)) * (x @ rest[0])]
         z += rest[0]
         t = _gelu_tanh(z)
         hidden = 0.5 * z * (1 + t)
@@ -95,7 +110,7 @@ def _gelu_tanh(z: Array) -> Any:
 
 def expected(case: Case) -> list[Array]:
     wide = np.float64 if case.dtype == "float32" else np.float32
-    return case.evaluate([array.astype(wide) for array in case.inputs()])
+    return list(map(sample, case.evaluate([array.astype(wide) for array in case.inputs()])))
 
 
 def is_correct(case: Case, found: list[Array], wanted: list[Array]) -> bool:
@@ -135,5 +150,6 @@ CPU = [
 GPU = [
     Case("bf16 8192^3", "matmul", 8192, 8192, 8192, "bfloat16"),
     Case("bf16 8192x4096x16384 + bias + gelu", "gelu", 8192, 4096, 16384, "bfloat16"),
+    Case("bf16 8192x4096x14336, gated silu", "gated", 8192, 4096, 14336, "bfloat16"),
     Case("bf16 MLP 8192x4096x16384, all gradients", "mlp", 8192, 4096, 16384, "bfloat16"),
 ]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.cases import Array, Case, Normal
+from benchmarks.cases import Array, Case, Normal, Resize
 
 TOP_K = 2
 
@@ -34,8 +34,8 @@ class GroupedCase(Case):
         scores = np.random.default_rng(1).random((self.m, self.groups))
         return scores.argsort(-1)[:, :TOP_K].astype(np.int32)
 
-    def inputs(self) -> list[Array]:
-        m, k, n, groups, normal = self.m, self.k, self.n, self.groups, Normal(self.dtype)
+    def inputs(self, resize: Resize = np.resize) -> list[Any]:
+        m, k, n, groups, normal = self.m, self.k, self.n, self.groups, Normal(self.dtype, resize)
         x, w = normal(m, k), normal(groups, k, n, fan_in=k)
         if self.kind == "moe":
             up, down = normal(groups, k, n, fan_in=k), normal(groups, n, k, fan_in=n)
@@ -111,4 +111,5 @@ GPU = [
         )
         for rows in (1, 16)
     ),
+    GroupedCase("MoE Qwen3-30B, 32768 tokens", "moe", 32768, 2048, 768, "bfloat16", groups=128),
 ]

@@ -8,8 +8,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from benchmarks import arrays
 from benchmarks.cases import Run
 from benchmarks.grouped_cases import TOP_K, GroupedCase
 
@@ -26,8 +25,7 @@ def _jitted(case: GroupedCase, layer: Callable[..., Any], inputs: list[Any], rou
         y, pull = jax.vjp(lambda x, w: layer(x, w, routing), x, w)
         return [y, *pull(*rest)]
 
-    arrays = [jax.numpy.array(array) for array in (routing, *inputs)]
-    return lambda: jax.block_until_ready(run(*arrays))
+    return functools.partial(run, jax.numpy.array(routing), *inputs)
 
 
 def _with_ragged_dot(case: GroupedCase, ragged_dot: RaggedDot) -> Run:
@@ -42,19 +40,12 @@ def _with_ragged_dot(case: GroupedCase, ragged_dot: RaggedDot) -> Run:
         return (y.reshape(*ids.shape, -1) * weights[..., None]).sum(1)
 
     if case.kind == "moe":
-        return _jitted(case, moe, case.inputs(), case.expert_ids())
-    return _jitted(case, ragged_dot, case.inputs(), case.sizes())
-
-
-def _start_jax(device: str) -> Any:
-    import jax
-
-    jax.config.update("jax_platforms", device)
-    return jax
+        return _jitted(case, moe, arrays.for_jax(case), case.expert_ids())
+    return _jitted(case, ragged_dot, arrays.for_jax(case), case.sizes())
 
 
 def ours(case: GroupedCase, device: str) -> Run:
-    _start_jax(device)
+    arrays.start_jax(device)
     import jax_gemm as jg
 
     config = jg.Config(backend="cuda" if device == "cuda" else "cpu")
@@ -63,26 +54,26 @@ def ours(case: GroupedCase, device: str) -> Run:
         return jg.moe(x, jg.Gated(gate, up), down, ids, weights, config=config)
 
     if case.kind == "moe":
-        return _jitted(case, moe, case.inputs(), case.expert_ids())
+        return _jitted(case, moe, arrays.for_jax(case), case.expert_ids())
     return _with_ragged_dot(case, functools.partial(jg.ragged_dot, config=config))
 
 
 def stock(case: GroupedCase, device: str) -> Run:
-    return _with_ragged_dot(case, _start_jax(device).lax.ragged_dot)
+    return _with_ragged_dot(case, arrays.start_jax(device).lax.ragged_dot)
 
 
 def jax_loop(case: GroupedCase, device: str) -> Run | None:
     def loop(x: Any, w: Any, _: Any) -> Any:
         return jax.numpy.concatenate([x[rows] @ w[g] for g, rows in enumerate(case.slices())])
 
-    jax = _start_jax(device)
-    return None if case.kind == "moe" else _with_ragged_dot(case, loop)
+    jax = arrays.start_jax(device)
+    return None if case.kind == "moe" or device == "cuda" else _with_ragged_dot(case, loop)
 
 
 def triton(case: GroupedCase, device: str) -> Run | None:
     if device != "cuda":
         return None
-    _start_jax(device).config.update("jax_ragged_dot_use_gpu_pallas_triton_lowering", True)
+    arrays.start_jax(device).config.update("jax_ragged_dot_use_gpu_pallas_triton_lowering", True)
     return stock(case, device)
 
 
@@ -97,7 +88,7 @@ def mosaic(case: GroupedCase, device: str) -> Run | None:
     """It has no gradient."""
     if device != "cuda" or case.kind != "ragged":
         return None
-    _start_jax(device)
+    arrays.start_jax(device)
     from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu
 
     tiles: dict[str, Any] = {"block_m": 128, "block_n": 128, "block_k": 64, "grid_block_n": 2}
@@ -107,12 +98,12 @@ def mosaic(case: GroupedCase, device: str) -> Run | None:
 
 def dense(case: GroupedCase, device: str) -> Run:
     """Not a peer: stock JAX on dense products with the same multiply-adds, and no routing."""
-    jax = _start_jax(device)
-    x, w, *rest = case.inputs()
+    jax = arrays.start_jax(device)
+    x, w, *rest = arrays.for_jax(case)
     if case.kind != "moe":
         return _jitted(case, lambda x, w, _: x @ w, [x, w[0], *rest], 0)
     used = min(case.groups, case.m * TOP_K)
-    rows = np.repeat(x, TOP_K, 0).reshape(used, -1, case.k)
+    rows = jax.numpy.repeat(x, TOP_K, 0).reshape(used, -1, case.k)
 
     def experts(x: Any, gate: Any, _: Any, up: Any, down: Any) -> Any:
         return (jax.nn.silu(x @ gate) * (x @ up)) @ down
@@ -125,11 +116,8 @@ def pytorch(case: GroupedCase, device: str) -> Run | None:
 
     if device == "cuda" and not torch.cuda.is_available():
         return None
-    x, w, *rest = (
-        torch.tensor(array.astype(np.float32)).to(device, getattr(torch, case.dtype))
-        for array in case.inputs()
-    )
-    ids, slices = torch.tensor(case.expert_ids()), case.slices()
+    x, w, *rest = arrays.for_torch(case, device)
+    ids, slices = torch.tensor(case.expert_ids(), device=device), case.slices()
     ends = torch.tensor(case.sizes().cumsum(), dtype=torch.int32, device=device)
 
     def moe() -> list[Any]:
@@ -142,6 +130,15 @@ def pytorch(case: GroupedCase, device: str) -> Run | None:
             y.index_add_(0, tokens, hidden @ down[g] * weights[tokens, choices, None])
         return [y]
 
+    def grouped_moe() -> list[Any]:
+        up, down, weights = rest
+        experts, order = ids.ravel().sort()
+        numbers = torch.arange(case.groups, device=device, dtype=ids.dtype)
+        offs = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+        rows, mm = x[order // TOP_K], functools.partial(torch._grouped_mm, offs=offs)
+        y = mm(torch.nn.functional.silu(mm(rows, w)) * mm(rows, up), down)[order.argsort()]
+        return [(y.reshape(*ids.shape, -1) * weights[..., None]).sum(1)]
+
     def grouped_mm() -> list[Any]:
         results = [torch._grouped_mm(x, w, ends)]
         if rest:
@@ -149,7 +146,6 @@ def pytorch(case: GroupedCase, device: str) -> Run | None:
                 torch._grouped_mm(rest[0], w.mT, ends),
                 torch._grouped_mm(x.T, rest[0], ends),
             ]
-        torch.cuda.synchronize()
         return results
 
     def loop() -> list[Any]:
@@ -161,4 +157,6 @@ def pytorch(case: GroupedCase, device: str) -> Run | None:
                 torch.mm(x[rows].T, rest[0][rows], out=results[2][g])
         return results
 
-    return moe if case.kind == "moe" else grouped_mm if device == "cuda" else loop
+    if device == "cuda":
+        return grouped_moe if case.kind == "moe" else grouped_mm
+    return moe if case.kind == "moe" else loop

@@ -1,7 +1,7 @@
 """Each library's fastest way to run a case.
 
-A peer takes a case and a device, and returns a function that runs the case once and waits for its
-results, or None if the library cannot run it. Each library is imported in a process of its own.
+A peer takes a case and a device, and returns a function that starts the case once, or None if the
+library cannot run it. Each library is imported in a process of its own.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import grouped_peers
+from benchmarks import arrays, grouped_peers
 from benchmarks.cases import SCAN_LENGTH, Case, Run
 from benchmarks.grouped_cases import GroupedCase
 
@@ -24,12 +24,10 @@ THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 
 
 
 def _jax(case: Case, device: str, *, ours: bool) -> Run | None:
-    import jax
-
     import jax_gemm as jg
     from examples import gpt2
 
-    jax.config.update("jax_platforms", device)
+    jax = arrays.start_jax(device)
     # Forced, so that a broken build cannot pass XLA's speed off as ours.
     config = jg.Config(backend="cuda" if device == "cuda" else "cpu")
     matmul: gpt2.Matmul = functools.partial(jg.matmul, config=config) if ours else gpt2.stock_matmul
@@ -51,11 +49,14 @@ def _jax(case: Case, device: str, *, ours: bool) -> Run | None:
             return [y, *pull(rest[-1])]
         if case.kind == "scan":
             return [jax.lax.scan(lambda x, _: (matmul(x, w), None), x, length=SCAN_LENGTH)[0]]
+        if case.kind == "gated" and ours:
+            return [jg.matmul(x, jg.Gated(w, *rest), activation="silu", config=config)]
+        if case.kind == "gated":
+            return [jax.nn.silu(x @ w) * (x @ rest[0])]
         activation = jax.nn.gelu if case.kind == "gelu" else None
         return [matmul(x, w, *rest, activation=activation, transpose_b=case.transpose_b)]
 
-    inputs = [jax.numpy.array(array) for array in case.inputs()]
-    return lambda: jax.block_until_ready(run(*inputs))
+    return functools.partial(run, *arrays.for_jax(case))
 
 
 def _numpy(case: Case, device: str) -> Run | None:
@@ -69,10 +70,7 @@ def _torch(case: Case, device: str) -> Run | None:
 
     if case.kind in ("scan", "gpt2") or (device == "cuda" and not torch.cuda.is_available()):
         return None
-    x, w, *rest = (
-        torch.tensor(array.astype(np.float32)).to(device, getattr(torch, case.dtype))
-        for array in case.inputs()
-    )
+    x, w, *rest = arrays.for_torch(case, device)
     leaves = (
         [tensor.requires_grad_() for tensor in (x, w, *rest[:-1])] if case.kind == "mlp" else []
     )
@@ -80,6 +78,8 @@ def _torch(case: Case, device: str) -> Run | None:
     def run() -> list[Any]:
         if case.kind == "matmul":
             results = [x @ (w.T if case.transpose_b else w)]
+        elif case.kind == "gated":
+            results = [torch.nn.functional.silu(x @ w) * (x @ rest[0])]
         elif case.kind == "gelu" and device == "cuda":
             results = [torch._addmm_activation(rest[0], x, w, use_gelu=True)]
         else:
@@ -87,19 +87,17 @@ def _torch(case: Case, device: str) -> Run | None:
         if case.kind == "mlp":
             y = torch.addmm(rest[2], results[0], rest[1])
             results = [y, *torch.autograd.grad(y, leaves, rest[3])]
-        if device == "cuda":
-            torch.cuda.synchronize()
         return results
 
     return run
 
 
 def _onnxruntime(case: Case, device: str) -> Run | None:
+    if device != "cpu" or case.dtype == "bfloat16" or case.kind not in ("matmul", "gelu"):
+        return None
     import onnxruntime
     from onnx import helper
 
-    if device != "cpu" or case.dtype == "bfloat16" or case.kind not in ("matmul", "gelu"):
-        return None
     # The weights are inputs, as they are for us. As constants they would be packed in advance.
     feed = dict(zip("xwb", case.inputs(), strict=False))
     product = "z" if case.kind == "gelu" else "y"
@@ -124,12 +122,12 @@ def _onnxruntime(case: Case, device: str) -> Run | None:
 
 def _xnnpack(case: Case, device: str) -> Run | None:
     """One fully connected layer in LiteRT, which packs its constant weights in advance."""
+    if device != "cpu" or case.dtype != "float32" or case.kind != "matmul" or case.batch:
+        return None
     import flatbuffers
     from ai_edge_litert import schema_py_generated as schema
     from ai_edge_litert.interpreter import Interpreter
 
-    if device != "cpu" or case.dtype != "float32" or case.kind != "matmul" or case.batch:
-        return None
     x, w = case.inputs()
     stored = np.ascontiguousarray(w if case.transpose_b else w.T)
     shapes = (x.shape, stored.shape, (case.m, case.n))

@@ -6,14 +6,26 @@ Idle thread pools spin, and would otherwise take the cores from the peer being t
 import multiprocessing
 import os
 import signal
+import sys
 import time
 from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
-from benchmarks.cases import Array, Case, Run
+from benchmarks.cases import Array, Case, Run, sample
 from benchmarks.peers import prepare
+
+# A GPU is given this many calls at once, as a model gives it, so that it does not wait for Python.
+_QUEUED = {"cpu": 1, "cuda": 10}
+
+
+def _wait(results: list[Any] | None) -> None:
+    for result in results or ():
+        if hasattr(result, "block_until_ready"):
+            result.block_until_ready()
+        elif getattr(result, "is_cuda", False):
+            sys.modules["torch"].cuda.synchronize()
 
 
 def _to_numpy(result: Any) -> Array:
@@ -22,13 +34,15 @@ def _to_numpy(result: Any) -> Array:
     return np.asarray(result).astype(np.float32)
 
 
-def _times(run: Run, seconds: float) -> list[float]:
-    run()  # Wakes the threads and refills the caches.
+def _times(run: Run, seconds: float, queued: int) -> list[float]:
+    _wait(run())  # Wakes the threads and refills the caches.
     times: list[float] = []
-    while sum(times) < seconds:
+    while sum(times) * queued < seconds:
         start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
+        for _ in range(queued - 1):
+            run()
+        _wait(run())
+        times.append((time.perf_counter() - start) / queued)
     return times
 
 
@@ -37,13 +51,13 @@ def _serve(name: str, device: str, connection: Connection) -> None:
     while True:
         request = connection.recv()
         if not isinstance(request, Case):
-            connection.send(_times(run, request))
+            connection.send(_times(run, request, _QUEUED[device]))
             continue
         try:
             run = None  # Frees the last case's arrays first.
             run = prepare(name, request, device)
             results = None if run is None else run() or []
-            connection.send(results and [_to_numpy(result) for result in results])
+            connection.send(results and [_to_numpy(sample(result)) for result in results])
         except Exception as error:
             connection.send(f"{type(error).__name__}: {error}".splitlines()[0])
 

@@ -20,8 +20,9 @@ from jax_gemm._activation import Activation, canonicalize
 from jax_gemm._axes import explicit_sharding
 from jax_gemm._compat import canonicalize_precision, canonicalize_sharding
 from jax_gemm._config import Config
+from jax_gemm._dtypes import check_dtype
 from jax_gemm._gated import Gated, split
-from jax_gemm._layer import Options, check_dtype
+from jax_gemm._layer import Options
 
 Weight = ArrayLike | Gated
 OutSharding = NamedSharding | PartitionSpec | None
@@ -74,7 +75,7 @@ def _plain(sharding: Any) -> Any:
     return sharding.update(spec=PartitionSpec(*sharding.spec.partitions))
 
 
-def with_plain_shardings(run: Callable[..., Any], out_sharding: Any, *arrays: Any) -> Any:
+def _with_plain_shardings(run: Callable[..., Any], out_sharding: Any, *arrays: Any) -> Any:
     """Calls `run(out_sharding, *arrays)` without JAX's marks for sums that are put off.
 
     Our products always finish their sums across devices. The marks go back on afterwards, so the
@@ -95,18 +96,21 @@ def with_plain_shardings(run: Callable[..., Any], out_sharding: Any, *arrays: An
 
 
 def compiled(body: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps `body(options, function, *arrays)`, where `function` is any unfused activation."""
+    """Wraps `body(options, function, *arrays)`, where `function` is any unfused activation.
+
+    `options` is any hashable dataclass with an `out_sharding`.
+    """
 
     @functools.wraps(body)
-    def on_arrays(options: Options, function: Any, *arrays: Any) -> Any:
+    def on_arrays(options: Any, function: Any, *arrays: Any) -> Any:
         def run(out_sharding: Any, *arrays: Any) -> Any:
             return body(dataclasses.replace(options, out_sharding=out_sharding), function, *arrays)
 
-        return with_plain_shardings(run, options.out_sharding, *jax.tree.map(jnp.asarray, arrays))
+        return _with_plain_shardings(run, options.out_sharding, *jax.tree.map(jnp.asarray, arrays))
 
     jitted = jax.jit(on_arrays, static_argnums=(0, 1), inline=True)
 
-    def call(options: Options, function: Any, *arrays: Any) -> Any:
+    def call(options: Any, function: Any, *arrays: Any) -> Any:
         if function is None:
             return jitted(options, function, *arrays)
         # The caller's function may close over traced values, so it cannot be a static argument.

@@ -1,4 +1,4 @@
-"""Checks a layer's arguments against jnp.matmul's rules, and labels their axes."""
+"""Checks the shapes of a layer's arguments against jnp.matmul's rules, and labels their axes."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,13 +12,12 @@ from jax import lax
 from jax_gemm._activation import Fused
 from jax_gemm._axes import Axes
 from jax_gemm._config import Config
+from jax_gemm._dtypes import as_addend, describe, promote, readable_as
 from jax_gemm._gated import Gated, split
 from jax_gemm._spec import GemmSpec, Operands, Parts, accumulator
 
 # Batch axes count up from BATCH, from the last one back, so that they line up as they broadcast.
 M, K, HIDDEN, N, BATCH = range(5)
-
-_DTYPES = ("float32", "bfloat16", "float16", "float64", "complex64", "complex128")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,33 +42,9 @@ class Labelled(NamedTuple):
     text: str  # As the caller passed it, for messages.
 
 
-def check_dtype(dtype: Any, what: str) -> None:
-    if dtype.name not in _DTYPES:
-        raise TypeError(
-            f"{what} has the unsupported dtype {dtype.name}. Convert it with .astype() to one of "
-            f"{', '.join(_DTYPES)}."
-        )
-
-
-def describe(name: str, array: Any) -> str:
-    return f"{name} {array.dtype.name}{list(array.shape)}"
-
-
 def _squeeze(parts: Parts, axes: Axes, dropped: Sequence[int]) -> tuple[Parts, Axes]:
     kept = tuple(label for i, label in enumerate(axes) if i not in dropped)
     return tuple(lax.squeeze(part, dropped) if dropped else part for part in parts), kept
-
-
-def _readable_as(parts: Parts, dtype: Any) -> Parts:
-    """Converts to `dtype`, but for 16-bit floats that the kernels widen as they read them."""
-    if dtype == np.float32 and {part.dtype.name for part in parts} in ({"bfloat16"}, {"float16"}):
-        dtype = parts[0].dtype
-    return tuple(
-        jax.ShapeDtypeStruct(part.shape, dtype)
-        if isinstance(part, jax.ShapeDtypeStruct)
-        else lax.convert_element_type(part, dtype)
-        for part in parts
-    )
 
 
 class Layers:
@@ -152,7 +127,7 @@ class Layers:
                 f"{describe('z', parts[0]) if parts else 'z is None, but'} must have the shape of "
                 f"dy @ w.T, {list(self.shape(out))}. Pass what matmul_aux returned."
             )
-        return self._addend_dtype("z", parts, wide)
+        return as_addend(self.options.caller, "z", parts, wide)
 
     def _broadcast(self, parts: Parts, out: Axes) -> tuple[Parts, Axes] | None:
         """Lines an addend up with the result as jnp would, or returns None if it does not fit."""
@@ -168,15 +143,6 @@ class Layers:
             i for i, label in enumerate(axes) if label not in out or shape[i] != self._sizes[label]
         ]
         return _squeeze(parts, axes, dropped) if all(shape[i] == 1 for i in dropped) else None
-
-    def _addend_dtype(self, name: str, parts: Parts, wide: Any) -> Parts:
-        for part in parts:
-            if jnp.iscomplexobj(part) and wide.kind != "c":
-                raise TypeError(
-                    f"{self.options.caller}: {describe(name, part)} is complex, but the product is "
-                    "real. Make an operand complex too."
-                )
-        return _readable_as(parts, wide)
 
     def _bias(self, name: str, value: Any, w: Labelled, out: Axes) -> tuple[Parts, Axes | None]:
         if isinstance(value, Gated) and (value.gate is None or value.up is None):
@@ -225,14 +191,6 @@ class Layers:
             )
         return fitted
 
-    def _promote(self, x: Labelled, w: Labelled) -> tuple[Any, Parts, Parts]:
-        for operand in (x, w):
-            if jnp.issubdtype(operand.parts[0].dtype, jnp.inexact):
-                check_dtype(operand.parts[0].dtype, f"{self.options.caller}: {operand.text}")
-        dtype = jnp.result_type(*x.parts, *w.parts)
-        check_dtype(dtype, f"{self.options.caller}: the product of {x.text} and {w.text}")
-        return dtype, _readable_as(x.parts, dtype), _readable_as(w.parts, dtype)
-
     def layer(
         self,
         x: Labelled,
@@ -245,7 +203,8 @@ class Layers:
     ) -> tuple[GemmSpec, Operands]:
         """The spec and operands of `act(x @ w + bias) + residual`."""
         options = self.options
-        dtype, a, b = self._promote(x, w)
+        dtype = promote(options.caller, (x.text, x.parts), (w.text, w.parts))
+        a, b = readable_as(x.parts, dtype), readable_as(w.parts, dtype)
         out_dtype = options.dtype if last and options.dtype is not None else dtype
         if (out_dtype.kind == "c") != (dtype.kind == "c") or (activation and dtype.kind == "c"):
             raise TypeError(
@@ -277,7 +236,7 @@ class Layers:
             gated=len(b) == 2,
         )
         wide = accumulator(dtype, out_dtype)
-        bias_parts = self._addend_dtype(bias[0], bias_parts, wide)
+        bias_parts = as_addend(self.options.caller, bias[0], bias_parts, wide)
         return spec, Operands(
-            a, b, bias_parts, self._addend_dtype("residual", residual_parts, wide)
+            a, b, bias_parts, as_addend(self.options.caller, "residual", residual_parts, wide)
         )

@@ -10,12 +10,13 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_gemm import _experts
+from jax_gemm import _counts, _experts
 from jax_gemm._activation import Activation
 from jax_gemm._arguments import OutSharding, Weight, check_arrays, compiled, make_options
 from jax_gemm._axes import explicit_sharding
 from jax_gemm._config import Config
-from jax_gemm._layer import HIDDEN, K, N, Options, check_dtype, describe
+from jax_gemm._dtypes import check_dtype, describe
+from jax_gemm._layer import HIDDEN, K, N, Options
 from jax_gemm._partition import explicit_mesh
 from jax_gemm._routing import Router, ShardedRouter
 from jax_gemm._spec import accumulator
@@ -140,7 +141,7 @@ def moe(
     options, function = make_options(
         "moe", activation, transpose_b, precision, preferred_element_type, out_sharding, config
     )
-    ids = _experts.to_int32(_experts.integers("moe", "expert_ids", expert_ids))
-    offset = _experts.group_offset("moe", group_offset)
+    ids = _counts.to_int32(_counts.integers("moe", "expert_ids", expert_ids))
+    offset = _counts.group_offset("moe", group_offset)
     y: jax.Array = _moe(options, function, x, w_in, b_in, w_out, b_out, ids, weights, offset)
     return y

@@ -10,20 +10,14 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_gemm import _experts
+from jax_gemm import _counts, _experts
 from jax_gemm._activation import Activation
-from jax_gemm._arguments import (
-    OutSharding,
-    Weight,
-    check_arrays,
-    compiled,
-    make_options,
-    with_plain_shardings,
-)
+from jax_gemm._arguments import OutSharding, Weight, check_arrays, compiled, make_options
 from jax_gemm._axes import Axes
 from jax_gemm._config import Config
+from jax_gemm._dtypes import describe
 from jax_gemm._gated import split
-from jax_gemm._layer import K, N, Options, describe
+from jax_gemm._layer import K, N, Options
 from jax_gemm._primitive import gemm, product
 from jax_gemm._spec import GemmSpec, Ragged
 
@@ -49,7 +43,7 @@ def _ragged_dot(options: Options, function: Any, *arrays: Any) -> Any:
             f"{weight.text} has {layers.experts} experts, but group_sizes has {sizes.shape[0]} "
             "groups. If w holds only some of the experts, pass group_offset."
         )
-    groups = _experts.group_operands(sizes, offset, layers.experts, x.shape[0])
+    groups = _counts.group_operands(sizes, offset, layers.experts, x.shape[0])
     spec, operands = layers.grouped(
         groups, rows, weight, ("bias", bias), activation=options.activation
     )
@@ -96,15 +90,15 @@ def ragged_dot(
     options, function = make_options(
         caller, activation, transpose_b, precision, preferred_element_type, out_sharding, config
     )
-    sizes = _experts.integers(caller, "group_sizes", group_sizes)
+    sizes = _counts.integers(caller, "group_sizes", group_sizes)
     if np.ndim(x) != 2 or sizes.ndim != 1:
         raise ValueError(
             f"{caller}: x must be [M, K] and group_sizes [G], but they are {list(np.shape(x))} and "
             f"{describe('group_sizes', sizes)}. For a batch of either, use jax.vmap."
         )
     experts = next((size for part in split(w) for size in np.shape(part)[:1]), None)
-    offset = _experts.group_offset(caller, group_offset, experts, sizes.shape[0])
-    sizes = _experts.group_sizes(caller, sizes, np.shape(x)[0])
+    offset = _counts.group_offset(caller, group_offset, experts, sizes.shape[0])
+    sizes = _counts.group_sizes(caller, sizes, np.shape(x)[0])
     y: jax.Array = _ragged_dot(options, function, x, w, bias, sizes, offset)
     return y
 
@@ -129,22 +123,15 @@ def _label(
     return a, b, (group, *out) if axis in a_k else out, Ragged(axis, (*leading, group))
 
 
-def _product(spec: GemmSpec, lhs: Any, rhs: Any, sizes: Any, offset: Any) -> jax.Array:
+@compiled
+def _general(spec: GemmSpec, _: None, lhs: Any, rhs: Any, sizes: Any, offset: Any) -> jax.Array:
     if spec.ragged is None:
         return product(spec, lhs, rhs)
     experts = None if offset is None else rhs.shape[spec.b.index(spec.ragged.group)]
-    groups = _experts.group_operands(sizes, offset, experts, lhs.shape[spec.ragged.axis])
+    groups = _counts.group_operands(sizes, offset, experts, lhs.shape[spec.ragged.axis])
     if offset is not None:
         spec = _among_all_groups(spec, lhs.shape[spec.ragged.axis], sizes)
     return product(spec, lhs, rhs, *groups)
-
-
-@functools.partial(jax.jit, static_argnums=0, inline=True)
-def _general(spec: GemmSpec, *arrays: Any) -> Any:
-    def run(out_sharding: Any, *arrays: Any) -> jax.Array:
-        return _product(spec.replace(out_sharding=out_sharding), *arrays)
-
-    return with_plain_shardings(run, spec.out_sharding, *arrays)
 
 
 @functools.lru_cache(maxsize=256)
@@ -186,7 +173,7 @@ def ragged_dot_general(
     caller, numbers = "ragged_dot_general", ragged_dot_dimension_numbers
     check_arrays(caller, lhs=lhs, rhs=rhs)
     options, _ = make_options(caller, None, False, precision, None, out_sharding, config)
-    sizes = _experts.integers(caller, "group_sizes", group_sizes)
+    sizes = _counts.integers(caller, "group_sizes", group_sizes)
     if reduction_order is not None:
         if options.config.backend not in (None, "xla"):
             raise ValueError(f"{caller}: only XLA has a reduction_order. Use backend=None.")
@@ -201,7 +188,7 @@ def ragged_dot_general(
     if group_offset is not None and not numbers.rhs_group_dimensions:
         raise NotImplementedError(f"{caller}: group_offset needs a group dimension in rhs.")
     if group_offset is not None and experts and sizes.ndim:
-        offset = _experts.group_offset(caller, group_offset, experts[0], sizes.shape[-1])
+        offset = _counts.group_offset(caller, group_offset, experts[0], sizes.shape[-1])
         sizes_shape = (*sizes.shape[:-1], experts[0])
     types = ((lhs.shape, lhs.dtype), (rhs.shape, rhs.dtype), (sizes_shape, np.int32))
     x64 = jax.config.read("jax_enable_x64")
@@ -209,10 +196,10 @@ def ragged_dot_general(
     dtype = _result_dtype(numbers, options.precision, preferred, x64, *types)
 
     a, b, out, ragged = _label(numbers, lhs.ndim, rhs.ndim, sizes.ndim)
-    sizes = _experts.group_sizes(caller, sizes, lhs.shape[numbers.lhs_ragged_dimensions[0]])
+    sizes = _counts.group_sizes(caller, sizes, lhs.shape[numbers.lhs_ragged_dimensions[0]])
     ragged = ragged and ragged._replace(has_start=offset is not None)
     spec = GemmSpec(
         a, b, out, dtype, options.precision, options.config, options.out_sharding, ragged
     )
-    result: jax.Array = _general(spec, lhs, rhs, sizes, offset)
+    result: jax.Array = _general(spec, None, lhs, rhs, sizes, offset)
     return result

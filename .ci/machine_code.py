@@ -41,6 +41,10 @@ def main() -> int:
         kind, needs, stack = "plain", [], 0
         if "cutlass" in name:
             kind, needs = "CUTLASS", ["HGMMA", "UTMALDG", "UTMASTG"]
+        elif "Wgmma" in name:
+            # The last shows that ptxas has let one step's products overlap with the next's.
+            kind = "wgmma"
+            needs = ["HGMMA", "UTMALDG.4D.MULTICAST", "UTMASTG", "USETMAXREG", "LE gsb0, 0x1"]
         elif "TensorCoreTile" in name and arch != "sm_75":
             kind, needs, stack = "tensor-core", ["HMMA", "LDSM", "LDGSTS"], TENSOR_CORE_STACK_BYTES
             if used["SHARED"] - (1024 if arch == "sm_90" else 0) > TENSOR_CORE_STATIC_BYTES:
@@ -53,7 +57,7 @@ def main() -> int:
             problems.append(f"{arch} {name[:200]} spills {used['STACK']} bytes")
         if needs:
             print(f"{arch:7}{kind:12}{used['REG']:4} registers, {used['STACK']:2} bytes of stack")
-    if seen["CUTLASS"] != args.cutlass or not seen["tensor-core"] or not seen["plain"]:
+    if seen["CUTLASS"] != args.cutlass or not {"wgmma", "tensor-core", "plain"} <= set(seen):
         problems.append(f"some kernels are missing: there are {dict(seen)}")
     print(*problems, sep="\n")
     return int(bool(problems))

@@ -24,8 +24,8 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
 endif()
 enable_language(CUDA)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
-  without_cuda("nvcc ${CMAKE_CUDA_COMPILER_VERSION} is older than 12")
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.5)
+  without_cuda("nvcc ${CMAKE_CUDA_COMPILER_VERSION} is older than 12.5")
 endif()
 
 string(REGEX MATCH "^[0-9]+" cuda_major "${CMAKE_CUDA_COMPILER_VERSION}")
@@ -37,31 +37,41 @@ if(NOT cublas_include)
   without_cuda("cublasLt.h was found neither in the CUDA toolkit nor in the nvidia-cublas wheel")
 endif()
 
-add_library(cuda_backend OBJECT cuda/gemm.cc cuda/grouped.cc cuda/grouped_route.cc cuda/load_lt.cc
-                                cuda/lt_matmul.cc cuda/route.cc xla/cuda_handler.cc)
+add_library(cuda_backend OBJECT cuda/gemm.cc cuda/gpu.cc cuda/grouped.cc cuda/grouped_route.cc
+                                cuda/hopper/plan.cc cuda/load_lt.cc cuda/lt_matmul.cc cuda/route.cc
+                                cuda/sums.cc xla/cuda_handler.cc)
 target_link_libraries(cuda_backend PUBLIC xla_glue ${CMAKE_DL_LIBS})
 target_include_directories(cuda_backend SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}
                                                       "${cublas_include}")
 
+# wgmma exists on sm_90a alone, so this kernel is built for that whatever the others are.
+add_library(hopper_kernel OBJECT cuda/hopper/kernel.cu)
+target_link_libraries(hopper_kernel PRIVATE core)
+target_include_directories(hopper_kernel SYSTEM PRIVATE "${cublas_include}")
+set_target_properties(hopper_kernel PROPERTIES CUDA_ARCHITECTURES 90a-real)
+
 # The runtime is linked statically and cuBLASLt is found on first use, so this loads anywhere.
 add_native_module(cuda xla/cuda_module.cc cuda/device_vendor.cc cuda/kernels.cu
                   cuda/grouped_kernels.cu)
-target_link_libraries(cuda PRIVATE cuda_backend)
-set_target_properties(cuda PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static
-                                      CUDA_VISIBILITY_PRESET hidden)
-if(JAX_GEMM_WERROR)
-  target_compile_options(cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
-endif()
+target_link_libraries(cuda PRIVATE cuda_backend hopper_kernel)
+foreach(target cuda hopper_kernel)
+  set_target_properties(${target} PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static
+                                             CUDA_VISIBILITY_PRESET hidden)
+  if(JAX_GEMM_WERROR)
+    target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
+  endif()
+endforeach()
 
 if(JAX_GEMM_CUTLASS STREQUAL "1")
-  include(cuda/sm90/instances.cmake)
+  include(cuda/cutlass/instances.cmake)
 endif()
 target_compile_definitions(cuda PRIVATE JAX_GEMM_CUTLASS=$<STREQUAL:${JAX_GEMM_CUTLASS},1>)
 
 if(JAX_GEMM_TESTING)
   add_native_module(cuda_host testing/cuda_host_module.cc testing/host_kernels.cc
-                    testing/host_grouped_kernels.cc testing/host_instructions.cc testing/host_lt.cc
-                    testing/host_sm90.cc testing/host_threads.cc)
+                    testing/host_grouped_kernels.cc testing/host_hopper.cc
+                    testing/host_hopper_kernel.cc testing/host_instructions.cc testing/host_lt.cc
+                    testing/host_cutlass.cc testing/host_threads.cc)
   target_link_libraries(cuda_host PRIVATE cuda_backend)
   # Kernels reuse shared memory under another type, as CUDA allows between two barriers.
   target_compile_options(cuda_host PRIVATE -fno-strict-aliasing)

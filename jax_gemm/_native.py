@@ -84,6 +84,11 @@ LIBRARIES = {name: load(name, name, name) for name in ("cpu", "cuda")}
 if LIBRARIES["cpu"].module and (_cap := os.environ.get("JAX_GEMM_ISA")):
     _cap_isa(LIBRARIES["cpu"].module, _cap.lower())
 
+if LIBRARIES["cuda"].module and (_wgmma := os.environ.get("JAX_GEMM_WGMMA")):
+    if _wgmma not in ("0", "1"):
+        raise ValueError(f"JAX_GEMM_WGMMA is {_wgmma!r}. Set it to 0 or 1, or unset it.")
+    LIBRARIES["cuda"].module.enable_wgmma(_wgmma == "1")
+
 _warned: set[str] = set()
 
 

@@ -19,10 +19,12 @@ CPU = tuple(f"cpu-{isa}" for isa in _native.ISAS)
 HOST = ("host-nothing", "host-epilogues", "host-everything")
 NATIVE = (*CPU, *HOST, "cuda")
 ALL = (*NATIVE, "xla")
-# Grouped products need no cuBLASLt, but differ by GPU: plain kernels, tensor cores, and a double
-# of the CUTLASS instances.
-GROUPED_HOST = ("host-sm75", "host-sm80", "host-sm90")
-GROUPED = (*CPU, *GROUPED_HOST, "cuda", "xla")
+# Grouped products need no cuBLASLt, but differ by GPU: plain kernels, mma.sync, and on
+# sm_90 our wgmma kernel or the CUTLASS instances, which have a double on the host.
+GROUPED_HOST = ("host-sm75", "host-sm80", "host-sm90", "host-cutlass")
+# A GPU also runs the kernels of the older ones.
+GROUPED_CUDA = ("cuda-sm75", "cuda-sm80", "cuda", "cuda-cutlass")
+GROUPED = (*CPU, *GROUPED_HOST, *GROUPED_CUDA, "xla")
 # For tests of the rules in Python, which are the same for every instruction set.
 ONE_OF_EACH = ("cpu", "host-nothing", "cuda", "xla")
 
@@ -104,10 +106,24 @@ class BackendTest(parameterized.TestCase):
         cpu_module.select_isa(isa)
         return functools.partial(cpu_module.calls, isa)
 
-    def _use_cuda(self, backend, _):
+    def _enable_wgmma(self, module, enabled):
+        self.addCleanup(module.enable_wgmma, module.wgmma_enabled())
+        module.enable_wgmma(enabled)
+        if not enabled:
+            # What was compiled with it has no workspace for CUTLASS.
+            jax.clear_caches()
+            self.addCleanup(jax.clear_caches)
+
+    def _use_cuda(self, backend, variant):
         library = _native.LIBRARIES["cuda"]
         if library.module is None:
             self.unavailable(backend, library.problem)
+        if variant == "cutlass" and not library.module.has_cutlass():
+            self.skipTest("this build has no CUTLASS instances")
+        self._enable_wgmma(library.module, variant != "cutlass")
+        if variant.startswith("sm"):
+            library.module.limit_capability(int(variant[2:]))
+            self.addCleanup(library.module.limit_capability, 2**31 - 1)
         return library.module.calls
 
     def _use_host(self, backend, variant):
@@ -116,7 +132,9 @@ class BackendTest(parameterized.TestCase):
             self.unavailable(backend, "the host double needs a build with JAX_GEMM_TESTING")
         self.enter_context(mock.patch.dict(_native.LIBRARIES, cuda=library))
         self.host = library.module
-        refusal, sm = ("nothing", int(variant[2:])) if variant.startswith("sm") else (variant, 80)
+        self._enable_wgmma(self.host, variant != "cutlass")
+        sm = {"sm75": 75, "sm90": 90, "cutlass": 90}.get(variant, 80)
+        refusal = variant if backend in HOST else "nothing"
         # Between them, the variants that launch each of our kernels run both orders of threads.
         self.host.configure(
             self.host.Refuse[refusal], variant in ("everything", "sm75", "sm90"), sm

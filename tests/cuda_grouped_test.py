@@ -12,7 +12,7 @@ from tests.cuda_test import launches
 from tests.oracle import Random, assert_accurate
 
 PLAIN, SUM = "grouped plain kernel", "grouped sum kernel"
-SM90 = ("grouped table kernel", "grouped zero kernel")
+CUTLASS = ("grouped table kernel", "grouped zero kernel")
 
 
 def tensor_core(rows):
@@ -31,7 +31,7 @@ class GroupedRouteTest(backends.BackendTest):
         )
 
     @parameterized.product(
-        backend=("host-sm80", "cuda"),
+        backend=("host-sm80", "cuda-sm80"),
         dtype=oracle.DTYPES,
         avg_m=(1, 40, 100),
         backwards=(False, True),
@@ -40,7 +40,7 @@ class GroupedRouteTest(backends.BackendTest):
         self, backend, dtype, avg_m, backwards
     ):
         self.use(backend)
-        if backend != "cuda":
+        if backend == "host-sm80":
             self.host.configure(self.host.Refuse.nothing, backwards, 80)
         # More stages of K than the pipeline holds. With these values TF32 loses nothing.
         x, w, bias, ct = (a.astype(dtype) for a in self.operands("bfloat16", k=392))
@@ -52,12 +52,12 @@ class GroupedRouteTest(backends.BackendTest):
             pull(ct), oracle.ragged_gradients(x, w, self.sizes, ct), strict=True
         ):
             assert_accurate(found, pair)
-        if backend != "cuda":
+        if backend == "host-sm80":
             rows = {1: (16, 16, 64), 40: (64, 64, 64), 100: (128, 128, 128)}[avg_m]
             expected = {tensor_core(r): rows.count(r) for r in rows}
             self.assertEqual(launches(self.record()), {**expected, SUM: 1})
 
-    @parameterized.parameters("host-sm80", "cuda")
+    @parameterized.parameters("host-sm80", "cuda-sm80")
     def test_float32_is_rounded_to_tf32_unless_the_precision_is_highest(self, backend):
         self.use(backend)
         x, w = np.full((4, 8), 1 + 3 * 2.0**-12, "float32"), np.ones((1, 8, 4), "float32")
@@ -72,17 +72,21 @@ class GroupedRouteTest(backends.BackendTest):
         ("sm80", "bfloat16", {"k": 20}, {}, [PLAIN]),
         ("sm80", "bfloat16", {"n": 20}, {}, [PLAIN]),
         ("sm75", "bfloat16", {}, {}, [PLAIN]),
-        ("sm90", "bfloat16", {}, {}, [*SM90, "CUTLASS 64 kernel"]),
-        ("sm90", "bfloat16", {}, {"avg_m": 150}, [*SM90, "CUTLASS 128 kernel"]),
-        ("sm90", "bfloat16", {}, {"avg_m": 4}, [tensor_core(16)]),
-        ("sm90", "bfloat16", {}, {"max_workspace": 1000}, [tensor_core(64)]),
-        ("sm90", "bfloat16", {"gated": True}, {}, [tensor_core(64)]),
-        ("sm90", "float16", {}, {}, [tensor_core(64)]),
+        ("sm90", "bfloat16", {}, {}, ["128x256 wgmma kernel"]),
+        ("sm90", "float16", {"gated": True}, {"max_workspace": 0}, ["128x128 wgmma kernel"]),
+        ("sm90", "bfloat16", {}, {"avg_n": 100}, ["128x128 wgmma kernel"]),
+        ("sm90", "bfloat16", {"n": 20}, {}, [PLAIN]),
+        ("cutlass", "bfloat16", {}, {}, [*CUTLASS, "CUTLASS 64 kernel"]),
+        ("cutlass", "bfloat16", {}, {"avg_m": 150}, [*CUTLASS, "CUTLASS 128 kernel"]),
+        ("cutlass", "bfloat16", {}, {"avg_m": 4}, [tensor_core(16)]),
+        ("cutlass", "bfloat16", {}, {"max_workspace": 1000}, [tensor_core(64)]),
+        ("cutlass", "bfloat16", {"gated": True}, {}, [tensor_core(64)]),
+        ("cutlass", "float16", {}, {}, [tensor_core(64)]),
     )
     def test_routes(self, gpu, dtype, shape, hints, expected):
         self.use(f"host-{gpu}")
         x, w, bias, _ = self.operands(dtype, **shape)
-        config = jg.Config("cuda", sm_count=3, **hints)
+        config = jg.Config("cuda", sm_count=4, **hints)
         layer = functools.partial(jg.ragged_dot, bias=bias, activation="silu", config=config)
         assert_accurate(layer(x, w, self.sizes), oracle.ragged_dot(x, w, self.sizes, bias, "silu"))
         self.assertCountEqual(launches(self.record()), expected)
@@ -92,10 +96,10 @@ class GroupedRouteTest(backends.BackendTest):
 
     @parameterized.parameters(False, True)
     def test_cutlass_serves_both_gradients(self, transpose_b):
-        self.use("host-sm90")
+        self.use("host-cutlass")
         x, w, bias, ct = self.operands("bfloat16")
         layer = functools.partial(self.ragged_dot, group_sizes=self.sizes, transpose_b=transpose_b)
         w = oracle.transposed(w) if transpose_b else w
         jax.block_until_ready(jax.vjp(lambda x, w, b: layer(x, w, bias=b), x, w, bias)[1](ct))
         expected = {"CUTLASS 64 kernel": 2, "CUTLASS 128 kernel": 1, SUM: 1}
-        self.assertEqual(launches(self.record()), {**expected, **dict.fromkeys(SM90, 3)})
+        self.assertEqual(launches(self.record()), {**expected, **dict.fromkeys(CUTLASS, 3)})

@@ -47,6 +47,18 @@ class InstallTest(parameterized.TestCase):
         self.assertStartsWith(self.output_of(KERNEL, JAX_GEMM_ISA="avx512").stdout, best)
         self.assertIn("JAX_GEMM_ISA is 'sse'", run_python(KERNEL, JAX_GEMM_ISA="sse").stderr)
 
+    def test_jax_gemm_wgmma_switches_that_kernel(self):
+        if _native.LIBRARIES["cuda"].module is None:
+            self.skipTest("this build has no CUDA library")
+        code = """
+import jax_gemm as jg, numpy as np
+x = np.ones((8, 8), "float16")
+print(jg.explain(lambda x: jg.matmul(x, x, activation="silu"), x, platform="cuda"))
+"""
+        self.assertIn("wgmma", self.output_of(code, JAX_GEMM_WGMMA="1").stdout)
+        self.assertNotIn("wgmma", self.output_of(code, JAX_GEMM_WGMMA="0").stdout)
+        self.assertIn("JAX_GEMM_WGMMA is 'on'", run_python(code, JAX_GEMM_WGMMA="on").stderr)
+
     def test_a_build_without_cuda_says_once_how_to_get_it(self):
         result = self.output_of("""
 import sys, warnings
@@ -144,7 +156,7 @@ class MemoryTest(backends.BackendTest):
         np.testing.assert_array_equal(pull(jnp.ones_like(y))[0][-2:, 0, -1], [0, 1])
 
     @HUGE
-    @parameterized.parameters("host-sm75", "host-sm80", "xla")
+    @parameterized.parameters("host-sm75", "host-sm80", "host-sm90", "cuda", "xla")
     def test_an_expert_beyond_2_to_the_31_elements(self, backend):
         self.use(backend)
         w, sizes = np.zeros((2**16 + 1, 8, 4096), jnp.bfloat16), np.zeros(2**16 + 1, np.int32)

@@ -16,7 +16,7 @@ every_backend = parameterized.parameters(*backends.GROUPED)
 
 
 def both_widths(test):
-    """bfloat16 reaches the tensor cores and CUTLASS, and full float32 the plain kernel."""
+    """bfloat16 reaches the tensor cores, and full float32 the plain kernel."""
     return parameterized.product(backend=backends.GROUPED, dtype=("float32", "bfloat16"))(test)
 
 
@@ -158,12 +158,13 @@ class RaggedTest(backends.BackendTest):
         self.check(sum(sizes) + 1, 8, 8, sizes, "bfloat16", transpose_b=transpose_b)
 
     @parameterized.product(
-        backend=(*backends.CPU, *backends.GROUPED_HOST, "cuda"), transpose_b=(False, True)
+        backend=(*backends.CPU, *backends.GROUPED_HOST, *backends.GROUPED_CUDA),
+        transpose_b=(False, True),
     )
     def test_n_and_k_around_every_tile_edge(self, backend, transpose_b):
         self.use(backend)
         # The tensor cores take multiples of 8, and everything else any size.
-        step = 8 if backend in ("host-sm80", "host-sm90", "cuda") else 1
+        step = 1 if backend.startswith("cpu") or backend.endswith("sm75") else 8
         for k, n in ((16, 128), (64, 16), (128, 64), (512, 16)):
             for shift in (-step, step):
                 self.check(33, k + shift, n - shift, [2, 30], "bfloat16", transpose_b=transpose_b)
@@ -214,7 +215,7 @@ class RaggedTest(backends.BackendTest):
 
 class MappedGroupsTest(backends.BackendTest):
     @parameterized.product(
-        backend=("cpu", *backends.GROUPED_HOST, "cuda", "xla"), gated=(False, True)
+        backend=("cpu", "host-sm75", "host-sm80", "cuda", "xla"), gated=(False, True)
     )
     def test_vmap_over_sizes_and_offsets(self, backend, gated):
         self.use(backend)
@@ -243,7 +244,7 @@ class MappedGroupsTest(backends.BackendTest):
                 assert_accurate(y, oracle.ragged_dot(x, w, sizes, bias, "silu", offset))
 
     @parameterized.product(
-        backend=("cpu", *backends.GROUPED_HOST, "cuda", "xla"),
+        backend=("cpu", "host-sm75", "host-sm80", "cuda", "xla"),
         own_sizes=(False, True),
         transpose_b=(False, True),
     )

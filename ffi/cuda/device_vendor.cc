@@ -2,7 +2,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/sm90/instances.h"
+#include "cuda/cutlass/instances.h"
 #include "cuda/vendor.h"
 
 namespace jax_gemm::cuda {
@@ -20,18 +20,43 @@ int Attribute(cudaDeviceAttr attribute, int device) {
   return value;
 }
 
+CUtensorMap EncodeMap(const TensorMapShape& shape) {
+  // The runtime finds the driver's function, so that the library need not link the driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    const char* name = "cuTensorMapEncodeTiled";
+    Check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr),
+          name);
+    Check(function == nullptr ? cudaErrorSymbolNotFound : cudaSuccess, name);
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  constexpr uint32_t kSteps[] = {1, 1, 1, 1};
+  CUtensorMap map;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie before the tensor.
+  void* address = reinterpret_cast<void*>(shape.address);
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, address, shape.sizes, shape.strides,
+             shape.box, kSteps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             shape.box[0] == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS) {
+    throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(result));
+  }
+  return map;
+}
+
 #if JAX_GEMM_CUTLASS
-void RunSm90(const Sm90Call& call, cudaStream_t stream) {
-  using enum Sm90Layout;
-  const bool tall = call.tile_rows == kSm90TallRows;
+void RunCutlass(const CutlassCall& call, cudaStream_t stream) {
+  using enum CutlassLayout;
+  const bool tall = call.tile_rows == kCutlassTallRows;
   if (call.layout == kKmKn) {
-    RunSm90Instance<kKmKn, kSm90TallRows>(call, stream);
+    RunCutlassInstance<kKmKn, kCutlassTallRows>(call, stream);
   } else if (call.layout == kMkKn) {
-    (tall ? RunSm90Instance<kMkKn, kSm90TallRows> : RunSm90Instance<kMkKn, kSm90ShortRows>)(call,
-                                                                                            stream);
+    (tall ? RunCutlassInstance<kMkKn, kCutlassTallRows>
+          : RunCutlassInstance<kMkKn, kCutlassShortRows>)(call, stream);
   } else {
-    (tall ? RunSm90Instance<kMkNk, kSm90TallRows> : RunSm90Instance<kMkNk, kSm90ShortRows>)(call,
-                                                                                            stream);
+    (tall ? RunCutlassInstance<kMkNk, kCutlassTallRows>
+          : RunCutlassInstance<kMkNk, kCutlassShortRows>)(call, stream);
   }
 }
 #endif
@@ -66,19 +91,20 @@ Vendor MakeVendor() {
             kernel.name);
     }
     void* arguments[] = {const_cast<void*>(params)};
-    Check(cudaLaunchKernel(kernel.entry, dim3(blocks), dim3(kBlockThreads), arguments,
+    Check(cudaLaunchKernel(kernel.entry, dim3(blocks), dim3(kernel.threads), arguments,
                            kernel.shared_bytes, stream),
           kernel.name);
   };
+  vendor.encode_map = &EncodeMap;
 #if JAX_GEMM_CUTLASS
-  vendor.grouped_sm90 = &RunSm90;
+  vendor.grouped_cutlass = &RunCutlass;
 #endif
   return vendor;
 }
 
 }  // namespace
 
-bool HasSm90Instances() { return JAX_GEMM_CUTLASS; }
+bool HasCutlassInstances() { return JAX_GEMM_CUTLASS; }
 
 const Vendor& GetVendor() {
   static const Vendor vendor = MakeVendor();

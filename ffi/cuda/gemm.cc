@@ -5,9 +5,11 @@
 #include <cstdint>
 
 #include "cuda/grouped.h"
+#include "cuda/hopper/plan.h"
 #include "cuda/kernels.h"
 #include "cuda/lt_matmul.h"
 #include "cuda/route.h"
+#include "cuda/sums.h"
 
 namespace jax_gemm::cuda {
 namespace {
@@ -75,7 +77,7 @@ class StagedRun {
         }
       }
     }
-    if (staging_.slices > 0) AddPartials();
+    if (staging_.slices > 0) SumPartials(problem_, partials_, staging_.slices, stream_);
     return true;
   }
 
@@ -113,23 +115,6 @@ class StagedRun {
     return true;
   }
 
-  void AddPartials() const {
-    const int64_t size = SumSize(problem_);
-    SumParams params{};
-    params.slot = kA;
-    params.kept.rank = params.terms.rank = 1;
-    params.kept.axes[0].size = size;
-    params.kept.axes[0].stride.of[kA] = params.kept.axes[0].stride.of[kSum] = 1;
-    params.terms.axes[0].size = staging_.slices;
-    params.terms.axes[0].stride.of[kA] = size;
-    for (int part = 0; part < problem_.outputs(); ++part) {
-      params.source = {reinterpret_cast<std::byte*>(partials_ + part * staging_.slices * size),
-                       DType::kF32, true};
-      params.sum = problem_.tensors.sum[part];
-      Launch(params, stream_);
-    }
-  }
-
   const Problem& problem_;
   const Staging& staging_;
   HostLoops loops_;
@@ -138,22 +123,6 @@ class StagedRun {
   float* products_;
   cudaStream_t stream_;
 };
-
-void SumOperand(const Problem& problem, cudaStream_t stream) {
-  const bool of_a = problem.epilogue.sum_of == SumOf::kA;
-  SumParams params{.source = of_a ? problem.tensors.a : problem.tensors.b[0],
-                   .slot = of_a ? kA : kB,
-                   .sum = problem.tensors.sum[0],
-                   .kept = {},
-                   .terms = problem.outer_k};
-  params.terms.axes[params.terms.rank++] = problem.k;
-  const auto keep = [&](const Axis& axis) {
-    if (axis.stride[kSum] != 0) params.kept.axes[params.kept.rank++] = axis;
-  };
-  for (int i = 0; i < problem.batch.rank; ++i) keep(problem.batch.axes[i]);
-  keep(of_a ? problem.m : problem.n);
-  Launch(params, stream);
-}
 
 }  // namespace
 
@@ -172,6 +141,8 @@ void Gemm(const Problem& problem, std::span<std::byte> workspace, cudaStream_t s
     SumOperand(problem, stream);
   }
   if (RunFused(problem, false, workspace, stream)) return;
+  const auto plan = hopper::MakePlan(problem, static_cast<int64_t>(workspace.size()));
+  if (plan && hopper::Run(problem, *plan, workspace, stream)) return;
   const auto staging = PlanStaging(problem, static_cast<int64_t>(workspace.size()));
   if (staging && StagedRun(problem, *staging, workspace, stream).Run()) return;
   Launch(TiledParams{problem}, stream);

@@ -2,6 +2,7 @@
 
 #include <type_traits>
 
+#include "cuda/device/column_sum.h"
 #include "cuda/device/fma_tile.h"
 #include "cuda/device/group_index.h"
 #include "cuda/device/tensor_core_tile.h"
@@ -60,7 +61,7 @@ class Tiling {
     if (problem.ragged == Ragged::kK) return item < items_;
     while (item < items_) {
       index.Build(problem, problem.batch.Offset(kSizes, item / per_matrix_), Tile::kRows);
-      if (item % per_matrix_ < RowTiles(problem, index) * col_tiles_) return true;
+      if (item % per_matrix_ < index.RowTiles(problem, Tile::kRows) * col_tiles_) return true;
       item += RoundUp(per_matrix_ - item % per_matrix_, gridDim.x);
     }
     return false;
@@ -70,19 +71,13 @@ class Tiling {
     const bool ragged_m = problem.ragged == Ragged::kM;
     const Offsets matrix = problem.batch.Advance({}, item / per_matrix_);
     const int64_t row_tiles =
-        ragged_m ? RowTiles(problem, index) : CeilDiv(problem.m.size, Tile::kRows);
+        ragged_m ? index.RowTiles(problem, Tile::kRows) : CeilDiv(problem.m.size, Tile::kRows);
     const int64_t group = item % per_matrix_ / (row_tiles * col_tiles_);
     const int64_t tile = item % per_matrix_ % (row_tiles * col_tiles_);
+    const auto [row_tile, col_tile] = InBands<8>(tile, row_tiles, col_tiles_);
+    const int64_t col = col_tile * Tile::Cols(problem);
 
-    // Blocks that run together share a band of rows and a few columns, and so find both in the L2.
-    constexpr int64_t kBand = 8;
-    const int64_t band = tile / (kBand * col_tiles_) * kBand;
-    const int64_t band_rows = Min(row_tiles - band, kBand);
-    const int64_t in_band = tile - band * col_tiles_;
-    const int64_t row_tile = band + in_band % band_rows;
-    const int64_t col = in_band / band_rows * Tile::Cols(problem);
-
-    const GroupRows rows = ragged_m ? RowsOf(problem, index, row_tile)
+    const GroupRows rows = ragged_m ? index.RowsOfTile(problem, row_tile, Tile::kRows)
                                     : GroupRows{group, row_tile * Tile::kRows, problem.m.size};
     const Offsets corner = problem.n.Advance(problem.m.Advance(matrix, rows.begin), col);
     return {{problem.groups.axis.Advance(corner, Max<int64_t>(rows.group, 0)),
@@ -93,20 +88,6 @@ class Tiling {
   }
 
  private:
-  // The groups' tiles come first, then those of the rows before the groups, then after them.
-  static JG_DEVICE int64_t RowTiles(const Problem& problem, const GroupIndex& index) {
-    return index.tiles() + CeilDiv(index.begin(), Tile::kRows) +
-           CeilDiv(problem.m.size - index.end(), Tile::kRows);
-  }
-
-  static JG_DEVICE GroupRows RowsOf(const Problem& problem, const GroupIndex& index,
-                                    int64_t row_tile) {
-    if (row_tile < index.tiles()) return index.Tile(problem, row_tile, Tile::kRows);
-    const int64_t row = (row_tile - index.tiles()) * Tile::kRows;
-    if (row < index.begin()) return {-1, row, index.begin()};
-    return {-1, index.end() + row - RoundUp(index.begin(), Tile::kRows), problem.m.size};
-  }
-
   int64_t col_tiles_;
   int64_t per_matrix_;
   int64_t items_;
@@ -164,9 +145,9 @@ __global__ void __launch_bounds__(kBlockThreads, Tile::kBlocksPerSm)
   }
 }
 
-__global__ void __launch_bounds__(kBlockThreads, kGroupedBlocksPerSm)
+template <int kWidth>
+__global__ void __launch_bounds__(kBlockThreads, 3)
     GroupedSum(const __grid_constant__ Problem problem) {
-  constexpr int kColumns = 32;
   __shared__ GroupIndex index;
   index.Reset();
   const bool of_a = problem.epilogue.sum_of == SumOf::kA;
@@ -174,25 +155,18 @@ __global__ void __launch_bounds__(kBlockThreads, kGroupedBlocksPerSm)
   const Axis& kept = of_a ? problem.m : problem.n;
   const int64_t k_stride = of_a ? problem.k.stride[kA] : problem.k.stride[kB];
   const int64_t groups = problem.groups.axis.size;
-  const int64_t col_tiles = CeilDiv(kept.size, kColumns);
+  const int64_t col_tiles = CeilDiv(kept.size, kSumColumns);
   const int64_t items = problem.batch.size() * groups * col_tiles;
   for (int64_t item = blockIdx.x; item < items; item += gridDim.x) {
     const int64_t batch = item / col_tiles / groups;
     if (!OwnsOperandSum(problem.batch, batch)) continue;
     const int64_t group = item / col_tiles % groups;
-    const int64_t col = item % col_tiles * kColumns + Thread() % kColumns;
-    const Offsets column =
-        kept.Advance(problem.groups.axis.Advance(problem.batch.Advance({}, batch), group), col);
-    float total = 0;
-    ForEachRun(problem, index, column, group, [&](int64_t a, int64_t b, int64_t depth) {
-      const int64_t first = of_a ? a : b;
-      for (int64_t k = Thread() / kColumns; col < kept.size && k < depth;
-           k += kBlockThreads / kColumns) {
-        total += Read(source, first + k * k_stride);
-      }
+    const Offsets corner = problem.groups.axis.Advance(problem.batch.Advance({}, batch), group);
+    ColumnSum<kWidth> sum(source, of_a ? kA : kB, kept, item % col_tiles * kSumColumns);
+    ForEachRun(problem, index, corner, group, [&](int64_t a, int64_t b, int64_t depth) {
+      sum.Add(of_a ? a : b, k_stride, depth);
     });
-    total = ColumnTotal<kColumns>(total);
-    if (Thread() < kColumns && col < kept.size) Write(problem.tensors.sum[0], column[kSum], total);
+    sum.WriteTo(problem.tensors.sum[0], corner[kSum]);
   }
 }
 
@@ -200,7 +174,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     FillTable(const __grid_constant__ TableParams params) {
   const Problem& problem = params.problem;
   const Tensors& t = problem.tensors;
-  const Sm90Table table(params.table, problem.groups.axis.size);
+  const CutlassTable table(params.table, problem.groups.axis.size);
   const bool ragged_m = problem.ragged == Ragged::kM;
   __shared__ GroupIndex index;
   index.Reset();
@@ -246,7 +220,10 @@ const Kernel& GroupedPlainKernel(int products) {
 
 const Kernel& GroupedZeroKernel() { return Named<Problem, Grouped<NoTile>>("grouped zero kernel"); }
 
-const Kernel& GroupedSumKernel() { return Named<Problem, GroupedSum>("grouped sum kernel"); }
+const Kernel& GroupedSumKernel(bool in_quads) {
+  return in_quads ? Named<Problem, GroupedSum<4>>("grouped sum kernel")
+                  : Named<Problem, GroupedSum<1>>("grouped sum kernel");
+}
 
 const Kernel& GroupedTableKernel() { return Named<TableParams, FillTable>("grouped table kernel"); }
 

@@ -6,7 +6,8 @@
 #include <cstdint>
 
 #include "core/problem.h"
-#include "cuda/sm90/call.h"
+#include "cuda/cutlass/call.h"
+#include "cuda/layout.h"
 #include "cuda/vendor.h"
 
 namespace jax_gemm::cuda {
@@ -19,14 +20,13 @@ inline constexpr int kTensorCoreRows[] = {kFewRows, 64, 128};
 inline constexpr int kTensorCoreCols = 128;
 
 // It moves its operands in aligned chunks, and the distance between them must fit in 32 bits.
-inline constexpr int kChunkBytes = 16;
 inline constexpr int64_t kMaxLineBytes = int64_t{1} << 24;
 
 // These take a Problem. All but the last leave out the sum of an operand.
 const Kernel& GroupedTensorCoreKernel(int tile_rows);
 const Kernel& GroupedPlainKernel(int products);
 const Kernel& GroupedZeroKernel();  // Only what no group's product writes. Aligned like the first.
-const Kernel& GroupedSumKernel();
+const Kernel& GroupedSumKernel(bool in_quads);
 
 // Fills a table for the sm_90 instances, in one block.
 struct TableParams {

@@ -4,30 +4,13 @@
 #include <initializer_list>
 #include <span>
 
+#include "cuda/gpu.h"
 #include "cuda/grouped_kernels.h"
+#include "cuda/hopper/plan.h"
 #include "cuda/lt_matmul.h"
 
 namespace jax_gemm::cuda {
 namespace {
-
-// The tile is chosen before any device is known, for one of about this size.
-constexpr int32_t kTypicalSms = 120;
-
-// Whether the tensor can be moved `width` elements at a time along `inner`, one of the problem's
-// own axes.
-bool MovesInRuns(const Problem& problem, const Tensor& tensor, Slot slot, const Axis& inner,
-                 int64_t width) {
-  if (!tensor.present) return true;
-  const auto keeps_alignment = [&](const Axis& axis) { return axis.stride[slot] % width == 0; };
-  for (const Axis* axis : {&problem.m, &problem.n, &problem.k, &problem.groups.axis}) {
-    if (axis != &inner && !keeps_alignment(*axis)) return false;
-  }
-  for (const Loops* loops : {&problem.batch, &problem.outer_k}) {
-    if (!std::all_of(loops->axes, loops->axes + loops->rank, keeps_alignment)) return false;
-  }
-  return inner.stride[slot] == 1 && inner.size % width == 0 &&
-         reinterpret_cast<uintptr_t>(tensor.data) % (width * SizeOf(tensor.dtype)) == 0;
-}
 
 bool EpilogueMovesInRuns(const Problem& problem, int64_t width) {
   const Tensors& t = problem.tensors;
@@ -41,8 +24,9 @@ bool EpilogueMovesInRuns(const Problem& problem, int64_t width) {
 }
 
 // The same for any number of groups. Beyond it our own kernel runs, which needs no table.
-constexpr int64_t kMaxSm90Groups = 8192;
-constexpr int64_t kSm90Bytes = kSm90ScratchBytes + kMaxSm90Groups * Sm90Table::kBytesPerGroup;
+constexpr int64_t kMaxCutlassGroups = 8192;
+constexpr int64_t kCutlassBytes =
+    kCutlassScratchBytes + kMaxCutlassGroups * CutlassTable::kBytesPerGroup;
 
 }  // namespace
 
@@ -83,7 +67,7 @@ int TensorCoreTileRows(const Problem& problem) {
   return std::ranges::min(std::span(kTensorCoreRows).subspan(ragged_m ? 0 : 1), {}, time);
 }
 
-std::optional<Sm90Plan> PlanSm90(const Problem& problem, int64_t workspace_bytes) {
+std::optional<CutlassPlan> PlanCutlass(const Problem& problem, int64_t workspace_bytes) {
   const Tensors& t = problem.tensors;
   const Epilogue& epilogue = problem.epilogue;
   const bool ragged_m = problem.ragged == Ragged::kM;
@@ -92,33 +76,39 @@ std::optional<Sm90Plan> PlanSm90(const Problem& problem, int64_t workspace_bytes
   const bool fits_epilogue = ragged_m ? fits_bias && !epilogue.gated && !epilogue.aux &&
                                             !epilogue.derivative && !t.residual.present
                                       : !problem.has_epilogue();
-  if (!HasSm90Instances() || problem.empty() || workspace_bytes < kSm90Bytes ||
+  if (!HasCutlassInstances() || problem.empty() || workspace_bytes < kCutlassBytes ||
       t.a.dtype != DType::kBF16 || t.out[0].dtype != DType::kBF16 || !fits_epilogue ||
       problem.batch.rank > 0 || problem.outer_k.rank > 0 || problem.groups.axis.size == 0 ||
-      problem.groups.axis.size > kMaxSm90Groups || problem.k.size == 0 ||
+      problem.groups.axis.size > kMaxCutlassGroups || problem.k.size == 0 ||
       Max(problem.m.size, problem.n.size) > INT32_MAX || !SuitsTensorCores(problem) ||
       !EpilogueMovesInRuns(problem, kChunkBytes / 2)) {
     return std::nullopt;
   }
-  if (!ragged_m) return Sm90Plan{Sm90Layout::kKmKn, kSm90TallRows};
+  if (!ragged_m) return CutlassPlan{CutlassLayout::kKmKn, kCutlassTallRows};
   // Tiny groups are bound by memory, where wgmma gains nothing. A cluster spans two tall tiles.
   const int64_t rows = Average(problem).m;
   if (rows <= kFewRows) return std::nullopt;
-  return Sm90Plan{problem.k.stride[kB] == 1 ? Sm90Layout::kMkNk : Sm90Layout::kMkKn,
-                  rows > kSm90TallRows ? kSm90TallRows : kSm90ShortRows};
+  return CutlassPlan{problem.k.stride[kB] == 1 ? CutlassLayout::kMkNk : CutlassLayout::kMkKn,
+                     rows > kCutlassTallRows ? kCutlassTallRows : kCutlassShortRows};
 }
 
 int64_t GroupedWorkspaceBytes(const Problem& problem, int64_t limit) {
-  return PlanSm90(problem, limit - kWorkspaceAlignment) ? kSm90Bytes + kWorkspaceAlignment : 0;
+  const int64_t usable = limit - kWorkspaceAlignment;
+  int64_t bytes = PlanCutlass(problem, usable) ? kCutlassBytes : 0;
+  if (const auto plan = hopper::MakePlan(problem, usable)) bytes = plan->workspace_bytes;
+  return bytes > 0 ? bytes + kWorkspaceAlignment : 0;
 }
 
 std::string DescribeGrouped(const Problem& problem, int64_t workspace_bytes) {
   std::string name = problem.empty() || !SuitsTensorCores(problem)
                          ? GroupedPlainKernel(problem.products()).name
                          : GroupedTensorCoreKernel(TensorCoreTileRows(problem)).name;
-  if (const auto plan = PlanSm90(problem, workspace_bytes - kWorkspaceAlignment)) {
+  const int64_t usable = workspace_bytes - kWorkspaceAlignment;
+  if (const auto own = hopper::MakePlan(problem, usable)) {
+    name += hopper::Describe(*own);
+  } else if (const auto plan = PlanCutlass(problem, usable)) {
     name += " (on sm_90, CUTLASS " + std::to_string(plan->tile_rows) + "x" +
-            std::to_string(kSm90Cols) + ")";
+            std::to_string(kCutlassCols) + ")";
   }
   return name + (problem.sums_operand() ? " + sum kernel" : "");
 }

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "core/problem.h"
-#include "cuda/sm90/call.h"
+#include "cuda/cutlass/call.h"
 
 namespace jax_gemm::cuda {
 
@@ -16,13 +16,13 @@ bool SuitsTensorCores(const Problem& problem);
 // The one of kTensorCoreRows that should be fastest on the average group.
 int TensorCoreTileRows(const Problem& problem);
 
-struct Sm90Plan {
-  Sm90Layout layout;
+struct CutlassPlan {
+  CutlassLayout layout;
   int tile_rows;
 };
 
 // Nothing if the build has no CUTLASS instance for the problem, or the workspace is too small.
-std::optional<Sm90Plan> PlanSm90(const Problem& problem, int64_t workspace_bytes);
+std::optional<CutlassPlan> PlanCutlass(const Problem& problem, int64_t workspace_bytes);
 
 // The workspace worth asking for, with its slack for alignment.
 int64_t GroupedWorkspaceBytes(const Problem& problem, int64_t limit);

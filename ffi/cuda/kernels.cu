@@ -1,6 +1,7 @@
 #include "cuda/kernels.h"
 
 #include "core/epilogue.h"
+#include "cuda/device/column_sum.h"
 #include "cuda/device/element.h"
 #include "cuda/device/fma_tile.h"
 
@@ -80,19 +81,18 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 }
 
+template <int kWidth>
 __global__ void __launch_bounds__(kBlockThreads) Sum(const __grid_constant__ SumParams params) {
-  constexpr int kColumns = SumParams::kColumns;
-  const int64_t terms = params.terms.size();
+  const int64_t col_tiles = CeilDiv(params.columns.size, kSumColumns);
   for (int64_t item = blockIdx.x; item < params.items(); item += gridDim.x) {
-    const int64_t index = item * kColumns + threadIdx.x % kColumns;
-    const bool inside = index < params.kept.size();
-    const int64_t start = params.kept.Offset(params.slot, index);
-    float total = 0;
-    for (int64_t i = threadIdx.x / kColumns; inside && i < terms; i += kBlockThreads / kColumns) {
-      total += Read(params.source, start + params.terms.Offset(params.slot, i));
+    ColumnSum<kWidth> sum(params.source, params.slot, params.columns,
+                          item % col_tiles * kSumColumns);
+    const int64_t start = params.kept.Offset(params.slot, item / col_tiles);
+    for (int64_t i = 0; i < params.outer_lines.size(); ++i) {
+      sum.Add(start + params.outer_lines.Offset(params.slot, i), params.lines.stride[params.slot],
+              params.lines.size);
     }
-    total = ColumnTotal<kColumns>(total);
-    if (inside && threadIdx.x < kColumns) Write(params.sum, params.kept.Offset(kSum, index), total);
+    sum.WriteTo(params.sum, params.kept.Offset(kSum, item / col_tiles));
   }
 }
 
@@ -107,6 +107,9 @@ const Kernel& KernelFor(const EpilogueParams& /*params*/) {
   return Named<EpilogueParams, Finish>("epilogue kernel");
 }
 
-const Kernel& KernelFor(const SumParams& /*params*/) { return Named<SumParams, Sum>("sum kernel"); }
+const Kernel& KernelFor(const SumParams& params) {
+  return params.in_quads ? Named<SumParams, Sum<4>>("sum kernel")
+                         : Named<SumParams, Sum<1>>("sum kernel");
+}
 
 }  // namespace jax_gemm::cuda

@@ -44,16 +44,20 @@ struct EpilogueParams {
   JG_INLINE int64_t items() const { return batch.size * slices * CeilDiv(n.size, kTile); }
 };
 
-// sum[kept] = the sum of source[kept, terms] over the terms.
+inline constexpr int kSumColumns = 32;
+
+// sum[kept, column] = the sum of source[kept, outer line, line, column] over all the lines.
 struct SumParams {
   Tensor source;
   Slot slot;
   Tensor sum;
+  bool in_quads;  // Whether the source can be read four columns at a time.
+  Axis columns;
+  Axis lines;
+  Loops outer_lines;
   Loops kept;
-  Loops terms;
 
-  static constexpr int kColumns = 16;
-  JG_INLINE int64_t items() const { return CeilDiv(kept.size(), kColumns); }
+  JG_INLINE int64_t items() const { return kept.size() * CeilDiv(columns.size, kSumColumns); }
 };
 
 const Kernel& KernelFor(const TiledParams& params);

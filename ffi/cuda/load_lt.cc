@@ -64,7 +64,8 @@ Vendor LoadLtEntries() {
           .compiled_for = nullptr,
           .zero = nullptr,
           .launch = nullptr,
-          .grouped_sm90 = nullptr};
+          .encode_map = nullptr,
+          .grouped_cutlass = nullptr};
 #undef JG_SYMBOL
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cuda/hopper/plan.h"
+
 namespace jax_gemm::cuda {
 namespace {
 
@@ -233,10 +235,10 @@ std::string Describe(const Problem& problem, int64_t workspace_bytes) {
   if (FusedCall(problem, sums_operand)) return "cuBLASLt";
   const std::string sum = sums_operand ? " + sum kernel" : "";
   if (FusedCall(problem, false)) return "cuBLASLt" + sum;
-  if (PlanStaging(problem, workspace_bytes - kWorkspaceAlignment)) {
-    return "cuBLASLt + epilogue kernel" + sum;
-  }
-  return "tiled kernel" + sum;
+  const int64_t usable = workspace_bytes - kWorkspaceAlignment;
+  std::string name = PlanStaging(problem, usable) ? "cuBLASLt + epilogue kernel" : "tiled kernel";
+  if (const auto plan = hopper::MakePlan(problem, usable)) name += hopper::Describe(*plan);
+  return name + sum;
 }
 
 }  // namespace jax_gemm::cuda

@@ -3,24 +3,37 @@
 #pragma once
 
 #include <cublasLt.h>
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <cstdint>
 #include <string>
 
-#include "cuda/sm90/call.h"
+#include "cuda/cutlass/call.h"
 
 namespace jax_gemm::cuda {
-
-// A kernel that takes one struct and runs in blocks of kBlockThreads.
-struct Kernel {
-  const char* name;
-  const void* entry;
-  int shared_bytes;
-};
 
 inline constexpr int kBlockThreads = 256;
 inline constexpr int kWarpThreads = 32;
 inline constexpr size_t kMaxParamsBytes = 4096;
+
+// A kernel that takes one struct.
+struct Kernel {
+  const char* name;
+  const void* entry;
+  int shared_bytes;
+  int threads;
+  int cluster_blocks;
+};
+
+// A tensor of 16-bit elements for the copy engine, innermost axis first. In shared memory, the
+// chunks of a box's lines are permuted by the swizzle that is as wide as a line.
+struct TensorMapShape {
+  uintptr_t address;
+  uint64_t sizes[4];
+  uint64_t strides[3];  // In bytes.
+  uint32_t box[4];
+};
 
 struct Vendor {
   decltype(&cublasLtGetVersion) version;
@@ -46,7 +59,9 @@ struct Vendor {
   int (*compiled_for)(const Kernel& kernel);  // The same, of the code that the current device runs.
   void (*zero)(void* data, size_t bytes, cudaStream_t stream);
   void (*launch)(const Kernel& kernel, unsigned blocks, const void* params, cudaStream_t stream);
-  void (*grouped_sm90)(const Sm90Call& call, cudaStream_t stream);  // Only with HasSm90Instances.
+  CUtensorMap (*encode_map)(const TensorMapShape& shape);
+  void (*grouped_cutlass)(const CutlassCall& call,
+                          cudaStream_t stream);  // Only with HasCutlassInstances.
 };
 
 // Loads cuBLASLt on first use, so that this library loads without it and without a driver.

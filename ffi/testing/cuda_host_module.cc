@@ -9,8 +9,9 @@
 
 #include "core/portability.h"
 #include "cuda/lt_matmul.h"
+#include "testing/host_cutlass.h"
+#include "testing/host_hopper.h"
 #include "testing/host_lt.h"
-#include "testing/host_sm90.h"
 #include "testing/host_threads.h"
 #include "xla/cuda_handler.h"
 
@@ -45,14 +46,16 @@ cuda::Vendor MakeVendor() {
   vendor.current_device = [] { return 0; };
   vendor.capability = [](int) { return capability.load(); };
   vendor.compiled_for = [](const cuda::Kernel&) { return capability.load(); };
-  vendor.grouped_sm90 = &testing::HostSm90;
+  vendor.encode_map = &testing::EncodeMap;
+  vendor.grouped_cutlass = &testing::HostCutlass;
   vendor.zero = [](void* data, size_t bytes, cudaStream_t) { std::memset(data, 0, bytes); };
   vendor.launch = [](const cuda::Kernel& kernel, unsigned blocks, const void* params,
                      cudaStream_t) {
     testing::Count(kernel.name);
     testing::RunGrid(kernel.entry, params,
-                     {.blocks = Min(blocks, kMaxBlocks),
-                      .threads = cuda::kBlockThreads,
+                     {.blocks = Min(blocks, kMaxBlocks * kernel.cluster_blocks),
+                      .cluster_blocks = static_cast<unsigned>(kernel.cluster_blocks),
+                      .threads = static_cast<unsigned>(kernel.threads),
                       .shared_bytes = static_cast<size_t>(kernel.shared_bytes),
                       .backwards = threads_run_backwards});
   };
@@ -61,7 +64,7 @@ cuda::Vendor MakeVendor() {
 
 }  // namespace
 
-bool cuda::HasSm90Instances() { return true; }
+bool cuda::HasCutlassInstances() { return true; }
 
 const cuda::Vendor& cuda::GetVendor() {
   static const Vendor vendor = MakeVendor();

@@ -1,6 +1,8 @@
-// Which lane holds which element in mma.sync and ldmatrix, from the PTX manual. fragments_test.cu
-// checks these against CuTe's layouts.
+// Which lane holds which element in mma.sync, wgmma and ldmatrix, from the PTX manual.
+// fragments_test.cu checks these against CuTe's layouts.
 #pragma once
+
+#include <cstddef>
 
 namespace jax_gemm::testing {
 
@@ -29,6 +31,18 @@ constexpr Place PlaceInMatrices(int lane, int i, bool transposed) {
   const int along = lane % 4 * 2 + i % 2;
   const int across = lane / 4;
   return {i / 2 * 8 + (transposed ? along : across), transposed ? across : along};
+}
+
+// In shared memory, the 16-byte chunks of each 128 bytes are permuted by the number of those 128.
+constexpr size_t Swizzled(size_t address, size_t line_bytes) {
+  return address ^ (address / 128 % (line_bytes / 16) * 16);
+}
+
+// Where wgmma finds step k of row or column x, in bytes before the 128-byte swizzle. `leading` and
+// `stride` are a descriptor's two offsets.
+constexpr size_t PlaceInFactor(bool along_k, size_t x, size_t k, size_t leading, size_t stride) {
+  return along_k ? x / 8 * stride + x % 8 * 128 + k * 2
+                 : x / 64 * leading + k / 8 * stride + k % 8 * 128 + x % 64 * 2;
 }
 
 }  // namespace jax_gemm::testing

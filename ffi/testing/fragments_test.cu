@@ -1,4 +1,5 @@
-// Checks the host's model of mma.sync and ldmatrix against CuTe's description of the hardware.
+// Checks the host's model of mma.sync, wgmma and ldmatrix against CuTe's description of the
+// hardware.
 #include "testing/fragments.h"
 
 #include <cstdio>
@@ -6,6 +7,7 @@
 // These need the header above.
 #include <cute/atom/copy_traits_sm75.hpp>
 #include <cute/atom/mma_traits_sm80.hpp>
+#include <cute/atom/mma_traits_sm90_gmma.hpp>
 
 namespace jax_gemm::testing {
 namespace {
@@ -43,6 +45,33 @@ int LoadMismatches(bool transposed) {
   return wrong;
 }
 
+// A warp group's sums, and a box of 64 lines as the two kinds of factor. Their swizzle applies
+// to addresses, and so to bytes.
+int WgmmaMismatches() {
+  int wrong = 0;
+  for (int thread = 0; thread < 128; ++thread) {
+    for (int i = 0; i < 128; ++i) {
+      const Place c = PlaceInC(thread % 32, i % 4);
+      wrong += cute::GMMA::CLayout_64x256{}(thread, i) !=
+               thread / 32 * 16 + c.row + 64 * (i / 4 * 8 + c.col);
+    }
+  }
+  const auto in_bytes = [](auto layout, int x, int k) -> size_t {
+    return layout.layout_a()(2 * layout.layout_b()(x, k));
+  };
+  const auto shape = cute::Shape<cute::_128, cute::_64>{};
+  const auto along_k = cute::tile_to_shape(cute::GMMA::Layout_K_SW128_Atom<uint16_t>{}, shape);
+  const auto along_x = cute::tile_to_shape(cute::GMMA::Layout_MN_SW128_Atom<uint16_t>{}, shape,
+                                           cute::Step<cute::_2, cute::_1>{});
+  for (int x = 0; x < 128; ++x) {
+    for (int k = 0; k < 64; ++k) {
+      wrong += in_bytes(along_k, x, k) != Swizzled(PlaceInFactor(true, x, k, 8192, 1024), 128);
+      wrong += in_bytes(along_x, x, k) != Swizzled(PlaceInFactor(false, x, k, 8192, 1024), 128);
+    }
+  }
+  return wrong;
+}
+
 }  // namespace
 }  // namespace jax_gemm::testing
 
@@ -53,7 +82,8 @@ int main() {
                     MmaMismatches<cute::SM80_16x8x16_F32F16F16F32_TN>(2) +
                     MmaMismatches<cute::SM80_16x8x8_F32TF32TF32F32_TN>(1) +
                     LoadMismatches<cute::SM75_U32x4_LDSM_N>(false) +
-                    LoadMismatches<cute::SM75_U16x8_LDSM_T>(true);
+                    LoadMismatches<cute::SM75_U16x8_LDSM_T>(true) +
+                    jax_gemm::testing::WgmmaMismatches();
   std::printf("%d fragment elements differ from CuTe's\n", wrong);
   return wrong == 0 ? 0 : 1;
 }

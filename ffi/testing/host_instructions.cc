@@ -17,28 +17,37 @@ float Element(const uint32_t* registers, int i) {
   return cuda::Read({bytes, kType, true}, 0);
 }
 
-}  // namespace
-
-template <bool kTransposed>
-void LoadMatrices(void* const (&operands)[kLanes]) {
+// Calls visit(word of a lane's registers, word of a row) for all that ldmatrix or stmatrix moves.
+template <typename Visit>
+void ForEachWord(void* const (&operands)[kLanes], bool transposed, const Visit& visit) {
   const auto of = [&](int lane) { return *static_cast<const MatrixOperands*>(operands[lane]); };
   for (int first = 0; first < kWarp; first += 8) {
     unsigned banks = 0;
     for (int lane = first; lane < first + 8; ++lane) {
       const ptrdiff_t offset = of(lane).row - DynamicShared();
-      if (offset % 16 != 0) Fault("ldmatrix needs aligned rows");
+      if (offset % 16 != 0) Fault("a matrix needs aligned rows");
       banks |= 1U << (offset / 16 % 8);
     }
-    if (banks != 0xFF) Fault("the rows of an ldmatrix meet in a bank");
+    if (banks != 0xFF) Fault("the rows of a matrix meet in a bank");
   }
   for (int lane = 0; lane < kWarp; ++lane) {
-    uint16_t words[8];
     for (int i = 0; i < 8; ++i) {
-      const Place place = PlaceInMatrices(lane, i, kTransposed);
-      std::memcpy(&words[i], of(place.row).row + place.col * sizeof(uint16_t), sizeof(uint16_t));
+      const Place place = PlaceInMatrices(lane, i, transposed);
+      visit(reinterpret_cast<uint16_t*>(of(lane).registers)[i],
+            reinterpret_cast<uint16_t*>(const_cast<std::byte*>(of(place.row).row))[place.col]);
     }
-    std::memcpy(of(lane).to, words, sizeof words);
   }
+}
+
+}  // namespace
+
+template <bool kTransposed>
+void LoadMatrices(void* const (&operands)[kLanes]) {
+  ForEachWord(operands, kTransposed, [](uint16_t& own, uint16_t shared) { own = shared; });
+}
+
+void StoreMatrices(void* const (&operands)[kLanes]) {
+  ForEachWord(operands, false, [](uint16_t own, uint16_t& shared) { shared = own; });
 }
 
 template <DType kType>
@@ -76,3 +85,14 @@ template void Mma<DType::kBF16>(void* const (&)[kLanes]);
 template void Mma<DType::kF16>(void* const (&)[kLanes]);
 
 }  // namespace jax_gemm::testing
+
+void jax_gemm::cuda::CopyAsync(std::byte* to, const std::byte* from, bool inside) {
+  constexpr size_t kBytes = 16;
+  alignas(kBytes) static constexpr std::byte kZeros[kBytes] = {};
+  if (!inside) from = kZeros;
+  if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % kBytes != 0) {
+    testing::Fault("cp.async needs aligned addresses");
+  }
+  std::memset(to, 0xFF, kBytes);
+  testing::Start(testing::Queue::kCopies, [to, from] { std::memcpy(to, from, kBytes); });
+}

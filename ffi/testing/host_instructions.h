@@ -10,7 +10,7 @@
 namespace jax_gemm::testing {
 
 struct MatrixOperands {
-  uint32_t* to;
+  uint32_t* registers;
   const std::byte* row;
 };
 
@@ -20,9 +20,11 @@ struct MmaOperands {
   uint32_t b[2];
 };
 
-// Also faults on a conflict between banks, which would cost a GPU its speed and not its result.
+// These two also fault on a conflict between banks, which would cost a GPU its speed and not its
+// result.
 template <bool kTransposed>
 void LoadMatrices(void* const (&operands)[kLanes]);
+void StoreMatrices(void* const (&operands)[kLanes]);
 
 template <DType kType>
 void Mma(void* const (&operands)[kLanes]);
@@ -31,15 +33,15 @@ void Mma(void* const (&operands)[kLanes]);
 
 namespace jax_gemm::cuda {
 
-inline void CopyAsync(std::byte* to, const std::byte* from, bool inside) {
-  testing::StartCopy(to, inside ? from : nullptr);
-}
+// The target is NaN from now until the thread has waited for the copy, so that reading it too early
+// and reusing it too soon both show.
+void CopyAsync(std::byte* to, const std::byte* from, bool inside);
 
-using testing::CommitCopies;
+inline void CommitCopies() { testing::Commit(testing::Queue::kCopies); }
 
 template <int kPending>
 void WaitForCopies() {
-  testing::WaitForCopies(kPending);
+  testing::Await(testing::Queue::kCopies, kPending);
 }
 
 template <bool kTransposed>

@@ -1,9 +1,11 @@
-// Runs CUDA kernels on the host: one fiber per thread, one block at a time.
+// Runs CUDA kernels on the host: one fiber per thread, one cluster of blocks at a time.
 //
 // Include it after the CUDA headers, whose markers it redefines.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <functional>
 
 namespace jax_gemm::testing {
 
@@ -15,18 +17,20 @@ struct Index {
 
 struct Grid {
   unsigned blocks;
+  unsigned cluster_blocks;  // If above 1, the kernel must have no static shared memory.
   unsigned threads;
   size_t shared_bytes;
   bool backwards;
 };
 
-// Calls entry(params) for each thread of each block. Between two barriers the warps run one after
-// another, and so do their threads, forwards or backwards. A missing barrier thus gives a wrong
-// result in one of the orders. Throws if the threads of a block do not all meet at the same
-// barriers, or those of a warp at the same instructions.
+// Calls entry(params) for each thread of each block. The warps take turns, forwards or backwards,
+// and each runs as far as it can, as do its threads. A missing barrier thus gives a wrong result in
+// one of the orders. Throws if no thread can go on, as when they do not all meet at a barrier.
 void RunGrid(const void* entry, const void* params, const Grid& grid);
 
 void Barrier(int line);
+void ClusterBarrier();
+void WaitUntil(const std::function<bool()>& is_ready);
 
 // Waits for the whole warp, then runs the instruction once on the operands of all its lanes.
 using WarpInstruction = void (*)(void* const (&operands)[kLanes]);
@@ -34,13 +38,16 @@ void RunInWarp(WarpInstruction instruction, void* operands);
 
 // Exactly Grid::shared_bytes, which are NaN when a block starts.
 std::byte* DynamicShared();
+std::byte* DynamicSharedOf(unsigned rank);
 
-// An asynchronous copy of 16 bytes, or of zeros if `from` is null. The target is NaN from now until
-// the thread has waited for the copy, so that reading it too early or reusing it too soon both
-// show.
-void StartCopy(std::byte* to, const std::byte* from);
-void CommitCopies();
-void WaitForCopies(size_t pending_commits);
+// Asynchronous work happens as late as it may: when the thread that started it waits for it.
+enum class Queue : uint8_t { kCopies, kProducts, kStores };
+void Start(Queue queue, std::function<void()> work);
+void Commit(Queue queue);
+void Await(Queue queue, size_t pending_commits);
+
+// For work that no one thread waits for. It happens, oldest first, when all are stuck.
+void StartInBackground(std::function<void()> work);
 
 // Makes RunGrid throw, since a fiber cannot.
 void Fault(const char* message);
@@ -62,11 +69,13 @@ inline thread_local jax_gemm::testing::Index threadIdx, blockIdx, gridDim;
 #undef __device__
 #undef __shared__
 #undef __launch_bounds__
+#undef __cluster_dims__
 #undef __grid_constant__
 #define __global__
 #define __device__
 #define __shared__ static thread_local
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __grid_constant__
 #define __syncthreads() ::jax_gemm::testing::Barrier(__LINE__)
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

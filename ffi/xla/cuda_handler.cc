@@ -5,7 +5,9 @@
 #include <atomic>
 
 #include "cuda/gemm.h"
+#include "cuda/gpu.h"
 #include "cuda/grouped_route.h"
+#include "cuda/hopper/plan.h"
 #include "cuda/route.h"
 #include "xla/binding.h"
 #include "xla/decode.h"
@@ -41,6 +43,10 @@ void DefineCudaBackend(nanobind::module_& module, XLA_FFI_Handler* handler) {
   module.def("set_cublas_folder", &cuda::SetLtFolder);
   module.def("cublas_version", [] { return cuda::GetVendor().version(); });
   module.def("cached_plans", &cuda::CachedPlans);
+  module.def("limit_capability", &cuda::LimitCapability);
+  module.def("enable_wgmma", &cuda::hopper::Enable);
+  module.def("wgmma_enabled", &cuda::hopper::IsEnabled);
+  module.def("has_cutlass", &cuda::HasCutlassInstances);
   module.def("calls", [] { return calls.load(); });
 }
 

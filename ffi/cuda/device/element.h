@@ -1,9 +1,10 @@
 // How a CUDA thread reads, computes and writes the elements of an epilogue: one at a time with any
-// strides, or four aligned neighbours at once.
+// strides, or several at once.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include "core/epilogue.h"
 #include "cuda/device/runtime.h"
@@ -19,35 +20,63 @@ struct Math {
   static JG_INLINE F IfLess(F x, F y, F then, F otherwise) { return x < y ? then : otherwise; }
 };
 
-// kWidth neighbours, moved by one instruction.
+// kWidth values. Up to 16 bytes of them are moved by one instruction.
 template <typename T, int kWidth>
-struct alignas(sizeof(T) * kWidth) Run {
+struct alignas(Min<size_t>(sizeof(T) * kWidth, 16)) Run {
   T at[kWidth];
 };
 
 using Quad = Run<float, 4>;
 
-template <typename Function, typename... Quads>
-JG_INLINE Quad Map(const Function& function, const Quads&... quads) {
-  Quad result;
+// The hardware's approximations, which are good to a few units in the last place.
+JG_INLINE float FastExp(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.4426950408889634F));
+  return x;
+#else
+  return exp2f(x * std::numbers::log2e_v<float>);
+#endif
+}
+
+JG_INLINE float FastDivide(float x, float y) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+  return x * y;
+#else
+  return x * (1 / y);
+#endif
+}
+
+template <typename Function, int kWidth, typename... Runs>
+JG_INLINE Run<float, kWidth> Map(const Function& function, const Run<float, kWidth>& first,
+                                 const Runs&... others) {
+  Run<float, kWidth> result;
   JG_UNROLL
-  for (int i = 0; i < 4; ++i) result.at[i] = function(quads.at[i]...);
+  for (int i = 0; i < kWidth; ++i) result.at[i] = function(first.at[i], others.at[i]...);
   return result;
 }
 
-// clang-format off
-JG_INLINE Quad operator+(Quad x, Quad y) { return Map([](float a, float b) { return a + b; }, x, y); }
-JG_INLINE Quad operator-(Quad x, Quad y) { return Map([](float a, float b) { return a - b; }, x, y); }
-JG_INLINE Quad operator*(Quad x, Quad y) { return Map([](float a, float b) { return a * b; }, x, y); }
-JG_INLINE Quad operator/(Quad x, Quad y) { return Map([](float a, float b) { return a / b; }, x, y); }
-// clang-format on
+#define JG_RUN_OPERATOR(symbol, value)                                        \
+  template <int kWidth>                                                       \
+  JG_INLINE Run<float, kWidth> operator symbol(const Run<float, kWidth>& x,   \
+                                               const Run<float, kWidth>& y) { \
+    return Map([](float a, float b) { return value; }, x, y);                 \
+  }
 
-struct QuadMath {
-  using F = Quad;
-  static JG_INLINE F Splat(float x) { return {{x, x, x, x}}; }
+JG_RUN_OPERATOR(+, (a + b))
+JG_RUN_OPERATOR(-, (a - b))
+JG_RUN_OPERATOR(*, (a * b))
+JG_RUN_OPERATOR(/, FastDivide(a, b))
+
+template <int kWidth>
+struct RunMath {
+  using F = Run<float, kWidth>;
+  static JG_INLINE F Splat(float x) {
+    return Map([x](float) { return x; }, F{});
+  }
   static JG_INLINE F Fma(F x, F y, F z) { return Map(Math::Fma, x, y, z); }
   static JG_INLINE F NegativeAbs(F x) { return Map(Math::NegativeAbs, x); }
-  static JG_INLINE F Exp(F x) { return Map(Math::Exp, x); }
+  static JG_INLINE F Exp(F x) { return Map(FastExp, x); }
   static JG_INLINE F IfLess(F x, F y, F then, F otherwise) {
     return Map(Math::IfLess, x, y, then, otherwise);
   }

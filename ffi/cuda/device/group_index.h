@@ -17,6 +17,22 @@ struct GroupRows {
   int64_t end;
 };
 
+template <typename T>
+struct TilePlace {
+  T row;
+  T col;
+};
+
+// Numbers tiles down each column of a band of kBand rows, then band by band. Blocks that run
+// together then share their operands in the L2.
+template <int kBand, typename T>
+JG_DEVICE TilePlace<T> InBands(T number, T rows, T cols) {
+  const T band = number / cols / kBand * kBand;
+  const T band_rows = Min<T>(rows - band, kBand);
+  const T in_band = number - band * cols;
+  return {band + in_band % band_rows, in_band / band_rows};
+}
+
 // Lives in shared memory. All threads must call Reset and Build.
 class GroupIndex {
  public:
@@ -45,10 +61,6 @@ class GroupIndex {
     Scan(thread, tiles_, 0, tiles, limit);
   }
 
-  JG_DEVICE int64_t begin() const { return rows_[0]; }
-  JG_DEVICE int64_t end() const { return rows_[kBlockThreads]; }
-  JG_DEVICE int64_t tiles() const { return tiles_[kBlockThreads]; }
-
   JG_DEVICE GroupRows Group(const Problem& problem, int64_t group) const {
     GroupRows found{};
     ForEachInSlice(problem, static_cast<int>(group / SliceSize(problem)),
@@ -59,8 +71,18 @@ class GroupIndex {
     return found;
   }
 
-  // The rows of a group from its tile's first on. The tiles are counted through all the groups.
-  JG_DEVICE GroupRows Tile(const Problem& problem, int64_t tile, int tile_rows) const {
+  // With ragged m: the groups' tiles, then those of the rows before the groups, then after them.
+  JG_DEVICE int64_t RowTiles(const Problem& problem, int tile_rows) const {
+    return tiles() + CeilDiv(begin(), tile_rows) + CeilDiv(problem.m.size - end(), tile_rows);
+  }
+
+  // From the first row of such a tile to the end of its group, which is -1 outside the groups.
+  JG_DEVICE GroupRows RowsOfTile(const Problem& problem, int64_t tile, int tile_rows) const {
+    if (tile >= tiles()) {
+      const int64_t row = (tile - tiles()) * tile_rows;
+      if (row < begin()) return {-1, row, begin()};
+      return {-1, end() + row - RoundUp(begin(), tile_rows), problem.m.size};
+    }
     int slice = 0;
     for (int step = kBlockThreads / 2; step > 0; step /= 2) {
       if (tiles_[slice + step] <= tile) slice += step;
@@ -90,6 +112,10 @@ class GroupIndex {
   static constexpr int kSide = 16;
   static_assert(kSide * kSide == kBlockThreads);
   using Table = int32_t[kBlockThreads + 1];
+
+  JG_DEVICE int64_t begin() const { return rows_[0]; }
+  JG_DEVICE int64_t end() const { return rows_[kBlockThreads]; }
+  JG_DEVICE int64_t tiles() const { return tiles_[kBlockThreads]; }
 
   static JG_DEVICE int64_t SliceSize(const Problem& problem) {
     return CeilDiv(problem.groups.axis.size, kBlockThreads);

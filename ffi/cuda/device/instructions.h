@@ -20,7 +20,7 @@
 
 namespace jax_gemm::cuda {
 
-JG_DEVICE uint32_t SharedAddress(const std::byte* pointer) {
+JG_DEVICE uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 

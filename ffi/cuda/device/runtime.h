@@ -17,7 +17,8 @@
 
 namespace jax_gemm::cuda {
 
-// The remainder tells the compiler the range.
+// The remainder tells the compiler the range. In a larger block, the further threads repeat the
+// first ones.
 JG_DEVICE int Thread() { return static_cast<int>(threadIdx.x % kBlockThreads); }
 
 // The same, read anew. What is derived from it is then not computed ahead of an enclosing loop, and
@@ -35,7 +36,7 @@ JG_DEVICE int FreshThread() {
 // Kernel::shared_bytes of them.
 JG_DEVICE std::byte* DynamicShared() {
 #ifdef __CUDACC__
-  extern __shared__ __align__(128) std::byte bytes[];
+  extern __shared__ __align__(1024) std::byte bytes[];
   return bytes;
 #else
   return testing::DynamicShared();
@@ -56,12 +57,14 @@ JG_DEVICE float ColumnTotal(float value) {
 }
 
 template <typename Params, void (*kFunction)(Params)>
-const Kernel& Named(const char* name, int shared_bytes = 0) {
+const Kernel& Named(const char* name, int shared_bytes = 0, int threads = kBlockThreads,
+                    int cluster_blocks = 1) {
 #ifdef __CUDACC__
-  static const Kernel kernel{name, reinterpret_cast<const void*>(kFunction), shared_bytes};
+  const auto* entry = reinterpret_cast<const void*>(kFunction);
 #else
-  static const Kernel kernel{name, testing::HostEntry<Params, kFunction>(), shared_bytes};
+  const void* entry = testing::HostEntry<Params, kFunction>();
 #endif
+  static const Kernel kernel{name, entry, shared_bytes, threads, cluster_blocks};
   return kernel;
 }
 

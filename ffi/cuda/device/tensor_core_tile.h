@@ -68,9 +68,9 @@ class TensorCoreTile {
          row += kBlockThreads / row_threads) {
       const int place = row * kStride + col;
       const FourElements at{problem.n.Advance(problem.m.Advance(patch.at, row), col)};
-      ApplyEpilogue<QuadMath>(problem.epilogue, problem.tensors, at,
-                              {*reinterpret_cast<const Quad*>(staged + place),
-                               *reinterpret_cast<const Quad*>(staged + place + up)});
+      ApplyEpilogue<RunMath<4>>(problem.epilogue, problem.tensors, at,
+                                {*reinterpret_cast<const Quad*>(staged + place),
+                                 *reinterpret_cast<const Quad*>(staged + place + up)});
     }
   }
 

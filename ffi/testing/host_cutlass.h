@@ -6,6 +6,6 @@
 
 namespace jax_gemm::testing {
 
-void HostSm90(const cuda::Sm90Call& call, cudaStream_t stream);
+void HostCutlass(const cuda::CutlassCall& call, cudaStream_t stream);
 
 }  // namespace jax_gemm::testing

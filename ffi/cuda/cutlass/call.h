@@ -11,7 +11,7 @@ namespace jax_gemm::cuda {
 
 // The arrays, on the device, that describe the groups. A stride is that of the axis that is not
 // contiguous, in elements.
-struct Sm90Table {
+struct CutlassTable {
   struct Shape {
     int32_t m;
     int32_t n;
@@ -20,7 +20,7 @@ struct Sm90Table {
 
   static constexpr int64_t kBytesPerGroup = 7 * sizeof(int64_t) + sizeof(Shape);
 
-  JG_INLINE Sm90Table(void* memory, int64_t groups)
+  JG_INLINE CutlassTable(void* memory, int64_t groups)
       : a(static_cast<std::byte**>(memory)),
         b(a + groups),
         out(b + groups),
@@ -41,25 +41,25 @@ struct Sm90Table {
 };
 
 // How a and b are stored. The result is always [M, N].
-enum class Sm90Layout : uint8_t {
+enum class CutlassLayout : uint8_t {
   kMkKn,  // The forward pass, or dx with transposed weights.
   kMkNk,  // dx, or the forward pass with transposed weights.
   kKmKn,  // The weight gradient. It has no epilogue, and only the tall tile.
 };
 
-inline constexpr int kSm90ShortRows = 64;
-inline constexpr int kSm90TallRows = 128;
-inline constexpr int kSm90Cols = 256;
-inline constexpr int kSm90Cluster = 2;  // Blocks of tall tiles. CUTLASS needs whole clusters.
+inline constexpr int kCutlassShortRows = 64;
+inline constexpr int kCutlassTallRows = 128;
+inline constexpr int kCutlassCols = 256;
+inline constexpr int kCutlassCluster = 2;  // Blocks of tall tiles. CUTLASS needs whole clusters.
 
 // For CUTLASS's own descriptors, of which it keeps a few per SM.
-inline constexpr int64_t kSm90ScratchBytes = int64_t{256} << 10;
+inline constexpr int64_t kCutlassScratchBytes = int64_t{256} << 10;
 
-struct Sm90Call {
-  Sm90Layout layout;
+struct CutlassCall {
+  CutlassLayout layout;
   int tile_rows;
   int32_t groups;
-  Sm90Table table;
+  CutlassTable table;
   bool has_bias;
   Epilogue epilogue;  // Only its activation.
   void* scratch;
@@ -68,6 +68,6 @@ struct Sm90Call {
 };
 
 // Whether this build has the instances. It asks no driver.
-bool HasSm90Instances();
+bool HasCutlassInstances();
 
 }  // namespace jax_gemm::cuda

@@ -3,12 +3,12 @@
 
 #include <cuda_runtime_api.h>
 
-#include "cuda/sm90/call.h"
+#include "cuda/cutlass/call.h"
 
 namespace jax_gemm::cuda {
 
 // Throws if CUTLASS reports an error.
-template <Sm90Layout kLayout, int kTileRows>
-void RunSm90Instance(const Sm90Call& call, cudaStream_t stream);
+template <CutlassLayout kLayout, int kTileRows>
+void RunCutlassInstance(const CutlassCall& call, cudaStream_t stream);
 
 }  // namespace jax_gemm::cuda

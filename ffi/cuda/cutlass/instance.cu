@@ -1,4 +1,4 @@
-// One instance of CUTLASS's grouped GEMM, chosen by JG_SM90_LAYOUT and JG_SM90_ROWS.
+// One instance of CUTLASS's grouped GEMM, chosen by JG_CUTLASS_LAYOUT and JG_CUTLASS_ROWS.
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -13,14 +13,14 @@
 #include "cutlass/gemm/device/gemm_universal_adapter.h"
 // clang-format on
 
+#include "cuda/cutlass/instances.h"
 #include "cuda/device/element.h"
-#include "cuda/sm90/instances.h"
 
 namespace jax_gemm::cuda {
 
 // Adds the bias and applies our own activation, so that every route agrees on its form.
 template <typename T>
-struct Sm90Activate {
+struct CutlassActivate {
   using Arguments = Epilogue;
 
   CUTLASS_DEVICE T operator()(const T& product, const T& bias, const Epilogue& epilogue) const {
@@ -43,15 +43,15 @@ using Bf16 = cutlass::bfloat16_t;
 constexpr int kAlignment = 8;
 constexpr auto kRounding = cutlass::FloatRoundStyle::round_to_nearest;
 
-template <Sm90Layout kLayout, int kTileRows>
+template <CutlassLayout kLayout, int kTileRows>
 struct Instance {
-  static constexpr bool kTall = kTileRows == kSm90TallRows;
-  static constexpr bool kHasEpilogue = kLayout != Sm90Layout::kKmKn;
+  static constexpr bool kTall = kTileRows == kCutlassTallRows;
+  static constexpr bool kHasEpilogue = kLayout != CutlassLayout::kKmKn;
 
   // Two warp groups share a tall tile, and two blocks share its b. Short tiles take turns instead,
   // so that one's epilogue hides behind the other's main loop.
-  using Tile = cute::Shape<Int<kTileRows>, Int<kSm90Cols>, Int<64>>;
-  using Cluster = cute::Shape<Int<kTall ? kSm90Cluster : 1>, Int<1>, Int<1>>;
+  using Tile = cute::Shape<Int<kTileRows>, Int<kCutlassCols>, Int<64>>;
+  using Cluster = cute::Shape<Int<kTall ? kCutlassCluster : 1>, Int<1>, Int<1>>;
   using MainSchedule =
       std::conditional_t<kTall, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative,
                          cutlass::gemm::KernelPtrArrayTmaWarpSpecializedPingpong>;
@@ -59,24 +59,24 @@ struct Instance {
       std::conditional_t<kTall, cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative,
                          cutlass::epilogue::PtrArrayTmaWarpSpecializedPingpong>;
 
-  using Fused =
-      fusion::Sm90EVT<fusion::Sm90Compute<Sm90Activate, Bf16, float, kRounding>,
-                      fusion::Sm90AccFetch, fusion::Sm90RowBroadcast<0, Tile, Bf16*, float>>;
-  using Narrowed = fusion::Sm90EVT<
-      fusion::Sm90Compute<cutlass::epilogue::thread::Identity, Bf16, float, kRounding>,
-      fusion::Sm90AccFetch>;
+  using Fused = fusion::CutlassEVT<fusion::CutlassCompute<CutlassActivate, Bf16, float, kRounding>,
+                                   fusion::CutlassAccFetch,
+                                   fusion::CutlassRowBroadcast<0, Tile, Bf16*, float>>;
+  using Narrowed = fusion::CutlassEVT<
+      fusion::CutlassCompute<cutlass::epilogue::thread::Identity, Bf16, float, kRounding>,
+      fusion::CutlassAccFetch>;
 
   using Finish = typename cutlass::epilogue::collective::CollectiveBuilder<
-      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Tile, Cluster,
+      cutlass::arch::Cutlass, cutlass::arch::OpClassTensorOp, Tile, Cluster,
       cutlass::epilogue::collective::EpilogueTileAuto, float, float, void, RowMajor*, kAlignment,
       Bf16, RowMajor*, kAlignment, EpilogueSchedule,
       std::conditional_t<kHasEpilogue, Fused, Narrowed>>::CollectiveOp;
 
   using MainLoop = typename cutlass::gemm::collective::CollectiveBuilder<
-      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Bf16,
-      std::conditional_t<kLayout == Sm90Layout::kKmKn, ColumnMajor, RowMajor>*, kAlignment, Bf16,
-      std::conditional_t<kLayout == Sm90Layout::kMkNk, ColumnMajor, RowMajor>*, kAlignment, float,
-      Tile, Cluster,
+      cutlass::arch::Cutlass, cutlass::arch::OpClassTensorOp, Bf16,
+      std::conditional_t<kLayout == CutlassLayout::kKmKn, ColumnMajor, RowMajor>*, kAlignment, Bf16,
+      std::conditional_t<kLayout == CutlassLayout::kMkNk, ColumnMajor, RowMajor>*, kAlignment,
+      float, Tile, Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<int{
           sizeof(typename Finish::SharedStorage)}>,
       MainSchedule>::CollectiveOp;
@@ -101,8 +101,8 @@ void Check(cutlass::Status status) {
 
 }  // namespace
 
-template <Sm90Layout kLayout, int kTileRows>
-void RunSm90Instance(const Sm90Call& call, cudaStream_t stream) {
+template <CutlassLayout kLayout, int kTileRows>
+void RunCutlassInstance(const CutlassCall& call, cudaStream_t stream) {
   using Types = Instance<kLayout, kTileRows>;
   using Gemm = typename Types::Gemm;
   typename Gemm::Arguments arguments{};
@@ -121,14 +121,14 @@ void RunSm90Instance(const Sm90Call& call, cudaStream_t stream) {
   }
   arguments.hw_info.device_id = call.device;
   arguments.hw_info.sm_count = call.sm_count;
-  if (Gemm::get_workspace_size(arguments) > size_t{kSm90ScratchBytes}) {
+  if (Gemm::get_workspace_size(arguments) > size_t{kCutlassScratchBytes}) {
     Check(cutlass::Status::kErrorWorkspaceNull);
   }
   Check(Gemm::can_implement(arguments));
   Check(Gemm().run(arguments, call.scratch, stream));
 }
 
-template void RunSm90Instance<Sm90Layout::JG_SM90_LAYOUT, JG_SM90_ROWS>(const Sm90Call&,
-                                                                        cudaStream_t);
+template void RunCutlassInstance<CutlassLayout::JG_CUTLASS_LAYOUT, JG_CUTLASS_ROWS>(
+    const CutlassCall&, cudaStream_t);
 
 }  // namespace jax_gemm::cuda

@@ -1,4 +1,4 @@
-#include "testing/host_sm90.h"
+#include "testing/host_cutlass.h"
 
 #include <cstring>
 #include <stdexcept>
@@ -17,8 +17,8 @@ Tensor ForTma(std::byte* data, int64_t stride) {
   return {data, DType::kBF16, true};
 }
 
-void Multiply(const cuda::Sm90Call& call, int32_t g) {
-  const cuda::Sm90Table& table = call.table;
+void Multiply(const cuda::CutlassCall& call, int32_t g) {
+  const cuda::CutlassTable& table = call.table;
   const auto [rows, cols, depth] = table.shapes[g];
   if (rows == 0) return;
   if (depth == 0) throw std::logic_error("CUTLASS does not write a product whose K is 0");
@@ -31,11 +31,12 @@ void Multiply(const cuda::Sm90Call& call, int32_t g) {
     for (int64_t n = 0; n < cols; ++n) {
       double sum = 0;
       for (int64_t k = 0; k < depth; ++k) {
-        sum += cuda::Read(a, call.layout == cuda::Sm90Layout::kKmKn ? k * lda + m : m * lda + k) *
-               cuda::Read(b, call.layout == cuda::Sm90Layout::kMkNk ? n * ldb + k : k * ldb + n);
+        sum +=
+            cuda::Read(a, call.layout == cuda::CutlassLayout::kKmKn ? k * lda + m : m * lda + k) *
+            cuda::Read(b, call.layout == cuda::CutlassLayout::kMkNk ? n * ldb + k : k * ldb + n);
       }
       auto y = static_cast<float>(sum);
-      if (call.layout != cuda::Sm90Layout::kKmKn) {
+      if (call.layout != cuda::CutlassLayout::kKmKn) {
         if (call.has_bias) y += cuda::Read({table.bias[g], DType::kBF16, true}, n);
         y = Activations<cuda::Math>::Value(call.epilogue, y);
       }
@@ -46,12 +47,12 @@ void Multiply(const cuda::Sm90Call& call, int32_t g) {
 
 }  // namespace
 
-void HostSm90(const cuda::Sm90Call& call, cudaStream_t /*stream*/) {
+void HostCutlass(const cuda::CutlassCall& call, cudaStream_t /*stream*/) {
   Count("CUTLASS " + std::to_string(call.tile_rows) + " kernel");
-  if (call.sm_count <= 0 || call.sm_count % cuda::kSm90Cluster != 0) {
+  if (call.sm_count <= 0 || call.sm_count % cuda::kCutlassCluster != 0) {
     throw std::logic_error("the grid must consist of whole clusters");
   }
-  std::memset(call.scratch, 0xFF, cuda::kSm90ScratchBytes);
+  std::memset(call.scratch, 0xFF, cuda::kCutlassScratchBytes);
   for (int32_t g = 0; g < call.groups; ++g) Multiply(call, g);
 }
 

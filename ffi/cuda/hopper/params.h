@@ -1,0 +1,82 @@
+// What the host gives our kernel for sm_90a, and the sizes on which both agree.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/portability.h"
+#include "core/problem.h"
+#include "cuda/vendor.h"
+
+namespace jax_gemm::cuda::hopper {
+
+inline constexpr int kTileRows = 128;
+inline constexpr int kNarrowCols = 128;  // Of b. A gated tile has half as many of the result.
+inline constexpr int kWideCols = 256;
+inline constexpr int kCluster = 2;
+inline constexpr int kWarpRows = 16;
+
+// Operands are copied in squares of this side. It is also a step of K, and a warp group's rows.
+inline constexpr int kBox = 64;
+inline constexpr int kElementBytes = 2;
+
+// The epilogue takes so many columns at a time. Gating and derivatives need more registers for
+// each.
+inline constexpr int kSmallPiece = 32;
+inline constexpr int kLargePiece = 64;
+
+JG_INLINE constexpr int PieceCols(const Epilogue& epilogue) {
+  return epilogue.gated || epilogue.derivative ? kSmallPiece : kLargePiece;
+}
+
+// One map for each tensor before the sums, in their order. That of a tensor that the kernel reads
+// or writes directly is unused.
+inline constexpr size_t kMaps = offsetof(Tensors, sum) / sizeof(Tensor);
+
+JG_INLINE size_t MapIndex(const Tensors& tensors, const Tensor& tensor) {
+  return (reinterpret_cast<const std::byte*>(&tensor) -
+          reinterpret_cast<const std::byte*>(&tensors)) /
+         sizeof(Tensor);
+}
+
+struct Params {
+  CUtensorMap maps[kMaps];
+  Problem problem;
+  Axis matrices;  // The groups, or the one batch axis.
+  bool a_along_k;
+  bool b_along_k;
+  int32_t* counter;  // If not null, a zero from which the clusters draw their later tiles.
+  float* partials;   // [part][row / kWarpRows][n] sums of the output.
+};
+
+// A tensor is a sequence of contiguous lines. The copy engine reads zeros and writes nothing beyond
+// a map's bounds, but a group ends wherever the sizes on the device say. So each map has two axes
+// that both step by one line: a short one, as long as a box, and a long one, which slides it along
+// until its bound lies at the end of the group. The map starts one box early to make up for that.
+inline TensorMapShape MapShape(const Tensor& tensor, Slot slot, const Axis& inner,
+                               const Axis& lines, const Axis& matrices, int box_inner,
+                               int box_lines) {
+  const auto size = [](int64_t x) { return static_cast<uint64_t>(x); };
+  const uint64_t line_bytes = size(lines.stride[slot] * kElementBytes);
+  return {.address = reinterpret_cast<uintptr_t>(tensor.data) - box_lines * line_bytes,
+          .sizes = {size(inner.size), size(box_lines), size(lines.size + 1),
+                    size(matrices.stride[slot] == 0 ? 1 : matrices.size)},
+          .strides = {line_bytes, line_bytes, size(matrices.stride[slot] * kElementBytes)},
+          .box = {static_cast<uint32_t>(box_inner), static_cast<uint32_t>(box_lines), 1, 1}};
+}
+
+struct Box {
+  int32_t at[4];
+};
+
+// The box from `line` on in such a map, cut off at `end`.
+JG_INLINE Box BoxAt(int inner, int line, int end, int box_lines, int matrix) {
+  const int inside = Min(Max(end - line, 0), box_lines);
+  return {{inner, box_lines - inside, line + inside, matrix}};
+}
+
+const Kernel& KernelFor(int tile_cols);
+
+}  // namespace jax_gemm::cuda::hopper

@@ -1,0 +1,176 @@
+#include "cuda/hopper/plan.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+#include "cuda/gpu.h"
+#include "cuda/hopper/params.h"
+#include "cuda/layout.h"
+#include "cuda/sums.h"
+
+namespace jax_gemm::cuda::hopper {
+namespace {
+
+// Coordinates and the numbers of tiles are int32, with room for what overshoots. The copy engine
+// takes strides under 2^40 bytes.
+constexpr int64_t kMaxExtent = INT32_MAX - (1 << 16);
+constexpr int64_t kMaxStride = (int64_t{1} << 40) / kElementBytes;
+
+constexpr int64_t kShallow = 2048;
+constexpr int64_t kCounterBytes = sizeof(int32_t);
+
+std::atomic<bool> is_enabled = false;
+
+constexpr Axis kOneMatrix{.size = 1, .stride = {}};
+
+const Axis& Matrices(const Problem& problem) {
+  if (problem.ragged != Ragged::kNone) return problem.groups.axis;
+  return problem.batch.rank > 0 ? problem.batch.axes[0] : kOneMatrix;
+}
+
+bool IsMappable(const Problem& problem, const Tensor& tensor, Slot slot, const Axis& inner,
+                const Axis& lines) {
+  return !tensor.present ||
+         (SizeOf(tensor.dtype) == kElementBytes &&
+          (lines.stride[slot] >= inner.size || lines.size == 1) &&
+          Max(lines.stride[slot], Matrices(problem).stride[slot]) < kMaxStride &&
+          MovesInRuns(problem, tensor, slot, inner, kChunkBytes / kElementBytes));
+}
+
+bool SuitsEpilogue(const Problem& problem) {
+  const Tensors& t = problem.tensors;
+  const auto is_input = [&](const Tensor& tensor, Slot slot) {
+    return IsMappable(problem, tensor, slot, problem.n, problem.m);
+  };
+  const auto is_output = [&](const Tensor& tensor) {
+    return tensor.dtype == DType::kF32 ? MovesInRuns(problem, tensor, kOut, problem.n, 2)
+                                       : is_input(tensor, kOut);
+  };
+  for (int part = 0; part < 2; ++part) {
+    if (!is_output(t.out[part]) || !is_output(t.aux[part]) || !is_input(t.z[part], kZ) ||
+        !MovesInRuns(problem, t.bias[part], kBias, problem.n, 2)) {
+      return false;
+    }
+  }
+  return is_input(t.residual, kResidual) && problem.m.stride[kBias] == 0;
+}
+
+int64_t Slices(const Problem& problem) { return CeilDiv(problem.m.size, kWarpRows); }
+
+Params MakeParams(const Problem& problem, const Plan& plan) {
+  Params params{};
+  params.problem = problem;
+  params.matrices = Matrices(problem);
+  params.a_along_k = plan.a_along_k;
+  params.b_along_k = plan.b_along_k;
+  const Tensors& t = problem.tensors;
+  const auto map = [&](const Tensor& tensor, Slot slot, const Axis& inner, const Axis& lines,
+                       int box_inner, int box_lines) {
+    if (!tensor.present || tensor.dtype == DType::kF32) return;
+    params.maps[MapIndex(t, tensor)] = GetVendor().encode_map(
+        MapShape(tensor, slot, inner, lines, params.matrices, box_inner, box_lines));
+  };
+  const auto operand = [&](const Tensor& tensor, Slot slot, const Axis& x, bool along_k) {
+    map(tensor, slot, along_k ? problem.k : x, along_k ? x : problem.k, kBox, kBox);
+  };
+  const int piece = PieceCols(problem.epilogue);
+  operand(t.a, kA, problem.m, plan.a_along_k);
+  map(t.residual, kResidual, problem.n, problem.m, piece, kBox);
+  for (int part = 0; part < 2; ++part) {
+    operand(t.b[part], kB, problem.n, plan.b_along_k);
+    map(t.z[part], kZ, problem.n, problem.m, piece, kBox);
+    map(t.out[part], kOut, problem.n, problem.m, piece, kWarpRows);
+    map(t.aux[part], kOut, problem.n, problem.m, piece, kWarpRows);
+  }
+  return params;
+}
+
+}  // namespace
+
+std::optional<Plan> MakePlan(const Problem& problem, int64_t workspace_bytes) {
+  const Tensors& t = problem.tensors;
+  const bool sums = problem.epilogue.sum_of == SumOf::kOutput;
+  const int batch_axes = problem.ragged == Ragged::kNone && !sums ? 1 : 0;
+  const int64_t matrices = Matrices(problem).size;
+  if (!is_enabled || problem.empty() || problem.k.size == 0 || matrices == 0 ||
+      t.b[0].dtype != t.a.dtype || problem.batch.rank > batch_axes || problem.outer_k.rank > 0 ||
+      problem.folded.rank > 0 ||
+      std::max({problem.m.size, problem.n.size, problem.k.size}) > kMaxExtent ||
+      !SuitsEpilogue(problem)) {
+    return std::nullopt;
+  }
+
+  // The ragged axis is never the contiguous one, so a group of any size starts aligned.
+  Plan plan{};
+  plan.a_along_k = problem.ragged != Ragged::kK && problem.k.stride[kA] == 1;
+  plan.b_along_k = plan.a_along_k && problem.k.stride[kB] == 1;
+  const auto suits = [&](const Tensor& tensor, Slot slot, const Axis& x, bool along_k) {
+    return IsMappable(problem, tensor, slot, along_k ? problem.k : x, along_k ? x : problem.k);
+  };
+  if ((problem.ragged == Ragged::kM && !plan.a_along_k) ||
+      !suits(t.a, kA, problem.m, plan.a_along_k) || !suits(t.b[0], kB, problem.n, plan.b_along_k) ||
+      !suits(t.b[1], kB, problem.n, plan.b_along_k)) {
+    return std::nullopt;
+  }
+
+  const int64_t whole = CeilDiv(problem.m.size, kTileRows);
+  const int64_t most_row_tiles =
+      problem.ragged == Ragged::kM ? whole + matrices + 2 : (whole + 1) * matrices;
+  if (most_row_tiles > kMaxExtent / CeilDiv(2 * problem.n.size, kNarrowCols)) return std::nullopt;
+
+  const AverageGroup average = Average(problem);
+  const int64_t used =
+      problem.ragged == Ragged::kM ? Min(matrices, CeilDiv(problem.m.size, average.m)) : matrices;
+  const auto tiles = [&](int cols) {
+    return used * CeilDiv(average.m, kTileRows) * CeilDiv(average.n * problem.products(), cols);
+  };
+  const auto time = [&](int cols) {
+    const int64_t waves = CeilDiv(tiles(cols), problem.hints.sm_count.value_or(kTypicalSms));
+    // Fetching a costs about what 48 more columns do, and the epilogue what 128 more steps do.
+    return static_cast<double>(waves) * (static_cast<double>(average.k) * (cols + 48) + 128 * cols);
+  };
+  plan.tile_cols = std::ranges::min(std::array{kWideCols, kNarrowCols}, {}, time);
+
+  // cuBLASLt can split K, and so fills the GPU where a few deep tiles would not.
+  const int sms = problem.hints.sm_count.value_or(kTypicalSms);
+  if (problem.ragged == Ragged::kNone && tiles(plan.tile_cols) < sms / 4 && average.k > kShallow) {
+    return std::nullopt;
+  }
+
+  if (sums) {
+    plan.workspace_bytes =
+        problem.outputs() * Slices(problem) * problem.n.size * SizeOf(DType::kF32);
+    if (plan.workspace_bytes > workspace_bytes) return std::nullopt;
+  } else if (problem.ragged == Ragged::kK && workspace_bytes >= kCounterBytes) {
+    // Tiles of a ragged K differ so much that the clusters do better to draw them as they go.
+    plan.workspace_bytes = kCounterBytes;
+  }
+  return plan;
+}
+
+std::string Describe(const Plan& plan) {
+  return std::string(" (on sm_90, ") + KernelFor(plan.tile_cols).name + ")";
+}
+
+void Enable(bool enabled) { is_enabled = enabled; }
+bool IsEnabled() { return is_enabled; }
+
+bool Run(const Problem& problem, const Plan& plan, std::span<std::byte> workspace,
+         cudaStream_t stream) {
+  const Vendor& vendor = GetVendor();
+  const int sms = UsableSms(problem.hints);
+  if (Capability() != 90 || sms < kCluster) return false;
+  Params params = MakeParams(problem, plan);
+  if (problem.epilogue.sum_of == SumOf::kOutput) {
+    params.partials = reinterpret_cast<float*>(workspace.data());
+  } else if (plan.workspace_bytes > 0) {
+    params.counter = reinterpret_cast<int32_t*>(workspace.data());
+    vendor.zero(params.counter, kCounterBytes, stream);
+  }
+  vendor.launch(KernelFor(plan.tile_cols), RoundDown(sms, kCluster), &params, stream);
+  if (params.partials != nullptr) SumPartials(problem, params.partials, Slices(problem), stream);
+  return true;
+}
+
+}  // namespace jax_gemm::cuda::hopper

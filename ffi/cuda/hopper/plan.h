@@ -1,0 +1,36 @@
+// Whether our kernel for sm_90a serves a problem, and how. Planning touches no device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "core/problem.h"
+#include "cuda/vendor.h"
+
+namespace jax_gemm::cuda::hopper {
+
+struct Plan {
+  int tile_cols;
+  bool a_along_k;
+  bool b_along_k;
+  int64_t workspace_bytes;
+};
+
+// Nothing unless the dtypes, the layouts and the alignment suit it, and the workspace is enough.
+std::optional<Plan> MakePlan(const Problem& problem, int64_t workspace_bytes);
+
+// To follow the name of what runs on other GPUs.
+std::string Describe(const Plan& plan);
+
+// While it is off, there are no plans.
+void Enable(bool enabled);
+bool IsEnabled();
+
+// Leaves out the sum of an operand. Returns false, having done nothing, on any other GPU.
+bool Run(const Problem& problem, const Plan& plan, std::span<std::byte> workspace,
+         cudaStream_t stream);
+
+}  // namespace jax_gemm::cuda::hopper

@@ -1,0 +1,30 @@
+// Which tensors a kernel can move with wide loads and stores.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/problem.h"
+
+namespace jax_gemm::cuda {
+
+// The widest access of a thread, and the unit of the copy engine.
+inline constexpr int kChunkBytes = 16;
+
+// Whether the tensor can be moved `width` elements at a time along `inner`, one of the problem's
+// own axes.
+inline bool MovesInRuns(const Problem& problem, const Tensor& tensor, Slot slot, const Axis& inner,
+                        int64_t width) {
+  if (!tensor.present) return true;
+  const auto keeps_alignment = [&](const Axis& axis) { return axis.stride[slot] % width == 0; };
+  for (const Axis* axis : {&problem.m, &problem.n, &problem.k, &problem.groups.axis}) {
+    if (axis != &inner && !keeps_alignment(*axis)) return false;
+  }
+  for (const Loops* loops : {&problem.batch, &problem.outer_k, &problem.folded}) {
+    if (!std::all_of(loops->axes, loops->axes + loops->rank, keeps_alignment)) return false;
+  }
+  return inner.stride[slot] == 1 && inner.size % width == 0 &&
+         reinterpret_cast<uintptr_t>(tensor.data) % (width * SizeOf(tensor.dtype)) == 0;
+}
+
+}  // namespace jax_gemm::cuda

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <deque>
+#include <list>
 #include <memory>
 #include <span>
 #include <stdexcept>
@@ -53,7 +53,7 @@ struct Cluster {
   std::vector<Fiber> fibers;
   Fiber* current = nullptr;
   std::vector<std::vector<Chunk>> shared;
-  std::deque<std::function<void()>> background;
+  std::list<std::function<void()>> background;
   const char* fault = nullptr;
 };
 

@@ -17,7 +17,7 @@ class ColumnSum {
       : source_(source),
         columns_(columns),
         stride_(columns.stride.of[slot]),
-        col_(first + Thread() % kAcross * kWidth) {}
+        col_(first + int64_t{kWidth} * (Thread() % kAcross)) {}
 
   // Adds `count` lines, of which the first has its column 0 at offset `at`.
   JG_DEVICE void Add(int64_t at, int64_t line_stride, int64_t count) {

@@ -33,14 +33,15 @@ class Finisher {
         col_(tile.col) {}
 
   JG_DEVICE void Finish(float (&sum)[kCols / 2]) {
-    Epilogue epilogue = problem_.epilogue;
-    if constexpr (kPieceCols == kLargePiece) {
-      if (!problem_.has_epilogue() && problem_.tensors.out[0].dtype != DType::kF32) {
-        return OnlyStore(sum);
-      }
-      epilogue.gated = epilogue.derivative = false;
-      epilogue.sum_of = SumOf::kNothing;
+    constexpr bool kIsLarge = kPieceCols == kLargePiece;
+    if (kIsLarge && !problem_.has_epilogue() && problem_.tensors.out[0].dtype != DType::kF32) {
+      return OnlyStore(sum);
     }
+    // This tells the compiler what a large piece never has.
+    Epilogue epilogue = problem_.epilogue;
+    epilogue.gated = epilogue.gated && !kIsLarge;
+    epilogue.derivative = epilogue.derivative && !kIsLarge;
+    epilogue.sum_of = kIsLarge ? SumOf::kNothing : epilogue.sum_of;
     const int pieces = kPieces / problem_.products();
     JG_NO_UNROLL
     for (int piece = 0; piece < pieces; ++piece, col_ += kPieceCols) {
@@ -127,10 +128,10 @@ class Finisher {
       const float2 wide{values.at[2 * i], values.at[2 * i + 1]};
       if constexpr (std::is_same_v<T, __half>) {
         const __half2 pair = __float22half2_rn(wide);
-        std::memcpy(&pairs[i / 4][i % 4], &pair, sizeof pair);
+        std::memcpy(&pairs[i / 4][i % 4], static_cast<const void*>(&pair), sizeof pair);
       } else {
         const __nv_bfloat162 pair = __float22bfloat162_rn(wide);
-        std::memcpy(&pairs[i / 4][i % 4], &pair, sizeof pair);
+        std::memcpy(&pairs[i / 4][i % 4], static_cast<const void*>(&pair), sizeof pair);
       }
     }
   }

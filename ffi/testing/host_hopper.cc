@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <stdexcept>
@@ -74,6 +75,8 @@ void CheckPlace(const TensorMapShape& shape, const Box& box, const std::byte* sh
 }
 
 void StartLoad(const TensorMapShape& shape, const Box& box, std::byte* to, uint64_t* barrier) {
+  // A load touches the start of its map, which AddressSanitizer then checks.
+  cuda::hopper::Prefetch(std::bit_cast<const std::byte*>(shape.address));
   std::memset(to, 0xFF, BoxBytes(shape));
   testing::StartInBackground([=] {
     std::memset(to, 0, BoxBytes(shape));
@@ -209,6 +212,7 @@ void BroadcastBox(const CUtensorMap& map, const Box& box, std::byte* to, uint64_
 
 void StoreBox(const CUtensorMap& map, const Box& box, const std::byte* from) {
   CheckPlace(ShapeOf(map), box, from);
+  if (std::ranges::min(box.at) < 0) Fault("a store has a negative coordinate");
   testing::Start(testing::Queue::kStores, [shape = ShapeOf(map), box, from] {
     ForEachInBox(shape, box, [from](size_t offset, std::byte* to) {
       std::memcpy(to, from + offset, kElementBytes);

@@ -56,7 +56,10 @@ class Finisher {
           if (epilogue.sum_of == SumOf::kOutput && epilogue.gated) SumColumns(1, y.second);
         }
       }
-      if (HasInputs(problem_)) pipeline_.Leave();
+      if (HasInputs(problem_)) {
+        FenceForCopies();
+        pipeline_.Leave();
+      }
     }
   }
 
@@ -171,8 +174,10 @@ class Finisher {
     FenceForCopies();
     SyncWarp();
     if (IsLeader()) {
-      StoreBox(params_.maps[MapIndex(problem_.tensors, tensor)],
-               BoxAt(col_, row_, tile_.row_end, kWarpRows, tile_.MatrixIn(params_, kOut)), rows);
+      StoreBox(
+          params_.maps[MapIndex(problem_.tensors, tensor)],
+          BoxAt(Cut::kBack, col_, row_, tile_.row_end, kWarpRows, tile_.MatrixIn(params_, kOut)),
+          rows);
     }
   }
 

@@ -117,7 +117,7 @@ JG_DEVICE void WaitForStores() {
   JG_PTX("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// Lets the copy engine see what this thread has written to shared memory.
+// Orders this thread's accesses to shared memory before the copy engine's next ones.
 JG_DEVICE void FenceForCopies() { JG_PTX("fence.proxy.async.shared::cta;" :: : "memory"); }
 
 // The inverse of LoadMatrices<false>.

@@ -21,7 +21,8 @@ JG_DEVICE void LoadOperands(const Params& params, Pipeline<kCols>& pipeline, con
   for (int k = tile.k_begin; k < tile.k_end; k += kBox, pipeline.Advance()) {
     const auto box = [&](Slot slot, bool along_k, int x, int x_end) {
       const int matrix = tile.MatrixIn(params, slot);
-      return along_k ? BoxAt(k, x, x_end, kBox, matrix) : BoxAt(x, k, tile.k_end, kBox, matrix);
+      return along_k ? BoxAt(Cut::kNone, k, x, x_end, kBox, matrix)
+                     : BoxAt(OperandCut(kAAlongK), x, k, tile.k_end, kBox, matrix);
     };
     pipeline.WaitUntilEmpty();
     ArriveAndExpect(pipeline.filled(), Shared<kCols>::kBoxes * kBoxBytes);
@@ -58,7 +59,7 @@ JG_DEVICE void LoadInputs(const Params& params, Pipeline<kCols>& pipeline, const
     for (int i = 0; i < boxes; ++i) {
       const int row = tile.row + i % kWorkerGroups * kBox;
       LoadBox(params.maps[first_map + i / kWorkerGroups],
-              BoxAt(tile.col + col, row, tile.row_end, kBox, matrix), pipeline.box(i),
+              BoxAt(Cut::kNone, tile.col + col, row, tile.row_end, kBox, matrix), pipeline.box(i),
               pipeline.filled());
     }
   }

@@ -52,18 +52,27 @@ struct Params {
 };
 
 // A tensor is a sequence of contiguous lines. The copy engine reads zeros and writes nothing beyond
-// a map's bounds, but a group ends wherever the sizes on the device say. So each map has two axes
-// that both step by one line: a short one, as long as a box, and a long one, which slides it along
-// until its bound lies at the end of the group. The map starts one box early to make up for that.
-inline TensorMapShape MapShape(const Tensor& tensor, Slot slot, const Axis& inner,
+// a map's bounds, but a group ends wherever the sizes on the device say. So a map may have two axes
+// that both step by one line: a short one, as long as a box, and a long one, which slides it along.
+enum class Cut : uint8_t {
+  kNone,   // The tensor's own bounds.
+  kFront,  // Zeros, then the lines. For K, when both operands are cut alike.
+  kBack,   // The map starts one box before the tensor, which only stores allow.
+};
+
+inline TensorMapShape MapShape(Cut cut, const Tensor& tensor, Slot slot, const Axis& inner,
                                const Axis& lines, const Axis& matrices, int box_inner,
                                int box_lines) {
   const auto size = [](int64_t x) { return static_cast<uint64_t>(x); };
-  const uint64_t line_bytes = size(lines.stride[slot] * kElementBytes);
-  return {.address = reinterpret_cast<uintptr_t>(tensor.data) - box_lines * line_bytes,
-          .sizes = {size(inner.size), size(box_lines), size(lines.size + 1),
+  const auto bytes = [&](const Axis& axis) {
+    return size(Max<int64_t>(axis.stride[slot] * kElementBytes, 16));  // Also if it is unused.
+  };
+  const uint64_t lead = cut == Cut::kBack ? box_lines * bytes(lines) : 0;
+  return {.address = reinterpret_cast<uintptr_t>(tensor.data) - lead,
+          .sizes = {size(inner.size), size(cut == Cut::kNone ? lines.size : box_lines),
+                    size(cut == Cut::kNone ? 1 : lines.size + (cut == Cut::kBack ? 1 : 0)),
                     size(matrices.stride[slot] == 0 ? 1 : matrices.size)},
-          .strides = {line_bytes, line_bytes, size(matrices.stride[slot] * kElementBytes)},
+          .strides = {bytes(lines), bytes(lines), bytes(matrices)},
           .box = {static_cast<uint32_t>(box_inner), static_cast<uint32_t>(box_lines), 1, 1}};
 }
 
@@ -71,11 +80,17 @@ struct Box {
   int32_t at[4];
 };
 
-// The box from `line` on in such a map, cut off at `end`.
-JG_INLINE Box BoxAt(int inner, int line, int end, int box_lines, int matrix) {
+// The box from `line` on. Without a cut it goes on past `end`, unless it would start there.
+JG_INLINE Box BoxAt(Cut cut, int inner, int line, int end, int box_lines, int matrix) {
   const int inside = Min(Max(end - line, 0), box_lines);
+  if (cut == Cut::kNone) return {{inner, inside > 0 ? line : -box_lines, 0, matrix}};
+  if (cut == Cut::kFront) return {{inner, inside - box_lines, line, matrix}};
   return {{inner, box_lines - inside, line + inside, matrix}};
 }
+
+// A ragged K is the lines of both operands. Rows of another group only reach sums that are not
+// kept.
+JG_INLINE constexpr Cut OperandCut(bool a_along_k) { return a_along_k ? Cut::kNone : Cut::kFront; }
 
 const Kernel& KernelFor(int tile_cols);
 

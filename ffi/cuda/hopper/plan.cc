@@ -65,23 +65,24 @@ Params MakeParams(const Problem& problem, const Plan& plan) {
   params.a_along_k = plan.a_along_k;
   params.b_along_k = plan.b_along_k;
   const Tensors& t = problem.tensors;
-  const auto map = [&](const Tensor& tensor, Slot slot, const Axis& inner, const Axis& lines,
-                       int box_inner, int box_lines) {
+  const auto map = [&](Cut cut, const Tensor& tensor, Slot slot, const Axis& inner,
+                       const Axis& lines, int box_inner, int box_lines) {
     if (!tensor.present || tensor.dtype == DType::kF32) return;
     params.maps[MapIndex(t, tensor)] = GetVendor().encode_map(
-        MapShape(tensor, slot, inner, lines, params.matrices, box_inner, box_lines));
+        MapShape(cut, tensor, slot, inner, lines, params.matrices, box_inner, box_lines));
   };
   const auto operand = [&](const Tensor& tensor, Slot slot, const Axis& x, bool along_k) {
-    map(tensor, slot, along_k ? problem.k : x, along_k ? x : problem.k, kBox, kBox);
+    map(OperandCut(plan.a_along_k), tensor, slot, along_k ? problem.k : x, along_k ? x : problem.k,
+        kBox, kBox);
   };
   const int piece = PieceCols(problem.epilogue);
   operand(t.a, kA, problem.m, plan.a_along_k);
-  map(t.residual, kResidual, problem.n, problem.m, piece, kBox);
+  map(Cut::kNone, t.residual, kResidual, problem.n, problem.m, piece, kBox);
   for (int part = 0; part < 2; ++part) {
     operand(t.b[part], kB, problem.n, plan.b_along_k);
-    map(t.z[part], kZ, problem.n, problem.m, piece, kBox);
-    map(t.out[part], kOut, problem.n, problem.m, piece, kWarpRows);
-    map(t.aux[part], kOut, problem.n, problem.m, piece, kWarpRows);
+    map(Cut::kNone, t.z[part], kZ, problem.n, problem.m, piece, kBox);
+    map(Cut::kBack, t.out[part], kOut, problem.n, problem.m, piece, kWarpRows);
+    map(Cut::kBack, t.aux[part], kOut, problem.n, problem.m, piece, kWarpRows);
   }
   return params;
 }

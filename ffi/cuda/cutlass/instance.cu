@@ -59,21 +59,21 @@ struct Instance {
       std::conditional_t<kTall, cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative,
                          cutlass::epilogue::PtrArrayTmaWarpSpecializedPingpong>;
 
-  using Fused = fusion::CutlassEVT<fusion::CutlassCompute<CutlassActivate, Bf16, float, kRounding>,
-                                   fusion::CutlassAccFetch,
-                                   fusion::CutlassRowBroadcast<0, Tile, Bf16*, float>>;
-  using Narrowed = fusion::CutlassEVT<
-      fusion::CutlassCompute<cutlass::epilogue::thread::Identity, Bf16, float, kRounding>,
-      fusion::CutlassAccFetch>;
+  using Fused =
+      fusion::Sm90EVT<fusion::Sm90Compute<CutlassActivate, Bf16, float, kRounding>,
+                      fusion::Sm90AccFetch, fusion::Sm90RowBroadcast<0, Tile, Bf16*, float>>;
+  using Narrowed = fusion::Sm90EVT<
+      fusion::Sm90Compute<cutlass::epilogue::thread::Identity, Bf16, float, kRounding>,
+      fusion::Sm90AccFetch>;
 
   using Finish = typename cutlass::epilogue::collective::CollectiveBuilder<
-      cutlass::arch::Cutlass, cutlass::arch::OpClassTensorOp, Tile, Cluster,
+      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Tile, Cluster,
       cutlass::epilogue::collective::EpilogueTileAuto, float, float, void, RowMajor*, kAlignment,
       Bf16, RowMajor*, kAlignment, EpilogueSchedule,
       std::conditional_t<kHasEpilogue, Fused, Narrowed>>::CollectiveOp;
 
   using MainLoop = typename cutlass::gemm::collective::CollectiveBuilder<
-      cutlass::arch::Cutlass, cutlass::arch::OpClassTensorOp, Bf16,
+      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Bf16,
       std::conditional_t<kLayout == CutlassLayout::kKmKn, ColumnMajor, RowMajor>*, kAlignment, Bf16,
       std::conditional_t<kLayout == CutlassLayout::kMkNk, ColumnMajor, RowMajor>*, kAlignment,
       float, Tile, Cluster,

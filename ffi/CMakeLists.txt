@@ -1,20 +1,21 @@
 set(warnings -Wall -Wextra -Wshadow $<$<BOOL:${JAX_GEMM_WERROR}>:-Werror>)
 
-add_library(core STATIC core/problem.cc core/validate.cc)
+add_library(core STATIC core/binder.cc core/problem.cc core/validate.cc)
 target_include_directories(core PUBLIC .)
 # The compiler may not fuse a multiply with an add on its own: it could do so in one kernel and not
 # in another, and their bits have to agree.
 target_compile_options(core PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:${warnings};-ffp-contract=off>")
 
 add_library(cpu_backend STATIC cpu/gemm.cc cpu/grouped.cc cpu/machine.cc cpu/parallel.cc
-                               cpu/schedule.cc cpu/scratch.cc cpu/worker.cc cpu/isa/portable.cc)
+                               cpu/quantized_rows.cc cpu/schedule.cc cpu/scratch.cc cpu/worker.cc
+                               cpu/isa/portable.cc)
 target_link_libraries(cpu_backend PUBLIC core)
 # Otherwise GCC puts the epilogue's interleaved chains back one after another.
 target_compile_options(cpu_backend PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(cpu_backend PRIVATE cpu/isa/avx2.cc cpu/isa/avx512.cc)
   set(avx2_flags -mavx2 -mfma -mf16c)
-  set(avx512_flags ${avx2_flags} -mavx512f)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512vnni)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12")
     # GCC 12 warns about the deliberately undefined values in its own intrinsics.
     list(APPEND avx512_flags -Wno-uninitialized -Wno-maybe-uninitialized)

@@ -6,9 +6,12 @@ from jax_gemm._api import matmul, matmul_aux, matmul_dact, mlp
 from jax_gemm._config import Config
 from jax_gemm._explain import explain
 from jax_gemm._gated import Gated
+from jax_gemm._integer import Requantize, integer_matmul
 from jax_gemm._moe import moe
 from jax_gemm._native import disabled_checks
+from jax_gemm._packed import Packed, pack
 from jax_gemm._primitive import gemms_saveable
+from jax_gemm._qarray import QArray, quantize
 from jax_gemm._ragged import ragged_dot, ragged_dot_general
 
 __version__ = _version.VERSION
@@ -17,14 +20,20 @@ __all__ = [
     "Clamp",
     "Config",
     "Gated",
+    "Packed",
+    "QArray",
+    "Requantize",
     "disabled_checks",
     "explain",
     "gemms_saveable",
+    "integer_matmul",
     "matmul",
     "matmul_aux",
     "matmul_dact",
     "mlp",
     "moe",
+    "pack",
+    "quantize",
     "ragged_dot",
     "ragged_dot_general",
 ]

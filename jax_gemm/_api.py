@@ -9,12 +9,22 @@ from jax.typing import ArrayLike, DTypeLike
 # These register the primitive's rules.
 from jax_gemm import _autodiff, _batching, _lowering  # noqa: F401
 from jax_gemm._activation import Activation
-from jax_gemm._arguments import OutSharding, Weight, check_arrays, compiled, make_options
+from jax_gemm._arguments import (
+    Bias,
+    Input,
+    Matrix,
+    OutSharding,
+    Weight,
+    check_arrays,
+    compiled,
+    make_options,
+)
 from jax_gemm._axes import partition_spec, select_sharding, splits, splits_of
 from jax_gemm._config import Config
 from jax_gemm._gated import Gated, join, split
 from jax_gemm._layer import HIDDEN, K, Layers, N, Options
 from jax_gemm._primitive import gemm
+from jax_gemm._record import Record
 from jax_gemm._spec import GemmSpec, Operands, accumulator
 from jax_gemm._two_layers import two_layers
 
@@ -32,9 +42,9 @@ def _matmul(options: Options, function: Any, *arrays: Any) -> Any:
 
 
 def matmul(
-    x: ArrayLike,
+    x: Input,
     w: Weight,
-    bias: Weight | None = None,
+    bias: Bias | None = None,
     *,
     activation: Activation = None,
     residual: ArrayLike | None = None,
@@ -82,9 +92,9 @@ def _matmul_aux(options: Options, function: Any, x: Any, w: Any, bias: Any) -> A
 
 
 def matmul_aux(
-    x: ArrayLike,
+    x: Input,
     w: Weight,
-    bias: Weight | None = None,
+    bias: Bias | None = None,
     *,
     activation: Activation,
     transpose_b: bool = False,
@@ -132,7 +142,7 @@ def _matmul_dact(options: Options, function: Any, dy: Any, w: Any, z: Any) -> An
 def matmul_dact(
     dy: ArrayLike,
     w: ArrayLike,
-    z: Weight,
+    z: Bias,
     *,
     activation: Activation,
     transpose_b: bool = False,
@@ -158,6 +168,8 @@ def matmul_dact(
     ([[0.0, 3.0], [3.0, 3.0]], [3.0, 6.0])
     """
     check_arrays("matmul_dact", dy=dy, w=w, z=z)
+    if isinstance(w, Record):
+        raise TypeError("matmul_dact: w must be an array. Pass its dequantize() or unpack().")
     if isinstance(w, Gated):
         raise TypeError("matmul_dact: w is the next layer's weight, and cannot be Gated. z can.")
     options, function = make_options(
@@ -210,10 +222,10 @@ def _mlp(options: Options, function: Any, *arrays: Any) -> Any:
 
 
 def mlp(
-    x: ArrayLike,
+    x: Input,
     w_in: Weight,
-    b_in: Weight | None,
-    w_out: ArrayLike,
+    b_in: Bias | None,
+    w_out: Matrix,
     b_out: ArrayLike | None,
     *,
     activation: Activation = "gelu",

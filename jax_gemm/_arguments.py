@@ -23,20 +23,32 @@ from jax_gemm._config import Config
 from jax_gemm._dtypes import check_dtype
 from jax_gemm._gated import Gated, split
 from jax_gemm._layer import Options
+from jax_gemm._packed import Packed
+from jax_gemm._qarray import QArray
 
-Weight = ArrayLike | Gated
+Input = ArrayLike | QArray
+Matrix = ArrayLike | QArray | Packed
+Weight = Matrix | Gated
+Bias = ArrayLike | Gated
 OutSharding = NamedSharding | PartitionSpec | None
 
 _ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, int, float, complex)
 _MAY_BE_GATED = ("w", "bias", "z", "w_in", "b_in")
+_MAY_BE = {QArray: ("x", "w", "w_in", "w_out"), Packed: ("w", "w_in", "w_out", "b")}
 
 
 def check_arrays(caller: str, **arguments: Any) -> None:
     for name, value in arguments.items():
-        if isinstance(value, Gated) and name not in _MAY_BE_GATED:
+        is_gated = isinstance(getattr(value, "panels_v1", value), Gated)
+        if is_gated and name not in _MAY_BE_GATED:
             raise TypeError(f"{caller}: {name} cannot be Gated. Pass an array.")
         for part in split(value):
-            if part is not None and not isinstance(part, _ARRAY_TYPES):
+            if type(part) in _MAY_BE and name not in _MAY_BE[type(part)]:
+                raise TypeError(
+                    f"{caller}: {name} cannot be a {type(part).__name__}. Pass an array, such as "
+                    "its dequantize() or unpack()."
+                )
+            if part is not None and not isinstance(part, (*_ARRAY_TYPES, *_MAY_BE)):
                 raise TypeError(
                     f"{caller}: {name} must be an array, but is a {type(part).__name__}. "
                     "Convert it with jnp.asarray."

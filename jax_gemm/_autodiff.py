@@ -12,19 +12,19 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jax_gemm import _groups, _reference
+from jax_gemm import _encoded, _groups, _reference
 from jax_gemm._activation import Fused
 from jax_gemm._axes import Axes, align_to, cast_like, explicit_sharding, sum_to
 from jax_gemm._gated import split
 from jax_gemm._primitive import gemm, gemm_p, product, unfused
-from jax_gemm._spec import GemmSpec, Operands, Parts, Role, accumulator
+from jax_gemm._spec import GemmSpec, Operands, Parts, Role, accumulator, flatten
 
 # None stands for a symbolic zero.
 Tangent = jax.Array | None
 
 
 def nonzero(tangents: Sequence[Any]) -> list[Tangent]:
-    zeros = (ad.Zero, jax.custom_derivatives.SymbolicZero)
+    zeros = (type(None), ad.Zero, jax.custom_derivatives.SymbolicZero)
     return [None if isinstance(t, zeros) or t.dtype == jax.dtypes.float0 else t for t in tangents]
 
 
@@ -101,14 +101,37 @@ def jvp_through(
     return jax.jvp(_as_function_of(function, primals, moving), moved[0], moved[1])
 
 
+def _on_decoded(*flat: jax.Array, spec: GemmSpec) -> list[jax.Array]:
+    return flatten(gemm(*_encoded.decode(spec, spec.operands(flat))))
+
+
+def _decoded_jvp(spec: GemmSpec, primals: Operands, tangents: Operands) -> tuple[Any, ...]:
+    """The spec, primals and tangents on dequantised operands: quantisation is straight-through."""
+
+    def tangent_of(side: str) -> Parts:
+        names = (side, f"{side}_scale")
+        own = [t if name in names else None for name, ts in tangents._asdict().items() for t in ts]
+        if all(tangent is None for tangent in own):
+            return (None,) * len(getattr(primals, side))
+
+        def decode(*flat: jax.Array) -> Any:
+            return getattr(_encoded.decode(spec, spec.operands(flat))[1], side)
+
+        return tuple(jvp_through(decode, flatten(primals), own)[1])
+
+    return *_encoded.decode(spec, primals), tangents._replace(a=tangent_of("a"), b=tangent_of("b"))
+
+
 def _jvp(flat: Sequence[Any], flat_tangents: Sequence[Any], *, spec: GemmSpec) -> Any:
     if spec.derivative or spec.sum is not None:
         return jvp_through(functools.partial(unfused, spec=spec), flat, flat_tangents)
 
     primals, tangents = spec.operands(flat), spec.operands(nonzero(flat_tangents))
-    moves_z = any(t is not None for t in tangents.a + tangents.b + tangents.bias)
+    moves_z = any(t is not None for t in flatten(tangents._replace(residual=())))
     results = gemm(spec.replace(aux=spec.aux or (spec.nonlinear and moves_z)), primals)
     (y,) = results.out
+    if spec.encoding is not None:
+        spec, primals, tangents = _decoded_jvp(spec, primals, tangents)
     dz = preactivation_tangents(spec, primals, tangents, y)
     dy = (
         activation_tangent(spec.activation, results.aux, dz)
@@ -138,7 +161,8 @@ def _broadcast_cotangent(ct: jax.Array, axes: Axes, kept: Axes, aval: Any) -> ja
 
 def _transpose_unfused(cts: Sequence[Any], flat: Sequence[Any], spec: GemmSpec) -> list[Any]:
     linear = [ad.is_undefined_primal(x) for x in flat]
-    function = _as_function_of(functools.partial(unfused, spec=spec), flat, linear)
+    whole = functools.partial(unfused if spec.encoding is None else _on_decoded, spec=spec)
+    function = _as_function_of(whole, flat, linear)
     types = [x.aval for x in flat if ad.is_undefined_primal(x)]
     found = iter(jax.linear_transpose(function, *types)([ad.instantiate_zeros(ct) for ct in cts]))
     return [next(found) if is_linear else None for is_linear in linear]
@@ -147,7 +171,7 @@ def _transpose_unfused(cts: Sequence[Any], flat: Sequence[Any], spec: GemmSpec) 
 def _transpose(cts: Sequence[Any], *flat: Any, spec: GemmSpec) -> list[Any]:
     if all(ct is None for ct in nonzero(cts)):
         return [None] * len(flat)
-    if spec.nonlinear or spec.derivative or len(cts) > 1:
+    if spec.nonlinear or spec.derivative or spec.encoding or len(cts) > 1:
         return _transpose_unfused(cts, flat, spec)
 
     (ct,) = cts

@@ -1,7 +1,8 @@
 """Arrays whose axes carry labels, as in einsum."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,15 @@ from jax.sharding import NamedSharding
 Axes = tuple[int, ...]
 
 T = TypeVar("T")
+
+
+class Labelled(NamedTuple):
+    """An argument's parts, without the axes along which it broadcasts."""
+
+    name: str
+    parts: tuple[Any, ...]
+    axes: Axes
+    text: str  # As the caller passed it, for messages.
 
 
 def select(values: Sequence[T], axes: Axes, wanted: Axes) -> tuple[T, ...]:
@@ -92,6 +102,19 @@ def splits(sharding: NamedSharding) -> list[tuple[Any, ...]]:
 
 def splits_of(aval: Any) -> list[tuple[Any, ...]]:
     return [*splits(aval.sharding), *[()] * aval.ndim][: aval.ndim]
+
+
+def shards(mesh: Any, split: tuple[Any, ...]) -> int:
+    return int(math.prod(mesh.shape[axis] for axis in split))
+
+
+def resharded_freely(function: Callable[..., Any], sharding: Any, *args: Any) -> Any:
+    """Leaves the steps of `function` to XLA, and gives its result any explicit `sharding`."""
+    if sharding is None:
+        return function(*args)
+    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
+        axes = sharding.mesh.explicit_axes
+        return jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding)(*args)
 
 
 def partition_spec(entries: Iterable[tuple[Any, ...]]) -> jax.P:

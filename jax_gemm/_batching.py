@@ -9,7 +9,7 @@ from jax.interpreters import batching
 
 from jax_gemm._axes import Axes, inserted
 from jax_gemm._primitive import gemm, gemm_p, unfused
-from jax_gemm._spec import GemmSpec, Parts, flatten
+from jax_gemm._spec import A_PARAMS, B_PARAMS, GemmSpec, Operands, Parts, flatten
 
 Dim = int | None
 
@@ -62,12 +62,35 @@ def map_product(spec: GemmSpec, axis_data: Any, a_dim: Dim, b_dim: Dim) -> tuple
     return mapped, position
 
 
+def _map_encoding(spec: GemmSpec, axis_data: Any, operands: Operands, dims: Operands) -> Any:
+    """The mapped encoding, and the operands and dimensions that go with it."""
+    encoding: Any = spec.encoding
+    # The kernels need these last axes to stay last.
+    fixed = {"a": int(encoding.quantize_a), "b": 2 * bool(encoding.padding)}
+    for side, names in (("a", A_PARAMS), ("b", B_PARAMS)):
+        own, moved = getattr(dims, side), []
+        if any(dim is not None for name in names for dim in getattr(dims, name)):
+            axes = (new_label(spec), *getattr(encoding, f"{side}_axes"))
+            encoding, moved = encoding._replace(**{f"{side}_axes": axes}), list(names)
+        last = len(getattr(spec, side)) - fixed[side]
+        if (moved and None in own) or any(dim is not None and dim > last for dim in own):
+            moved.append(side)
+        for name in moved:
+            parts = to_front(axis_data, getattr(operands, name), getattr(dims, name))
+            operands = operands._replace(**{name: parts})
+            dims = dims._replace(**{name: (0,) * len(parts)})
+    return encoding, operands, dims
+
+
 def _batch(axis_data: Any, flat: Sequence[Any], flat_dims: Sequence[Dim], *, spec: GemmSpec) -> Any:
     if all(dim is None for dim in flat_dims):
         results = gemm_p.bind(*flat, spec=spec)
         return results, [None] * len(results)
 
     operands, dims = spec.operands(flat), spec.operands(flat_dims)
+    encoding = spec.encoding
+    if encoding is not None:
+        encoding, operands, dims = _map_encoding(spec, axis_data, operands, dims)
     ragged, groups = map_groups(spec, axis_data, operands.groups, dims.groups)
     if ragged != spec.ragged:
         # Rows that are grouped in several ways are repeated. A weight has no rows, and stays.
@@ -98,7 +121,8 @@ def _batch(axis_data: Any, flat: Sequence[Any], flat_dims: Sequence[Dim], *, spe
     if spec.sum is not None:
         mapped = mapped.replace(sum=inserted(spec.sum, sum_dim, label))
 
-    results = gemm(mapped.replace(ragged=ragged), operands._replace(groups=groups, **extras))
+    mapped = mapped.replace(ragged=ragged, encoding=encoding)
+    results = gemm(mapped, operands._replace(groups=groups, **extras))
     return flatten(results), [out_dim] * len(results.out + results.aux) + [sum_dim] * len(
         results.sum
     )

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from jax_gemm._axes import Axes
+from jax_gemm._axes import Axes, Labelled
 from jax_gemm._dtypes import describe
 from jax_gemm._gated import split
-from jax_gemm._layer import BATCH, Labelled, Layers, M, Options
+from jax_gemm._layer import BATCH, Layers, M, Options
 from jax_gemm._spec import GemmSpec, Operands, Parts, Ragged
 
 # The weights' one leading axis.
@@ -16,6 +16,8 @@ GROUP = BATCH
 
 class ExpertLayers(Layers):
     """Layers whose weights are `[G, K, N]`, and whose rows each use one of the G."""
+
+    _params_keep = (GROUP,)
 
     def __init__(self, options: Options, x: Any, **weights: Any) -> None:
         counts = set()

@@ -10,9 +10,19 @@ from jax import lax
 from jax_gemm import _activation
 from jax_gemm._native import SCHEMA_VERSION, Library
 from jax_gemm._primitive import result_types
-from jax_gemm._spec import GemmSpec, accumulator, flatten
+from jax_gemm._spec import A_PARAMS, B_PARAMS, GemmSpec, accumulator, flatten
 
 _ACTIVATIONS = {None: 0, "relu": 1, "gelu": 2, "gelu_erf": 3, "silu": 4, "clamp": 5}
+_B_DTYPES = (
+    "float32",
+    "bfloat16",
+    "float16",
+    "int8",
+    "uint8",
+    "int4",
+    "float8_e4m3fn",
+    "float8_e5m2",
+)
 _SUMS = {None: 0, "output": 1, "b": 2}
 
 # Workspace is sized as if each symbolic dimension were 2**10, or less where that would make the
@@ -51,6 +61,18 @@ def _attributes(spec: GemmSpec) -> dict[str, Any]:
     }
     labelled = {name: getattr(spec, name) for name in ("a", "b", "out", "bias", "residual", "z")}
     labelled["sum"] = spec.sum
+    if (encoding := spec.encoding) is not None:
+        flags = ("a_scale", "a_zero_point", "quantize_a", "b_scale", "b_zero_point")
+        attributes["encoding"] = {
+            **{name: getattr(encoding, name) for name in flags},
+            "packed": encoding.padding is not None,
+            "b_dtype": np.int32(_B_DTYPES.index(encoding.b_dtype.name)),
+            "requantize": encoding.clamp is not None,
+            **dict(zip(("lo", "hi"), map(np.int32, encoding.clamp or (0, 0)), strict=True)),
+        }
+        for side, names in (("a", A_PARAMS), ("b", B_PARAMS)):
+            found = flatten(getattr(spec.operand_axes, name) for name in names)
+            labelled[f"{side}_params"] = next(iter(found), None)
     if spec.ragged is not None:
         labelled.update(zip(("sizes", "start"), spec.ragged.operand_axes, strict=False))
         attributes["ragged_axis"] = np.int32(spec.labels.index(spec.ragged.axis))

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jax_gemm import _groups
-from jax_gemm._axes import Axes, align, explicit_sharding, positions, vary_alike
+from jax_gemm._axes import Axes, align, explicit_sharding, positions, resharded_freely, vary_alike
 from jax_gemm._spec import GemmSpec, Parts
 
 _MIN_TILE, _MAX_TILE = 16, 512
@@ -87,10 +87,7 @@ def product(spec: GemmSpec, dense: _groups.Product, a: Any, b: Any, groups: Part
         return _loop(spec.replace(out_sharding=None), dense, a, b, groups)
 
     shardings = [explicit_sharding(jax.typeof(x)) for x in (a, b, *groups)]
-    if (sharding := spec.out_sharding or next(filter(None, shardings), None)) is None:
-        return loop(a, b, groups)
+    found = next(filter(None, shardings), None)
     # Explicit axes do not allow slices at traced positions.
-    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
-        whole = spec.out_sharding or sharding.update(spec=jax.P())
-        axes = sharding.mesh.explicit_axes
-        return jax.sharding.auto_axes(loop, axes=axes, out_sharding=whole)(a, b, groups)
+    whole = spec.out_sharding or (found and found.update(spec=jax.P()))
+    return resharded_freely(loop, whole, a, b, groups)

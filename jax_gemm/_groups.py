@@ -14,7 +14,7 @@ from jax_gemm._spec import GemmSpec, Parts
 
 MAX_ROWS = 2**31 - 1
 
-# Computes a spec that has no epilogue, from a, b and any group operands.
+# Computes a spec that has no epilogue, from its operands in order.
 Product = Callable[..., jax.Array]
 
 _EXACT = (lax.Precision.HIGHEST,) * 2

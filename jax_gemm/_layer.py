@@ -2,19 +2,19 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_gemm._activation import Fused
-from jax_gemm._axes import Axes
+from jax_gemm._axes import Axes, Labelled
 from jax_gemm._config import Config
-from jax_gemm._dtypes import as_addend, describe, promote, readable_as
+from jax_gemm._dtypes import as_addend, describe
 from jax_gemm._gated import Gated, split
-from jax_gemm._spec import GemmSpec, Operands, Parts, accumulator
+from jax_gemm._spec import GemmSpec, Operands, Parts, accumulator, flatten
+from jax_gemm._stored import Stored, encode, stored_parts
 
 # Batch axes count up from BATCH, from the last one back, so that they line up as they broadcast.
 M, K, HIDDEN, N, BATCH = range(5)
@@ -33,22 +33,15 @@ class Options:
     config: Config
 
 
-class Labelled(NamedTuple):
-    """An argument's parts, without the axes along which it broadcasts."""
-
-    name: str
-    parts: Parts
-    axes: Axes
-    text: str  # As the caller passed it, for messages.
-
-
 def _squeeze(parts: Parts, axes: Axes, dropped: Sequence[int]) -> tuple[Parts, Axes]:
     kept = tuple(label for i, label in enumerate(axes) if i not in dropped)
-    return tuple(lax.squeeze(part, dropped) if dropped else part for part in parts), kept
+    return tuple(part.squeeze(tuple(dropped)) if dropped else part for part in parts), kept
 
 
 class Layers:
     """Builds the specs of one call, and keeps the size of each label that it has met."""
+
+    _params_keep: Axes = ()  # Axes that the parameters of quantised weights always have.
 
     def __init__(self, options: Options, **matrices: Any) -> None:
         self.options = options
@@ -74,7 +67,12 @@ class Layers:
         return ValueError(f"{self.options.caller}: {message}")
 
     def parts(self, name: str, value: Any) -> Parts:
-        parts = split(value)
+        parts = tuple(flatten(map(stored_parts, split(value))))
+        if (
+            len(parts) > 2
+            or len({p.form if isinstance(p, Stored) else None for p in parts if p is not None}) > 1
+        ):
+            raise self.error(f"the gate and up of {name} must be quantised and packed alike.")
         if len(parts) == 2 and (parts[0] is None or parts[1] is None):
             raise self.error(f"{name} is a Gated with a missing part. Give both gate and up.")
         if len(parts) == 2 and parts[0].shape != parts[1].shape:
@@ -98,11 +96,22 @@ class Layers:
         return x
 
     def weight(self, name: str, x: Labelled, inner: int, outer: int, transposed: bool) -> Labelled:
+        if packed := getattr(self._matrices[name][0], "format", None):
+            if transposed and not packed.transposed:
+                raise self.error(
+                    f"{name} was packed from [K, N], and cannot be transposed. For weights stored "
+                    "[N, K], pass transpose_b=True to pack."
+                )
+            transposed = True
         w = self._matrix(name, (outer, inner) if transposed else (inner, outer), inner)
         sizes = dict(zip(w.axes, w.parts[0].shape, strict=True))
         if sizes[inner] != self._sizes[inner]:
             remedy = f"They must be equal (transpose_b is {self.options.transpose_b})."
-            if outer in sizes and sizes[outer] == self._sizes[inner]:
+            if packed:
+                remedy = (
+                    "They must be equal. Packed weights show as [N, K]; check pack's transpose_b."
+                )
+            elif outer in sizes and sizes[outer] == self._sizes[inner]:
                 remedy = (
                     f"For {name} stored this way, pass transpose_b={not self.options.transpose_b}."
                 )
@@ -203,15 +212,14 @@ class Layers:
     ) -> tuple[GemmSpec, Operands]:
         """The spec and operands of `act(x @ w + bias) + residual`."""
         options = self.options
-        dtype = promote(options.caller, (x.text, x.parts), (w.text, w.parts))
-        a, b = readable_as(x.parts, dtype), readable_as(w.parts, dtype)
+        labels = dict.fromkeys(x.axes + w.axes)
+        dtype, encoding, operands = encode(options.caller, x, w, self._params_keep)
         out_dtype = options.dtype if last and options.dtype is not None else dtype
         if (out_dtype.kind == "c") != (dtype.kind == "c") or (activation and dtype.kind == "c"):
             raise TypeError(
                 f"{options.caller}: the product of {x.text} and {w.text} is {dtype.name}. Real and "
                 "complex do not mix in preferred_element_type, and the activations are real."
             )
-        labels = dict.fromkeys(x.axes + w.axes)
         out = (
             *sorted((label for label in labels if label >= BATCH), reverse=True),
             *(
@@ -233,10 +241,10 @@ class Layers:
             bias=bias_axes,
             residual=residual_axes,
             activation=activation,
-            gated=len(b) == 2,
+            gated=len(w.parts) == 2,
+            encoding=encoding,
         )
         wide = accumulator(dtype, out_dtype)
         bias_parts = as_addend(self.options.caller, bias[0], bias_parts, wide)
-        return spec, Operands(
-            a, b, bias_parts, as_addend(self.options.caller, "residual", residual_parts, wide)
-        )
+        residual_parts = as_addend(options.caller, "residual", residual_parts, wide)
+        return spec, operands._replace(bias=bias_parts, residual=residual_parts)

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.interpreters import mlir
 
 from jax_gemm import _ffi, _grouped_loop, _native, _partition, _reference
 from jax_gemm._axes import cast_like
 from jax_gemm._primitive import gemm_p, unfused
-from jax_gemm._spec import GemmSpec, flatten
+from jax_gemm._spec import GemmSpec, flatten, steps_per_word
 
 _NATIVE_DTYPES = ("float32", "bfloat16", "float16")
 
@@ -43,6 +44,19 @@ def _on_xla(spec: GemmSpec, avals: Sequence[Any], platform: str, reason: str) ->
     return Choice("xla", kernel, (), reason, run)
 
 
+def _encoding_objection(library: _native.Library, spec: GemmSpec, avals: Sequence[Any]) -> str:
+    assert spec.encoding is not None
+    if library.name == "cuda":
+        return "the CUDA kernels take no quantised or packed operands"
+    operands, steps = spec.operands(avals), steps_per_word(spec.encoding.b_dtype)
+    for x in operands.b_scale + operands.b_zero_point:
+        for label, count in zip(spec.encoding.b_axes, x.shape, strict=True):
+            is_k = label in spec.a and label not in spec.out
+            if is_k and (count == 0 or spec.sizes(avals)[label] // count % steps != 0):
+                return f"the kernels take blocks that are multiples of {steps}"
+    return ""
+
+
 def _objection(
     library: _native.Library, spec: GemmSpec, avals: Sequence[Any], platform: str
 ) -> str:
@@ -51,8 +65,11 @@ def _objection(
         return f"the program is for the {platform} platform"
     if library.module is None:
         return library.problem
-    floats = flatten(spec.operands(avals)._replace(groups=()))
-    for dtype in (*(aval.dtype for aval in floats), spec.out_dtype):
+    operands = spec.operands(avals)
+    if spec.encoding is not None and (objection := _encoding_objection(library, spec, avals)):
+        return objection
+    dtypes = [x.dtype for x in flatten(operands[:5])] + [spec.out_dtype]
+    for dtype in (d for d in dtypes if spec.encoding is None or d == np.float64):
         if dtype.name not in _NATIVE_DTYPES:
             return f"the kernels take {', '.join(_NATIVE_DTYPES)}, and not {dtype.name}"
     if _names_algorithm(spec):

@@ -12,12 +12,24 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemm import _counts, _experts
 from jax_gemm._activation import Activation
-from jax_gemm._arguments import OutSharding, Weight, check_arrays, compiled, make_options
+from jax_gemm._arguments import (
+    Bias,
+    Input,
+    Matrix,
+    OutSharding,
+    Weight,
+    check_arrays,
+    compiled,
+    make_options,
+)
 from jax_gemm._axes import explicit_sharding
 from jax_gemm._config import Config
 from jax_gemm._dtypes import check_dtype, describe
+from jax_gemm._gated import split
 from jax_gemm._layer import HIDDEN, K, N, Options
+from jax_gemm._packed import Packed
 from jax_gemm._partition import explicit_mesh
+from jax_gemm._qarray import QArray
 from jax_gemm._routing import Router, ShardedRouter
 from jax_gemm._spec import accumulator
 from jax_gemm._two_layers import two_layers
@@ -68,6 +80,9 @@ def _moe(options: Options, function: Any, *arrays: Any) -> Any:
     if jnp.issubdtype(weights.dtype, jnp.floating):
         check_dtype(weights.dtype, f"moe: {describe('weights', weights)}")
 
+    if isinstance(x, QArray):
+        x = x.dequantize()
+        arrays = (x, *arrays[1:])
     layer = functools.partial(_mixture, dataclasses.replace(options, out_sharding=None), function)
     shardings = (explicit_sharding(jax.typeof(array)) for array in jax.tree.leaves(arrays))
     if (sharding := options.out_sharding or next(filter(None, shardings), None)) is None:
@@ -82,7 +97,9 @@ def _moe(options: Options, function: Any, *arrays: Any) -> Any:
             rows = dataclasses.replace(options, out_sharding=out.update(spec=jax.P()))
             y = _mixture(rows, function, Router(), x, *arrays[1:5], ids, weights, arrays[7])
         elif explicit_mesh([jax.typeof(a) for a in jax.tree.leaves(arrays)]):
-            y = layer(ShardedRouter(out, x, (w_in, w_out), options.transpose_b), *arrays)
+            stored = [jax.tree.leaves(part)[0] for part in (*split(w_in), w_out)]
+            transposed = options.transpose_b or isinstance(w_out, Packed)
+            y = layer(ShardedRouter(out, x, stored, transposed), *arrays)
         else:
             # Explicit axes do not allow a sort along them, so XLA gets to partition the routing.
             whole = functools.partial(layer, Router())
@@ -91,13 +108,13 @@ def _moe(options: Options, function: Any, *arrays: Any) -> Any:
 
 
 def moe(
-    x: ArrayLike,
+    x: Input,
     w_in: Weight,
-    w_out: ArrayLike,
+    w_out: Matrix,
     expert_ids: ArrayLike,
     weights: ArrayLike,
     *,
-    b_in: Weight | None = None,
+    b_in: Bias | None = None,
     b_out: ArrayLike | None = None,
     activation: Activation = "silu",
     transpose_b: bool = False,

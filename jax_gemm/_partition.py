@@ -6,11 +6,17 @@ only XLA's partitioner knows them, and calls back while it compiles.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
@@ -105,12 +111,32 @@ def _partition(spec: GemmSpec, count: int, _: Any, operands: Any, results: Any) 
     return mesh, compute, out_specs, (*in_specs, *(x.sharding for x in operands[read:]))
 
 
-def _rule(spec: GemmSpec) -> SdyShardingRule:
-    """Tells XLA's propagation which axes are one. The sizes of the groups are never split."""
-    operands, results = (
-        [[f"x{label}" for label in axes] for axes in flatten(all_axes)]
-        for all_axes in (spec.operand_axes, spec.result_axes)
-    )
+def _rule(spec: GemmSpec, types: Sequence[Any]) -> SdyShardingRule:
+    """Tells XLA's propagation which axes are one. The sizes of the groups are never split.
+
+    `types` are those of the operands and results. Where panels, words or blocks give a label
+    several sizes, the axes share only their greatest common factor.
+    """
+    all_axes = flatten(spec.operand_axes) + flatten(spec.result_axes)
+    dims = [list(zip(axes, x.shape, strict=True)) for axes, x in zip(all_axes, types, strict=True)]
+    compound: dict[str, int] = {}
+    plain = set()
+
+    def factor(label: int, size: int) -> Any:
+        sizes = {n for dim in dims for other, n in dim if other == label}
+        name, common = f"x{label}".replace("-", "_"), math.gcd(*sizes)
+        if len(sizes) > 1 and (common == 1 or label in spec.padded or 0 in sizes):
+            return f"{name}_of_{size}"
+        if size == common:
+            plain.add(name)
+            return name
+        compound.update({name: common, f"{name}_in_{size}": size // common})
+        return CompoundFactor(name, f"{name}_in_{size}")
+
+    factors = [[factor(*pair) for pair in dim] for dim in dims]
+    count = len(flatten(spec.operand_axes))
+    operands, results = factors[:count], factors[count:]
+    summed = (f"x{label}" for label in spec.labels if label not in spec.out)
     if spec.ragged is not None:
         operands[-len(spec.ragged.operand_axes)][-1] = "sizes"
     if _repeats_b(spec):
@@ -119,8 +145,9 @@ def _rule(spec: GemmSpec) -> SdyShardingRule:
     return SdyShardingRule(
         tuple(ArrayMapping(*factors) for factors in operands),
         tuple(ArrayMapping(*factors) for factors in results),
-        reduction_factors=tuple(f"x{label}" for label in spec.labels if label not in spec.out),
+        reduction_factors=tuple(name for name in summed if name in plain | compound.keys()),
         need_replication_factors=("sizes",) if spec.ragged else (),
+        **{name: size for name, size in compound.items() if name not in plain},
     )
 
 
@@ -151,7 +178,7 @@ def lower_on_auto_axes(
     call.def_partition(
         functools.partial(_partition, spec, count),
         decode_shardings=False,
-        sharding_rule=_rule(spec),
+        sharding_rule=_rule(spec, (*ctx.avals_in, *ctx.avals_out)),
     )
     # The program holds only the callback's address, and users can strip even that from the key of
     # the persistent cache. So the key must get from elsewhere all that the callback depends on.

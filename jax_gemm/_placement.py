@@ -57,12 +57,18 @@ class Placement:
     def operand_layouts(self) -> list[Layout]:
         axes = self.spec.operand_axes
         addends = self.product if self.fused else self.output
+        scales = addends if self.spec.is_integer else self.product
         # Where a group starts depends on all the groups before it, so the sizes stay whole.
         leading = self.spec.ragged.sizes[:-1] if self.spec.ragged else ()
         groups = {label: self.product.get(label, ()) for label in leading}
         return (
             [self.product] * len(axes.a + axes.b)
             + [addends] * len(axes.bias + axes.residual + axes.z)
+            + [scales] * len(axes.a_scale)
+            + [self.product] * len(axes.a_zero_point)
+            + [scales] * len(axes.b_scale)
+            + [self.product] * len(axes.b_zero_point)
+            + [addends] * len(axes.requantize)
             + [groups] * len(axes.groups)
         )
 
@@ -88,6 +94,7 @@ class Tensor:
     axes: Axes
     itemsize: int
     layout: Layout
+    shape: tuple[int, ...]
 
 
 class _Search:
@@ -101,7 +108,10 @@ class _Search:
         return math.prod(self.mesh[axis] for axis in split)
 
     def divides(self, label: int, split: Split) -> bool:
-        return bool(self.sizes[label] % self.shards(split) == 0)
+        """Panels, words and blocks stay whole."""
+        sizes = [t.shape[t.axes.index(label)] for t in self.tensors if label in t.axes]
+        units = 1 if label in self.spec.padded else math.gcd(*sizes)
+        return units % self.shards(split) == 0
 
     def splits(self, label: int) -> list[Split]:
         """Those that some tensor has, also without the mesh axes that other labels have."""
@@ -118,6 +128,8 @@ class _Search:
     def placements(self) -> Iterator[Placement]:
         spec, wanted = self.spec, self.tensors[self.operands].layout
         leading = spec.ragged.sizes[:-1] if spec.ragged else ()
+        # Rows that are quantised on the fly have their scales where the product is.
+        pinned = leading + (spec.a if spec.encoding and spec.encoding.quantize_a else ())
         for splits in itertools.product(*map(self.splits, spec.labels)):
             if len(set(flatten(splits))) < len(flatten(splits)):
                 continue
@@ -125,12 +137,12 @@ class _Search:
             for label in spec.out if placement.reduced else ():
                 split = placement.product[label] + placement.reduced
                 fits = wanted.get(label, ())[: len(split)] == split and self.divides(label, split)
-                if fits and label not in leading:
+                if fits and label not in pinned:
                     placement = dataclasses.replace(placement, scattered=label)
             yield placement
 
     def elements(self, axes: Axes, layout: Layout) -> float:
-        whole: int = math.prod(self.sizes[label] for label in axes)
+        whole: int = math.prod(self.sizes.get(label, 1) for label in axes)
         return whole / self.shards(mesh_axes(layout, axes))
 
     def moves(self, tensor: Tensor, source: Layout, target: Layout) -> list[float]:
@@ -168,7 +180,7 @@ def place(
     """
     all_axes = flatten(spec.operand_axes) + flatten(spec.result_axes)
     tensors = [
-        Tensor(axes, x.dtype.itemsize, dict(zip(axes, split, strict=True)))
+        Tensor(axes, x.dtype.itemsize, dict(zip(axes, split, strict=True)), x.shape)
         for axes, x, split in zip(all_axes, types, splits, strict=True)
     ]
     search = _Search(spec, mesh, spec.sizes(types[: len(flatten(spec.operand_axes))]), tensors)

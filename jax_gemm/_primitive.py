@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 
 from jax_gemm import _reference
 from jax_gemm._axes import explicit_sharding, select, select_sharding, select_type, vary_alike
-from jax_gemm._spec import GemmSpec, Operands, Results, flatten
+from jax_gemm._spec import LANE, GemmSpec, Operands, Results, flatten
 
 gemm_p = Primitive("jax_gemm")
 gemm_p.multiple_results = True
@@ -23,8 +23,8 @@ def gemm(spec: GemmSpec, operands: Operands, function: Any = None) -> Results:
     return spec.results(gemm_p.bind(*vary_alike(flatten(operands)), spec=spec))
 
 
-def product(spec: GemmSpec, a: jax.Array, b: jax.Array, *groups: jax.Array) -> jax.Array:
-    out: jax.Array = gemm(spec, Operands((a,), (b,), groups=groups)).out[0]
+def product(spec: GemmSpec, *flat: jax.Array) -> jax.Array:
+    out: jax.Array = gemm(spec, spec.operands(flat)).out[0]
     return out
 
 
@@ -50,6 +50,10 @@ def _grouped_type(spec: GemmSpec, group: int, a: Any, b: Any, sizes: Any) -> Any
 
 def product_type(spec: GemmSpec, a: Any, b: Any, *groups: Any) -> Any:
     """Asking dot_general gives JAX's own rules and errors for shardings and varying axes."""
+    if spec.padding is not None:
+        whole = tuple(LANE if label in spec.padded else label for label in spec.b)
+        sharding = select_sharding(b.sharding, spec.b, whole)
+        b = b.update(shape=spec.b_shape(b.shape), sharding=sharding)
     if spec.ragged is not None:
         return _grouped_type(spec, spec.ragged.group, a, b, groups[0])
     dot, _ = lax.dot_general_p.abstract_eval(

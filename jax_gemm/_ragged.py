@@ -12,7 +12,15 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemm import _counts, _experts
 from jax_gemm._activation import Activation
-from jax_gemm._arguments import OutSharding, Weight, check_arrays, compiled, make_options
+from jax_gemm._arguments import (
+    Bias,
+    Input,
+    OutSharding,
+    Weight,
+    check_arrays,
+    compiled,
+    make_options,
+)
 from jax_gemm._axes import Axes
 from jax_gemm._config import Config
 from jax_gemm._dtypes import describe
@@ -53,11 +61,11 @@ def _ragged_dot(options: Options, function: Any, *arrays: Any) -> Any:
 
 
 def ragged_dot(
-    x: ArrayLike,
+    x: Input,
     w: Weight,
     group_sizes: Integers,
     *,
-    bias: Weight | None = None,
+    bias: Bias | None = None,
     activation: Activation = None,
     transpose_b: bool = False,
     group_offset: Integers | None = None,

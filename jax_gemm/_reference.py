@@ -10,9 +10,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jax_gemm import _activation, _grouped_loop, _groups
+from jax_gemm import _activation, _codec, _encoded, _grouped_loop, _groups
 from jax_gemm._axes import Axes, align, align_to, select_sharding, sum_to
 from jax_gemm._groups import Product
 from jax_gemm._spec import GemmSpec, Operands, Results, accumulator
@@ -23,10 +24,12 @@ def common_dtype(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     return a.astype(dtype), b.astype(dtype)
 
 
-def lax_product(
-    spec: GemmSpec, a: jax.Array, b: jax.Array, *groups: jax.Array, widen: bool = False
-) -> Any:
+def lax_product(spec: GemmSpec, *flat: jax.Array, widen: bool = False) -> Any:
     """With `widen`, the operands are converted to the result's dtype first."""
+    operands = spec.operands(flat)
+    if spec.encoding is not None:
+        spec, operands = _encoded.decode(spec, operands)
+    (a,), (b,), groups = operands.a, operands.b, operands.groups
     if groups:
         return _grouped_loop.product(
             spec, functools.partial(lax_product, widen=widen), a, b, groups
@@ -57,9 +60,9 @@ def evaluate(
     function: Callable[[jax.Array], jax.Array] | None = None,
 ) -> Results:
     """Computes a spec. A `function` takes the place of its activation."""
-    (a,) = operands.a
-    plain = spec.product(out_dtype=accumulator(a.dtype, operands.b[0].dtype, spec.out_dtype))
-    products = [product(plain, a, b, *operands.groups) for b in operands.b]
+    spec, operands = _encoded.quantize_rows(spec, operands)
+    plain, parts = _encoded.plain_products(spec, operands)
+    products = [product(plain, *flat) for flat in parts]
     return finish(spec, operands, products, product, function)
 
 
@@ -85,7 +88,9 @@ def finish(
             y = _activation.value(spec.activation, y)
         return y * parts[1] if spec.gated else y
 
-    dtype, groups = pre[0].dtype, operands.groups
+    encoding, groups = spec.encoding, operands.groups
+    scales = encoding is not None and encoding.is_integer and encoding.is_scaled
+    dtype = np.dtype(np.float32) if scales else pre[0].dtype
 
     def aligned(x: jax.Array, axes: Axes) -> jax.Array:
         x = x.astype(dtype)
@@ -93,10 +98,13 @@ def finish(
             x, axes = _groups.spread(spec, groups, product, x, axes, pre[0])
         return align_to(x, axes, pre[0], spec.out)
 
-    bias, residual, z = (
+    bias, residual, z, requantize = (
         list(map(aligned, getattr(operands, name), getattr(spec.operand_axes, name)))
-        for name in ("bias", "residual", "z")
+        for name in ("bias", "residual", "z", "requantize")
     )
+    if scales:
+        pre = _encoded.scale_sums(spec, operands, pre, aligned)
+        pre = [_groups.zero_ungrouped(spec, groups, part) if groups else part for part in pre]
 
     if spec.derivative and function is not None:
         out = jax.vjp(activate, z)[1](pre[0])[0]
@@ -107,6 +115,8 @@ def finish(
             pre = [part + offset for part, offset in zip(pre, bias, strict=True)]
         out = [activate(pre) + residual[0] if residual else activate(pre)]
 
+    if encoding is not None and encoding.clamp is not None:
+        out = [jnp.clip(_codec.requantize(out[0], *requantize), *encoding.clamp)]
     if spec.ragged_m and (spec.nonlinear or function or residual):
         out = [_groups.zero_ungrouped(spec, groups, part) for part in out]
 

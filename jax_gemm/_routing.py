@@ -138,7 +138,10 @@ class ShardedRouter(Router):
 
         both = (self._TOKENS, self._EXPERTS)
         out = partition_spec((*self._leading, (), () if last else self._hidden))
+        encoding = spec.encoding
+        per_expert = ("b", "bias", "b_scale", "b_zero_point")
         return spec.replace(
+            encoding=encoding and encoding._replace(b_axes=(self._EXPERTS, *encoding.b_axes)),
             a=both + spec.a,
             b=(self._EXPERTS, *spec.b),
             out=both + spec.out,
@@ -146,7 +149,7 @@ class ShardedRouter(Router):
             ragged=spec.ragged._replace(sizes=both + spec.ragged.sizes),
             out_sharding=jax.NamedSharding(self._mesh, out),
         ), operands._replace(
-            b=tuple(map(by_shard, operands.b)), bias=tuple(map(by_shard, operands.bias))
+            **{name: tuple(map(by_shard, getattr(operands, name))) for name in per_expert}
         )
 
     def combine(self, routed: Routed, weights: jax.Array) -> jax.Array:

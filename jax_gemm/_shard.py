@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_gemm import _groups, _reference
+from jax_gemm import _encoded, _groups, _reference
 from jax_gemm._axes import Axes
 from jax_gemm._placement import Layout, Placement, Split, mesh_axes
 from jax_gemm._primitive import gemm, product
-from jax_gemm._spec import GemmSpec, Parts, accumulator, flatten
+from jax_gemm._spec import GemmSpec, Parts, flatten
 
 
 def _shards(split: Split) -> int:
@@ -68,7 +68,8 @@ def _add_up(placement: Placement, x: jax.Array) -> Any:
 def compute(placement: Placement, *flat: jax.Array) -> list[jax.Array]:
     whole = placement.spec.replace(out_sharding=None)
     operands = whole.operands(flat)
-    wide = accumulator(operands.a[0].dtype, operands.b[0].dtype, whole.out_dtype)
+    if not placement.fused:
+        whole, operands = _encoded.quantize_rows(whole, operands, placement.over_k)
     sizes = dict(zip(whole.a, operands.a[0].shape, strict=True))
     spec, groups = whole, operands.groups
     if whole.ragged is not None:
@@ -77,14 +78,15 @@ def compute(placement: Placement, *flat: jax.Array) -> list[jax.Array]:
     spec = _own_hints(spec, placement.product, sizes)
 
     # No partial sum is narrowed.
+    plain, parts = _encoded.plain_products(spec, operands._replace(groups=groups))
+    wide = plain.out_dtype
     spec = spec.replace(sum_dtype=wide) if placement.summed else spec
     if placement.fused:
         spec = spec.replace(out_dtype=wide) if placement.over_k else spec
         results = gemm(spec, operands._replace(groups=groups))
         results = results._replace(out=tuple(_add_up(placement, x) for x in results.out))
     else:
-        plain = spec.product(out_dtype=wide)
-        products = [_add_up(placement, product(plain, *operands.a, b, *groups)) for b in operands.b]
+        products = [_add_up(placement, product(plain, *part)) for part in parts]
         if whole.ragged is not None and whole.ragged_m:
             rows = products[0].shape[whole.out.index(whole.ragged.axis)]
             spec, groups = _own_groups(whole, placement.output, operands.groups, rows)

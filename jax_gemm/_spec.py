@@ -26,6 +26,11 @@ class Operands(NamedTuple):
     bias: Parts = ()
     residual: Parts = ()
     z: Parts = ()
+    a_scale: Parts = ()
+    a_zero_point: Parts = ()
+    b_scale: Parts = ()
+    b_zero_point: Parts = ()
+    requantize: Parts = ()  # The multiplier, the exponent and the result's zero point.
     groups: Parts = ()  # The int32 group sizes, then the first group's first row if that is not 0.
 
 
@@ -63,6 +68,55 @@ class Ragged(NamedTuple):
     @property
     def operand_axes(self) -> Parts:
         return (self.sizes, self.sizes[:-1])[: 1 + self.has_start]
+
+
+PANEL = 16
+LANE = -3  # The label of a panel's columns, which is in no spec.
+
+A_PARAMS = ("a_scale", "a_zero_point")
+B_PARAMS = ("b_scale", "b_zero_point", "requantize")
+
+
+def steps_per_word(dtype: np.dtype[Any]) -> int:
+    return 8 if dtype == jnp.int4 else 4 // dtype.itemsize
+
+
+def unpacked_shape(shape: Sequence[Any], dtype: Any, padding: tuple[int, int]) -> tuple[Any, ...]:
+    *leading, panels, words, _ = shape
+    return (*leading, panels * PANEL - padding[0], words * steps_per_word(dtype) - padding[1])
+
+
+class Encoding(NamedTuple):
+    """How a quantised or packed b, and a quantised a, stand for their values.
+
+    The axes of a packed b end in N and K, but its array is `[..., panels, words, PANEL]`. Along K,
+    the parameters of b may have an entry for each block. So a label may have several sizes.
+    """
+
+    b_dtype: np.dtype[Any]
+    padding: tuple[int, int] | None = None  # If b is packed, that of N and of K.
+    is_integer: bool = False  # Whether integers are multiplied. Only then has a any parameters.
+    quantize_a: bool = False  # Each row of a float a, which ends in K, is first quantised.
+    a_axes: Axes = ()
+    a_scale: bool = False
+    a_zero_point: bool = False
+    b_axes: Axes = ()
+    b_scale: bool = False
+    b_zero_point: bool = False
+    clamp: tuple[int, int] | None = None  # If the result is requantised.
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.quantize_a or self.a_scale or self.b_scale
+
+    def operand_axes(self, parts: int) -> dict[str, Parts]:
+        return {
+            "a_scale": (self.a_axes,) * self.a_scale,
+            "a_zero_point": (self.a_axes,) * self.a_zero_point,
+            "b_scale": (self.b_axes,) * parts * self.b_scale,
+            "b_zero_point": (self.b_axes,) * parts * self.b_zero_point,
+            "requantize": (self.b_axes,) * (3 if self.clamp else 0),
+        }
 
 
 def flatten(groups: Iterable[Parts]) -> list[Any]:
@@ -112,6 +166,7 @@ class GemmSpec:
     gated: bool = False
     aux: bool = False  # Also return the pre-activation.
     sum_dtype: np.dtype[Any] | None = None
+    encoding: Encoding | None = None
 
     @property
     def derivative(self) -> bool:
@@ -129,6 +184,14 @@ class GemmSpec:
         return self.ragged is not None and self.ragged.axis in self.out
 
     @property
+    def padding(self) -> tuple[int, int] | None:
+        return None if self.encoding is None else self.encoding.padding
+
+    @property
+    def is_integer(self) -> bool:
+        return self.encoding is not None and self.encoding.is_integer
+
+    @property
     def nonlinear(self) -> bool:
         return self.activation is not None or self.gated
 
@@ -137,11 +200,12 @@ class GemmSpec:
         parts = 1 + self.gated
         return Operands(
             a=(self.a,),
-            b=(self.b,) * (1 if self.derivative else parts),
+            b=((*self.b, LANE) if self.padding else self.b,) * (1 if self.derivative else parts),
             bias=_repeat(self.bias, parts),
             residual=_repeat(self.residual, 1),
             z=_repeat(self.z, parts),
             groups=self.ragged.operand_axes if self.ragged else (),
+            **(self.encoding.operand_axes(parts) if self.encoding else {}),
         )
 
     @property
@@ -166,8 +230,21 @@ class GemmSpec:
 
     def sizes(self, flat: Sequence[Any]) -> dict[int, Any]:
         """Each label's size, from the shapes of the operands."""
-        pairs = zip(flatten(self.operand_axes), flat, strict=True)
-        return {label: size for axes, x in pairs for label, size in zip(axes, x.shape, strict=True)}
+        operands = self.operands(flat)
+        shapes = [operands.a[0].shape, self.b_shape(operands.b[0].shape)]
+        shapes += [x.shape for x in operands.groups]
+        pairs = zip((self.a, self.b, *self.operand_axes.groups), shapes, strict=True)
+        return {label: n for axes, shape in pairs for label, n in zip(axes, shape, strict=True)}
+
+    def b_shape(self, stored: Sequence[Any]) -> tuple[Any, ...]:
+        if self.encoding is None or self.encoding.padding is None:
+            return tuple(stored)
+        return unpacked_shape(stored, self.encoding.b_dtype, self.encoding.padding)
+
+    @property
+    def padded(self) -> Axes:
+        """The axes that end inside a panel or a word, and so cannot be split."""
+        return tuple(x for x, pad in zip(self.b[-2:], self.padding or (), strict=False) if pad)
 
     @property
     def dimension_numbers(self) -> Any:
@@ -185,7 +262,10 @@ class GemmSpec:
     @property
     def fused(self) -> tuple[str, ...]:
         """The steps of the epilogue, by the names that `explain` reports."""
+        encoding = self.encoding if self.is_integer else None
         steps = (
+            encoding is not None and encoding.quantize_a and "quantize",
+            encoding is not None and encoding.is_scaled and "scale",
             self.bias is not None and "bias",
             self.aux and "aux",
             name_of(self.activation),
@@ -193,11 +273,12 @@ class GemmSpec:
             self.derivative and "dact",
             self.residual is not None and "residual",
             self.sum is not None and "dbias",
+            encoding is not None and encoding.clamp is not None and "requantize",
         )
         return tuple(step for step in steps if isinstance(step, str))
 
     def product(self, **changes: Any) -> "GemmSpec":
-        """The same product with no epilogue, and then the changes."""
+        """The same product with no epilogue and no encoding, and then the changes."""
         plain = GemmSpec(self.a, self.b, self.out, self.out_dtype, self.precision, self.config)
         return plain.replace(**{"out_sharding": self.out_sharding, "ragged": self.ragged} | changes)
 

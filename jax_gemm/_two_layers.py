@@ -160,7 +160,8 @@ def two_layers(
 ) -> Any:
     """`outer.a` is just the type of the second layer's input. `function` is as for `gemm`."""
     dtype = outer.a[0].dtype
-    if function is None and dtype == first.out_dtype:
+    is_plain = first.encoding is None and second.encoding is None
+    if function is None and is_plain and dtype == first.out_dtype:
         return _fused_layers(first, second, inner, outer._replace(a=()))
     hidden = gemm(first, inner, function).out[0].astype(dtype)
     return gemm(second, outer._replace(a=(hidden,))).out[0]

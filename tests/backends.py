@@ -25,6 +25,8 @@ GROUPED_HOST = ("host-sm75", "host-sm80", "host-sm90", "host-cutlass")
 # A GPU also runs the kernels of the older ones.
 GROUPED_CUDA = ("cuda-sm75", "cuda-sm80", "cuda", "cuda-cutlass")
 GROUPED = (*CPU, *GROUPED_HOST, *GROUPED_CUDA, "xla")
+# The CUDA kernels take no quantised or packed operands.
+ENCODED = (*CPU, "xla")
 # For tests of the rules in Python, which are the same for every instruction set.
 ONE_OF_EACH = ("cpu", "host-nothing", "cuda", "xla")
 
@@ -36,6 +38,7 @@ FUNCTIONS = (
     "ragged_dot",
     "ragged_dot_general",
     "moe",
+    "integer_matmul",
 )
 
 # Back ends whose absence is a failure, and not a reason to skip.

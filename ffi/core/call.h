@@ -9,6 +9,7 @@
 #include <optional>
 #include <span>
 #include <stdexcept>
+#include <string_view>
 #include <vector>
 
 #include "core/portability.h"
@@ -20,11 +21,40 @@ inline constexpr int32_t kSchemaVersion = 1;
 // Axis labels lie in [0, kMaxAxes).
 inline constexpr int kMaxAxes = 16;
 
-enum class DType : uint8_t { kF32, kBF16, kF16, kS32, kOther };
+// Packed weights, and the CPU's own copies, are panels of this many columns.
+inline constexpr int64_t kPanel = 16;
+
+// NOLINTNEXTLINE(performance-enum-size): it crosses the FFI as int32.
+enum class DType : int32_t {
+  kF32 = 0,
+  kBF16 = 1,
+  kF16 = 2,
+  kS8 = 3,
+  kU8 = 4,
+  kS4 = 5,  // Only inside packed words.
+  kE4M3 = 6,
+  kE5M2 = 7,
+  kS16 = 8,
+  kS32 = 9,
+  kU32 = 10,
+  kOther = 11,
+};
+
+inline constexpr std::string_view kDTypeNames[] = {
+    "float32",       "bfloat16",    "float16", "int8",  "uint8", "int4",
+    "float8_e4m3fn", "float8_e5m2", "int16",   "int32", "uint32"};
 
 JG_INLINE constexpr int64_t SizeOf(DType dtype) {
-  return dtype == DType::kBF16 || dtype == DType::kF16 ? 2 : 4;
+  constexpr uint64_t kSizes = 0x444211111224;  // One digit each, from the right.
+  return static_cast<int64_t>(kSizes >> 4 * static_cast<int>(dtype) & 0xF);
 }
+
+JG_INLINE constexpr int StepsPerWord(DType dtype) {
+  return dtype == DType::kS4 ? 8 : 4 / static_cast<int>(SizeOf(dtype));
+}
+
+JG_INLINE constexpr bool IsFloat(DType dtype) { return dtype <= DType::kF16; }
+JG_INLINE constexpr bool IsByte(DType dtype) { return dtype == DType::kS8 || dtype == DType::kU8; }
 
 // NOLINTBEGIN(performance-enum-size): these cross the FFI as int32.
 enum class Activation : int32_t {
@@ -55,6 +85,20 @@ struct Epilogue {
   SumOf sum_of;
 };
 
+// How quantised or packed operands stand for their values. Each flag adds its buffers to the call.
+struct Encoding {
+  bool a_scale;
+  bool a_zero_point;
+  bool quantize_a;  // Each row of a float a is first quantised to int8.
+  bool b_scale;
+  bool b_zero_point;
+  bool packed;
+  DType b_dtype;    // Of its elements, also where its buffer holds words.
+  bool requantize;  // With a multiplier, an exponent and a zero point, to [lo, hi].
+  int32_t lo;
+  int32_t hi;
+};
+
 // Hints change the speed and never the meaning.
 struct Hints {
   std::optional<int32_t> sm_count;
@@ -79,7 +123,10 @@ struct Attributes {
   std::optional<Labels> sum_axes;
   std::optional<Labels> sizes_axes;  // The last is the axis of the groups.
   std::optional<Labels> start_axes;
+  std::optional<Labels> a_params_axes;
+  std::optional<Labels> b_params_axes;  // Also those of the requantisation.
   std::optional<int32_t> ragged_axis;
+  std::optional<Encoding> encoding;
   Epilogue epilogue{};
   bool allow_tf32 = false;
   Hints hints;
@@ -94,7 +141,7 @@ struct Buffer {
 
 struct Call {
   Attributes attributes;
-  std::vector<Buffer> operands;  // a, b..., bias..., residual, z..., sizes, start
+  std::vector<Buffer> operands;  // a, b..., bias..., residual, z..., parameters, sizes, start
   std::vector<Buffer> results;   // out..., aux..., sum...
 };
 

@@ -70,6 +70,10 @@ Problem MakeProblem(const Call& call) {
     problem.groups.axis.stride.of[kSizes] = 0;  // That offset stays at the first of all the sizes.
   }
 
+  // Nor do the panels of a packed b.
+  problem.encoding = attributes.encoding.value_or(Encoding{});
+  const int32_t panels = problem.encoding.packed ? attributes.b_axes.last(2)[0] : -1;
+
   Loops& summed = problem.outer_k;
   for (const int32_t label : attributes.a_axes) {
     if (valid.axes[label].stride[kOut] == 0 && label != ragged) Append(summed, valid.axes[label]);
@@ -79,12 +83,14 @@ Problem MakeProblem(const Call& call) {
   } else {
     problem.k = summed.rank == 0 ? kUnitAxis : summed.axes[--summed.rank];
   }
+  problem.block = valid.block;
+  std::swap(problem.block_stride, problem.k.stride.of[kBParams]);
 
   // One axis of a alone becomes m and one of b alone becomes n. The others are batch loops in which
   // the operand that lacks them has stride 0, so broadcasting copies nothing.
   Loops& loops = problem.batch;
   for (const int32_t label : attributes.out_axes) {
-    if (label != ragged && label != group) Append(loops, valid.axes[label]);
+    if (label != ragged && label != group && label != panels) Append(loops, valid.axes[label]);
   }
   const bool sums_output = problem.epilogue.sum_of == SumOf::kOutput;
   const auto is_folded = [&](const Axis& axis) { return sums_output && axis.stride[kSum] == 0; };
@@ -92,8 +98,8 @@ Problem MakeProblem(const Call& call) {
     return axis.stride[kB] == 0 && is_folded(axis) == sums_output;
   };
   problem.m = problem.ragged == Ragged::kM ? valid.axes[ragged] : Take(loops, is_row);
-  problem.n =
-      Take(loops, [&](const Axis& axis) { return axis.stride[kA] == 0 && !is_folded(axis); });
+  const auto is_col = [&](const Axis& axis) { return axis.stride[kA] == 0 && !is_folded(axis); };
+  problem.n = panels >= 0 ? valid.axes[panels] : Take(loops, is_col);
   const std::span<Axis> rest = AxesOf(loops);
   loops.rank = 0;
   for (const Axis& axis : rest) Append(is_folded(axis) ? problem.folded : loops, axis);
@@ -107,7 +113,7 @@ Problem MakeProblem(const Call& call) {
 
 bool CanTranspose(const Problem& problem) {
   return problem.products() == 1 && problem.epilogue.sum_of != SumOf::kOutput &&
-         problem.ragged != Ragged::kM;
+         problem.ragged != Ragged::kM && !problem.is_encoded();
 }
 
 void Transpose(Problem& problem) {

@@ -9,8 +9,21 @@
 
 namespace jax_gemm {
 
-// The tensors that have strides of their own. Gate and up share theirs, and aux shares out's.
-enum Slot : uint8_t { kA, kB, kOut, kBias, kResidual, kZ, kSum, kSizes, kSlots };
+// The tensors that have strides of their own. Gate and up share theirs, aux shares out's, and so
+// do the parameters of an operand among themselves.
+enum Slot : uint8_t {
+  kA,
+  kB,
+  kOut,
+  kBias,
+  kResidual,
+  kZ,
+  kSum,
+  kSizes,
+  kAParams,
+  kBParams,
+  kSlots
+};
 
 // One offset or stride per slot, in elements.
 struct Offsets {
@@ -80,6 +93,13 @@ struct Tensors {
   Tensor out[2];
   Tensor aux[2];
   Tensor sum[2];
+  Tensor a_scale;
+  Tensor a_zero_point;
+  Tensor b_scale[2];
+  Tensor b_zero_point[2];
+  Tensor multiplier;
+  Tensor exponent;
+  Tensor out_zero_point;
 };
 
 // Which of Problem::m and Problem::k is cut into groups.
@@ -105,6 +125,10 @@ struct Problem {
   Groups groups;
   Tensors tensors;
   Epilogue epilogue;
+  Encoding encoding;
+  // If not 0, the parameters of b change after so many steps of K, and are then this far on.
+  int64_t block;
+  int64_t block_stride;
   Ragged ragged;
   bool allow_tf32;
   Hints hints;
@@ -130,6 +154,15 @@ struct Problem {
   JG_INLINE constexpr bool sums_operand() const {
     return epilogue.sum_of == SumOf::kA || epilogue.sum_of == SumOf::kB;
   }
+  JG_INLINE constexpr bool is_encoded() const { return !IsFloat(tensors.b[0].dtype); }
+  // Whether it multiplies and sums integers.
+  JG_INLINE constexpr bool is_integer() const {
+    return IsByte(tensors.a.dtype) || encoding.quantize_a;
+  }
+  // Whether b's scale applies to each element, and not to the finished sums.
+  JG_INLINE constexpr bool dequantizes_b() const {
+    return !is_integer() && (block != 0 || tensors.b_zero_point[0].present);
+  }
   // Whether anything but a conversion stands between the product and the result.
   JG_INLINE constexpr bool has_epilogue() const {
     return epilogue.activation != Activation::kNone || epilogue.gated || epilogue.aux ||
@@ -140,8 +173,8 @@ struct Problem {
 // Throws InvalidCall unless every access that the problem describes lies inside the call's buffers.
 Problem MakeProblem(const Call& call);
 
-// Whether Transpose keeps the meaning. Gating, ragged m and sums of the output treat m and n
-// differently.
+// Whether Transpose keeps the meaning. Gating, ragged m, encodings and sums of the output treat m
+// and n differently.
 bool CanTranspose(const Problem& problem);
 
 // Restates out = a b as out^T = b^T a^T. No data moves.

@@ -4,24 +4,15 @@
 #include <cstddef>
 #include <span>
 #include <string>
-#include <vector>
+
+#include "core/binder.h"
 
 namespace jax_gemm {
 namespace {
 
-// Keeps every product of sizes, and so every offset and work estimate, far inside 64 bits.
-constexpr double kMaxVolume = 0x1p60;
+using enum DType;
 
-template <typename T>
-std::string ToString(std::span<const T> values) {
-  std::string text;
-  for (const T value : values) text += (text.empty() ? "" : ", ") + std::to_string(value);
-  return "[" + text + "]";
-}
-
-void Require(bool condition, const char* message) {
-  if (!condition) throw InvalidCall(message);
-}
+constexpr Binder::DTypes kFloats = {kF32, kBF16, kF16};
 
 void CheckAttributes(const Attributes& attributes) {
   const Epilogue& e = attributes.epilogue;
@@ -54,109 +45,111 @@ void CheckAttributes(const Attributes& attributes) {
           "start_axes must be all but the last of sizes_axes");
 }
 
-// Hands a call's buffers to their slots in order, and learns each label's size and strides.
-class Binder {
- public:
-  explicit Binder(ValidCall& call) : call_(call) {}
+// Returns the label of K.
+int32_t CheckEncoding(const Attributes& at, const Encoding& e) {
+  const auto is_summed = [&](int32_t label) { return std::ranges::count(at.out_axes, label) == 0; };
+  Require(std::ranges::count_if(at.a_axes, is_summed) == 1,
+          "an encoded product sums over exactly one axis");
+  const int32_t k = *std::ranges::find_if(at.a_axes, is_summed);
+  Require(!at.epilogue.derivative && !at.sum_axes && at.ragged_axis != k,
+          "an encoded product takes no derivative, sum or ragged K");
+  Require(
+      e.b_dtype >= (e.packed ? kF32 : kS8) && e.b_dtype <= kE5M2 && (e.packed || e.b_dtype != kS4),
+      "b_dtype must be a quantised type, and only packed can it be int4 or a wider float");
+  Require(!e.packed || (at.b_axes.size() >= 2 && at.b_axes.back() == k &&
+                        std::ranges::count(at.a_axes, at.b_axes.last(2)[0]) == 0 &&
+                        !is_summed(at.b_axes.last(2)[0])),
+          "the axes of a packed b must end in N and K");
+  Require(at.a_params_axes.has_value() == (e.a_scale || e.a_zero_point) &&
+              at.b_params_axes.has_value() == (e.b_scale || e.b_zero_point || e.requantize),
+          "an operand's parameters and their axes go together");
+  Require(!IsFloat(e.b_dtype) || !at.b_params_axes, "a float b has no parameters");
+  Require(!e.quantize_a || (!at.a_params_axes && at.a_axes.back() == k),
+          "to be quantised, a must end in K and have no parameters");
+  return k;
+}
 
-  void Bind(const char* name, Slot slot, Labels labels, std::span<const Buffer>& buffers,
-            std::span<Tensor> parts) {
-    for (Tensor& part : parts) {
-      const Buffer& buffer = Next(name, buffers);
-      if (buffer.dtype > DType::kF16) {
-        throw InvalidCall(std::string(name) + " must be float32, bfloat16 or float16");
-      }
-      part = {.data = buffer.data, .dtype = buffer.dtype, .present = true};
-      if (part.dtype != parts.front().dtype) {
-        throw InvalidCall(std::string("the parts of ") + name + " differ in dtype");
-      }
-      BindAxes(name, slot, labels, buffer.shape);
-    }
-  }
+// Whether the result is an integer, as opposed to a scaled integer or a product of floats.
+bool CheckIntegers(const Attributes& at, const Encoding& e, DType a) {
+  const bool is_integer = IsByte(a) || e.quantize_a;
+  Require(!is_integer || IsByte(e.b_dtype), "an integer a needs an int8 or uint8 b");
+  Require(IsByte(a) || !at.a_params_axes, "a float a has no parameters");
+  const bool is_exact = IsByte(a) && !e.a_scale && !e.b_scale;
+  const Epilogue& epilogue = at.epilogue;
+  Require(!is_exact || !(epilogue.activation != Activation::kNone || epilogue.gated ||
+                         epilogue.aux || at.residual_axes),
+          "an integer result takes no epilogue but a bias and requantisation");
+  Require(!e.requantize || (is_exact && e.lo <= e.hi),
+          "requantisation needs integers without scales, and lo <= hi");
+  return is_exact;
+}
 
-  // Start has no strides of its own: it has one element for each row of the sizes.
-  void BindGroups(Labels labels, bool has_start, std::span<const Buffer>& buffers) {
-    const auto bind = [&](const char* name, const Buffer& buffer, Labels axes) {
-      if (buffer.dtype != DType::kS32) throw InvalidCall(std::string(name) + " must be int32");
-      BindAxes(name, kSizes, axes, buffer.shape);
-      return reinterpret_cast<const int32_t*>(buffer.data);
-    };
-    const Buffer& sizes = Next("sizes", buffers);
-    if (has_start)
-      call_.start = bind("start", Next("start", buffers), labels.first(labels.size() - 1));
-    call_.sizes = bind("sizes", sizes, labels);
-  }
-
- private:
-  static const Buffer& Next(const char* name, std::span<const Buffer>& buffers) {
-    if (buffers.empty()) throw InvalidCall(std::string("too few buffers: none for ") + name);
-    const Buffer& buffer = buffers.front();
-    buffers = buffers.subspan(1);
-    return buffer;
-  }
-
-  void BindAxes(const char* name, Slot slot, Labels labels, std::span<const int64_t> shape) {
-    const auto error = [&](const std::string& what) {
-      return InvalidCall(name + (" has shape " + ToString(shape)) + " and axes " +
-                         ToString(labels) + ": " + what);
-    };
-    if (labels.size() != shape.size()) throw error("their ranks differ");
-    LabelSet seen = 0;
-    int64_t stride = 1;
-    for (size_t i = labels.size(); i-- > 0;) {
-      const int32_t label = labels[i];
-      if (label < 0 || label >= kMaxAxes) {
-        throw error("labels must lie in [0, " + std::to_string(kMaxAxes) + ")");
-      }
-      const LabelSet bit = LabelSet{1} << label;
-      if ((seen & bit) != 0) throw error("a label repeats");
-      Axis& axis = call_.axes[label];
-      if ((sized_ & bit) == 0) {
-        axis.size = shape[i];
-        volume_ *= static_cast<double>(Max<int64_t>(shape[i], 1));
-        if (shape[i] < 0 || volume_ > kMaxVolume) throw error("the problem is too large");
-      } else if (axis.size != shape[i]) {
-        throw error("axis " + std::to_string(label) + " has size " + std::to_string(axis.size) +
-                    " elsewhere");
-      }
-      seen |= bit;
-      sized_ |= bit;
-      axis.stride.of[slot] = stride;
-      stride *= Max<int64_t>(shape[i], 1);  // Only an axis that is absent has stride 0.
-    }
-    call_.labels[slot] = seen;
-  }
-
-  ValidCall& call_;
-  LabelSet sized_ = 0;
-  double volume_ = 1;
-};
+void BindParameters(Binder& binder, const Attributes& at, const Encoding& e, int32_t k,
+                    std::span<const Buffer>& operands, Tensors& t) {
+  const auto of_a = [&](const char* name, Tensor& tensor, DType dtype) {
+    binder.Bind(name, kAParams, at.a_params_axes.value_or(Labels{}), operands, {&tensor, 1},
+                {dtype});
+  };
+  const auto of_b = [&](const char* name, std::span<Tensor> parts, DType dtype) {
+    binder.BindBlocks(name, at.b_params_axes.value_or(Labels{}), k, operands, parts, dtype);
+  };
+  const size_t parts = at.epilogue.gated ? 2 : 1;
+  if (e.a_scale) of_a("a_scale", t.a_scale, kF32);
+  if (e.a_zero_point) of_a("a_zero_point", t.a_zero_point, kS32);
+  if (e.b_scale) of_b("b_scale", {t.b_scale, parts}, kF32);
+  if (e.b_zero_point) of_b("b_zero_point", {t.b_zero_point, parts}, kS32);
+  if (!e.requantize) return;
+  of_b("multiplier", {&t.multiplier, 1}, kS32);
+  of_b("exponent", {&t.exponent, 1}, kS32);
+  of_b("out_zero_point", {&t.out_zero_point, 1}, kS32);
+}
 
 void BindBuffers(const Call& call, ValidCall& valid) {
   const Attributes& at = call.attributes;
   const Epilogue& e = at.epilogue;
+  const Encoding encoding = at.encoding.value_or(Encoding{});
+  const int32_t k = at.encoding ? CheckEncoding(at, encoding) : -1;
+  Require(at.encoding || !(at.a_params_axes || at.b_params_axes), "parameters need an encoding");
   const size_t parts = e.gated ? 2 : 1;
   const size_t outputs = e.derivative ? parts : 1;
   Tensors& t = valid.tensors;
   Binder binder(valid);
 
   std::span<const Buffer> operands = call.operands;
-  binder.Bind("a", kA, at.a_axes, operands, {&t.a, 1});
-  binder.Bind("b", kB, at.b_axes, operands, {t.b, e.derivative ? 1 : parts});
-  if (at.bias_axes) binder.Bind("bias", kBias, *at.bias_axes, operands, {t.bias, parts});
-  if (at.residual_axes) {
-    binder.Bind("residual", kResidual, *at.residual_axes, operands, {&t.residual, 1});
+  const Binder::DTypes floats_or_bytes = {kF32, kBF16, kF16, kS8, kU8};
+  binder.Bind("a", kA, at.a_axes, operands, {&t.a, 1},
+              at.encoding && !encoding.quantize_a ? floats_or_bytes : kFloats);
+  const bool is_exact = CheckIntegers(at, encoding, t.a.dtype);
+  const Binder::DTypes int32 = {kS32};
+  const Binder::DTypes sums = is_exact ? int32 : kFloats;
+  const std::span<const Buffer> packed = Binder::Take("b", operands, encoding.packed ? parts : 0);
+  if (!encoding.packed) {
+    const Binder::DTypes named = {encoding.b_dtype};
+    binder.Bind("b", kB, at.b_axes, operands, {t.b, e.derivative ? 1 : parts},
+                at.encoding ? named : kFloats);
   }
-  if (at.z_axes) binder.Bind("z", kZ, *at.z_axes, operands, {t.z, parts});
+  if (at.bias_axes) binder.Bind("bias", kBias, *at.bias_axes, operands, {t.bias, parts}, sums);
+  if (at.residual_axes) {
+    binder.Bind("residual", kResidual, *at.residual_axes, operands, {&t.residual, 1}, kFloats);
+  }
+  if (at.z_axes) binder.Bind("z", kZ, *at.z_axes, operands, {t.z, parts}, kFloats);
+  BindParameters(binder, at, encoding, k, operands, t);
   if (at.sizes_axes) binder.BindGroups(*at.sizes_axes, at.start_axes.has_value(), operands);
   Require(operands.empty(), "more operands than the attributes call for");
 
   std::span<const Buffer> results = call.results;
-  binder.Bind("out", kOut, at.out_axes, results, {t.out, outputs});
-  if (e.aux) binder.Bind("aux", kOut, at.out_axes, results, {t.aux, parts});
-  if (at.sum_axes) binder.Bind("sum", kSum, *at.sum_axes, results, {t.sum, outputs});
+  const Binder::DTypes requantized = {kS8, kU8, kS16};
+  binder.Bind("out", kOut, at.out_axes, results, {t.out, outputs},
+              encoding.requantize ? requantized : sums);
+  if (e.aux) binder.Bind("aux", kOut, at.out_axes, results, {t.aux, parts}, kFloats);
+  if (at.sum_axes) binder.Bind("sum", kSum, *at.sum_axes, results, {t.sum, outputs}, kFloats);
   Require(results.empty(), "more results than the attributes call for");
   Require(!e.aux || t.aux[0].dtype == t.out[0].dtype, "aux must have out's dtype");
+
+  if (encoding.packed) binder.BindPacked(at.b_axes, packed, encoding.b_dtype);
+  Require(valid.block == 0 || (IsFloat(t.a.dtype) && !encoding.quantize_a &&
+                               valid.block % StepsPerWord(encoding.b_dtype) == 0),
+          "blocks of K need a product of floats, and must be whole words of b");
 }
 
 // Returns the label of the groups, as a set.
@@ -194,6 +187,8 @@ void CheckRoles(const ValidCall& valid, const Attributes& attributes) {
   Require((of[kOut] & ~(of[kA] | of[kB] | group)) == 0, "every axis of out must be in a or b");
   Require((((of[kBias] & ~group) | of[kResidual] | of[kZ] | of[kSum]) & ~of[kOut]) == 0,
           "every axis of bias, residual, z and sum must be in out");
+  Require((of[kAParams] & ~(of[kA] & of[kOut])) == 0 && (of[kBParams] & ~of[kB]) == 0,
+          "the axes of an operand's parameters must be its own, and those of a exclude K");
   if (sum_of != SumOf::kB) return;
   Require(of[kSum] == ((of[kB] | group) & of[kOut]),
           "a sum of b must have the axes that b shares with out, and that of any groups");

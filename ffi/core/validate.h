@@ -16,6 +16,7 @@ struct ValidCall {
   Tensors tensors;
   const int32_t* sizes;
   const int32_t* start;
+  int64_t block;                    // Of K, for the parameters of b, or 0.
   std::array<Axis, kMaxAxes> axes;  // By label.
   std::array<LabelSet, kSlots> labels;
 };

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "cpu/grouped.h"
 #include "cpu/machine.h"
+#include "cpu/quantized_rows.h"
 #include "cpu/schedule.h"
 #include "cpu/scratch.h"
 #include "cpu/worker.h"
@@ -46,6 +48,8 @@ void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool) {
   }
 
   const Resources resources{.threads = pool.threads, .l2_bytes = L2CacheBytes()};
+  std::optional<QuantizedRows> rows;
+  if (problem.encoding.quantize_a) rows.emplace(problem, kernels, resources, pool);
   if (problem.ragged != Ragged::kNone) return GroupedGemm(problem, kernels, resources, pool);
 
   const Path path = ChoosePath(problem);
@@ -69,10 +73,13 @@ void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool) {
 }
 
 std::string Describe(Problem problem, const Kernels& kernels) {
-  const std::string name = kernels.name;
+  std::string name = kernels.name;
+  if (problem.is_integer()) name += " integer";
+  if (problem.encoding.packed) name += " packed";
   if (problem.ragged != Ragged::kNone)
     return name + " " + DescribeGrouped(problem, kernels, L2CacheBytes());
   if (ChoosePath(problem) == Path::kFewRows) {
+    if (problem.encoding.packed) return name + " few-row";
     return name + " few-row " + (problem.n.stride[kB] == 1 ? "[K,N]" : "[N,K]");
   }
   return name + " blocked " + std::to_string(kernels.tile_rows) + "x" +

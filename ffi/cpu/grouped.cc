@@ -45,7 +45,12 @@ void Shift(Tensor& tensor, int64_t offset) {
 void Shift(Tensors& t, const Offsets& at) {
   Shift(t.a, at[kA]);
   Shift(t.residual, at[kResidual]);
+  for (Tensor* params : {&t.a_scale, &t.a_zero_point}) Shift(*params, at[kAParams]);
+  for (Tensor* params : {&t.multiplier, &t.exponent, &t.out_zero_point})
+    Shift(*params, at[kBParams]);
   for (int part = 0; part < 2; ++part) {
+    Shift(t.b_scale[part], at[kBParams]);
+    Shift(t.b_zero_point[part], at[kBParams]);
     Shift(t.b[part], at[kB]);
     Shift(t.bias[part], at[kBias]);
     Shift(t.z[part], at[kZ]);

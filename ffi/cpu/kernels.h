@@ -12,10 +12,15 @@
 
 namespace jax_gemm::cpu {
 
-// Packed B is a sequence of [depth][kPanel] float panels. Wide kernels read several at once.
-inline constexpr int64_t kPanel = 16;
+// Packed B is a sequence of [depth][kPanel] float panels. Wide kernels read several at once. For
+// the integer kernels, each float of A and B instead holds two steps as int16, and each sum an
+// int32.
 
-// A strided matrix of any float dtype. Strides are in elements.
+// A strip of A this deep stays in the first-level cache while the panels of B stream past it.
+inline constexpr int64_t kMaxChunk = 512;
+inline constexpr int64_t kMaxChunkSteps = 2 * kMaxChunk;  // Of integers.
+
+// A strided matrix. Strides are in elements.
 struct Matrix {
   const std::byte* data;
   DType dtype;
@@ -65,14 +70,76 @@ struct FewRowsArgs {
   bool accumulate;
 };
 
+// A quantised or packed b, from the start of a word on and, if packed, from that of a panel.
+struct Encoded {
+  const std::byte* data;
+  DType dtype;
+  bool packed;
+  int64_t step_stride;
+  int64_t col_stride;  // If packed, the words in a column.
+  // What applies to each element. Either may be null.
+  const float* scale;
+  const int32_t* zero_point;
+  int64_t params_stride;  // Along the columns.
+  int64_t block;
+  int64_t block_stride;
+  int64_t first_step;  // The parameters start at step 0, and `data` at this one.
+};
+
+// Like PackArgs, for one chunk. It writes whole words and whole vectors.
+struct DecodeArgs {
+  Encoded b;
+  int64_t depth;
+  int64_t cols;
+  float* packed;
+  int64_t panel_stride;
+};
+
+// Like FewRowsArgs. The rows of a are padded with 0 to whole words of b.
+struct PackedRowsArgs {
+  int64_t rows;
+  int64_t cols;
+  int64_t depth;
+  int64_t chunk;
+  const float* a;
+  int64_t a_stride;
+  Encoded b;
+  float* c;
+  int64_t c_stride;
+  bool accumulate;
+};
+
+// Copies rows of int8 or uint8, less their zero points, for the integer kernels.
+struct WidenArgs {
+  Matrix source;
+  int64_t rows;
+  int64_t steps;
+  const int32_t* zero_point;  // May be null.
+  int64_t zero_point_stride;
+  float* packed;
+  int64_t row_stride;
+};
+
+struct RowParams {
+  float scale;
+  int32_t zero_point;
+};
+
 // Applies the problem's epilogue to the finished products of a tile whose corner is at `at`.
 struct FinishArgs {
   int64_t rows;
   int64_t cols;
-  const float* products[2];
+  float* products[2];
   int64_t stride;
   Offsets at;
   float* sums[2];  // For SumOf::kOutput: contiguous running sums, added to row by row.
+};
+
+// For floats or for integers.
+struct Arithmetic {
+  void (*decode)(const DecodeArgs&);
+  void (*multiply_strip)(const StripArgs&);
+  void (*multiply_packed_rows)(const PackedRowsArgs&);
 };
 
 struct Kernels {
@@ -81,13 +148,18 @@ struct Kernels {
   int64_t tile_cols;
   int64_t lanes;  // Floats in a vector.
   void (*pack)(const PackArgs&);
-  void (*multiply_strip)(const StripArgs&);
+  void (*widen)(const WidenArgs&);
+  RowParams (*quantize_row)(const std::byte* from, DType dtype, int64_t size, int8_t* to);
+  Arithmetic floats;
+  Arithmetic integers;
   void (*multiply_few_rows)(const FewRowsArgs&);
+  void (*rescale)(const Problem&, const FinishArgs&);  // In place, before `finish`.
   void (*finish)(const Problem&, const FinishArgs&);
+  void (*finish_integers)(const Problem&, const FinishArgs&);
 };
 
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
-extern const Kernels kAvx512Kernels;
+extern const Kernels kAvx512Kernels;  // Its integer arithmetic needs VNNI.
 
 }  // namespace jax_gemm::cpu

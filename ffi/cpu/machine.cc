@@ -34,10 +34,12 @@ std::vector<const Kernels*> DetectKernels() {
   // Every processor with these two also has F16C.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
   found.push_back(&kAvx2Kernels);
+  static Kernels avx512 = kAvx512Kernels;
 #ifndef JAX_GEMM_EMULATE_AVX512
-  if (!__builtin_cpu_supports("avx512f")) return found;
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw")) return found;
+  if (!__builtin_cpu_supports("avx512vnni")) avx512.integers = kAvx2Kernels.integers;
 #endif
-  found.push_back(&kAvx512Kernels);
+  found.push_back(&avx512);
 #endif
   return found;
 }

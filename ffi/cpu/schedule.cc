@@ -51,6 +51,7 @@ int64_t EvenPartSize(int64_t size, int64_t limit, int64_t multiple) {
 bool SuitsFewRows(const Problem& problem, const Axis& rows, const Axis& cols, Slot streamed,
                   int64_t max_rows = kMaxFewRows) {
   if (problem.outer_k.rank > 0 || problem.k.size == 0 || problem.sums_operand()) return false;
+  if (problem.is_encoded()) return problem.encoding.packed && rows.size <= kMaxFewRows;
   const bool is_tiny = cols.size * problem.k.size <= kTinyOperand;
   return rows.size <= (is_tiny ? kMaxFewRows / 2 : max_rows) &&
          (cols.stride[streamed] == 1 || problem.k.stride[streamed] == 1);
@@ -61,7 +62,9 @@ int64_t BlockFloats(int64_t l2_bytes) {
   return Min(l2_bytes, kMaxL2Bytes) / 2 / int64_t{sizeof(float)};
 }
 
-int64_t ChunkOf(int64_t depth) { return Min(EvenPartSize(depth, kMaxChunk, kPanel), depth); }
+int64_t ChunkOf(int64_t depth, int64_t most = kMaxChunk) {
+  return Min(EvenPartSize(depth, most, kPanel), depth);
+}
 
 bool PacksA(const Problem& problem) {
   return problem.tensors.a.dtype != DType::kF32 || problem.k.stride[kA] != 1 ||
@@ -109,7 +112,9 @@ class Scheduler {
 
   bool blocked() const { return s_.path == Path::kBlocked; }
   // B is then read fastest in whole rows, so its columns are the last thing to cut.
-  bool streams_rows() const { return !blocked() && problem_.n.stride[kB] == 1; }
+  bool streams_rows() const {
+    return !blocked() && problem_.n.stride[kB] == 1 && !problem_.encoding.packed;
+  }
   bool sums_output() const { return problem_.epilogue.sum_of == SumOf::kOutput; }
 
   double Cycles(int64_t rows, int64_t cols) const {
@@ -119,19 +124,21 @@ class Scheduler {
   void ChooseBlocks(std::optional<int64_t> block_cols = std::nullopt) {
     const Tensors& tensors = problem_.tensors;
     const int64_t depth = Max<int64_t>(problem_.depth(), 1);
-    s_.chunk = ChunkOf(depth);
+    s_.is_integer = problem_.is_integer();
+    s_.chunk = ChunkOf(depth, s_.is_integer ? kMaxChunkSteps : kMaxChunk);
     s_.span = blocked() ? s_.chunk : Min(s_.chunk * kFewRowsSpanChunks, depth);
     s_.sums_in_output = blocked() && tensors.out[0].dtype == DType::kF32 &&
-                        problem_.products() == 1 &&
+                        problem_.products() == 1 && IsFloat(problem_.encoding.b_dtype) &&
                         (problem_.n.stride[kOut] == 1 || problem_.n.size == 1);
     s_.rows = problem_.folded.size() * problem_.m.size;
     s_.cols = problem_.n.size;
 
     const int64_t cols = block_cols.value_or(
-        Min(BlockFloats(resources_.l2_bytes) / s_.chunk, kMaxGroupCols) / problem_.products());
+        Min(BlockFloats(resources_.l2_bytes) / s_.Floats(s_.chunk), kMaxGroupCols) /
+        problem_.products());
     const int64_t few_rows_cols = kFewRowsFloats / problem_.m.size / problem_.products();
     s_.group_cols = EvenPartSize(s_.cols, blocked() ? cols : few_rows_cols, col_multiple_);
-    s_.packs_a = PacksA(problem_);
+    s_.packs_a = PacksA(problem_) || (!blocked() && problem_.encoding.packed);
     s_.pass_rows = problem_.m.size;
     if (keeps_products()) {
       s_.pass_rows = EvenPartSize(s_.pass_rows, kMaxPassRows, kernels_.tile_rows);

@@ -8,9 +8,6 @@
 
 namespace jax_gemm::cpu {
 
-// A strip of A this deep stays in the first-level cache while the panels of B stream past it.
-inline constexpr int64_t kMaxChunk = 512;
-
 enum class Path : uint8_t {
   kBlocked,  // B is packed a block at a time, and strips of A pass over it.
   kFewRows,  // B is read in place.
@@ -41,7 +38,8 @@ struct Schedule {
   Path path;
   int64_t chunk;  // Steps of K that are summed from zero. Only this affects the product's bits.
   int64_t span;   // Steps of K per pass: a chunk when blocked, several for few rows.
-  bool packs_a;   // Otherwise A is read in place.
+  bool is_integer;
+  bool packs_a;         // Otherwise A is read in place.
   bool sums_in_output;  // The chunks are added up in the result itself, not in scratch.
 
   int64_t rows;
@@ -68,10 +66,13 @@ struct Schedule {
   int64_t tail_parts() const { return CeilDiv(group_cols, tail_cols); }
   int64_t tasks() const { return head_tasks() + tail_tiles * tail_parts(); }
 
+  // What so many steps of K take in a packed row of A or column of B.
+  int64_t Floats(int64_t steps) const { return is_integer ? 2 * CeilDiv(steps, 4) : steps; }
+
   // Strides of the scratch arrays. Their extra line keeps power-of-two sizes from crowding into a
   // few cache sets.
-  int64_t a_stride() const { return RoundUp(span, kPanel) + kPanel; }
-  int64_t panel_stride() const { return (chunk + 1) * kPanel; }
+  int64_t a_stride() const { return RoundUp(Floats(span), kPanel) + kPanel; }
+  int64_t panel_stride() const { return (RoundUp(Floats(chunk), 8) + 1) * kPanel; }
   int64_t product_stride() const { return group_cols + kPanel; }
   int64_t share_stride() const { return RoundUp(cols, kPanel) + kPanel; }
 

@@ -17,6 +17,11 @@ float* Floats(const Tensor& tensor, int64_t offset) {
   return reinterpret_cast<float*>(tensor.At(offset));
 }
 
+template <typename T>
+const T* IfPresent(const Tensor& tensor, int64_t offset) {
+  return tensor.present ? reinterpret_cast<const T*>(tensor.At(offset)) : nullptr;
+}
+
 }  // namespace
 
 Worker::Worker(const Problem& problem, const Schedule& schedule, const Kernels& kernels,
@@ -24,6 +29,7 @@ Worker::Worker(const Problem& problem, const Schedule& schedule, const Kernels& 
     : problem_(problem),
       schedule_(schedule),
       kernels_(kernels),
+      arithmetic_(schedule.is_integer ? kernels.integers : kernels.floats),
       a_(scratch),
       b_(a_ + schedule.worker.a),
       products_(b_ + schedule.worker.b),
@@ -72,16 +78,16 @@ void Worker::RunBlocked(const Pass& pass) const {
 void Worker::RunChunk(const Pass& pass, Steps steps) const {
   PackB(pass, steps);
   if (pass.sums_b) {
-    kernels_.multiply_strip({.rows = 1,
-                             .cols = pass.cols,
-                             .depth = steps.size,
-                             .a = kOnes.data(),
-                             .a_stride = 0,
-                             .b = b_,
-                             .panel_stride = schedule_.panel_stride(),
-                             .c = sums_,
-                             .c_stride = 0,
-                             .accumulate = steps.begin > 0});
+    arithmetic_.multiply_strip({.rows = 1,
+                                .cols = pass.cols,
+                                .depth = steps.size,
+                                .a = kOnes.data(),
+                                .a_stride = 0,
+                                .b = b_,
+                                .panel_stride = schedule_.panel_stride(),
+                                .c = sums_,
+                                .c_stride = 0,
+                                .accumulate = steps.begin > 0});
   }
   for (int64_t slab = 0; slab < pass.rows; slab += schedule_.slab_rows) {
     const int64_t rows = Min(schedule_.slab_rows, pass.rows - slab);
@@ -108,28 +114,29 @@ void Worker::RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, 
     c += row * c_stride;
   }
 
-  StripArgs strip{.rows = rows,
-                  .cols = pass.cols,
-                  .depth = steps.size,
-                  .a = a.data,
-                  .a_stride = a.stride,
-                  .b = b_,
-                  .panel_stride = schedule_.panel_stride(),
-                  .c = c,
-                  .c_stride = c_stride,
-                  .accumulate = steps.begin > 0};
-  kernels_.multiply_strip(strip);
-  if (problem_.products() == 2) {
-    strip.b = PackedB(1);
-    strip.c += c_stride / 2;
-    kernels_.multiply_strip(strip);
+  StripArgs strip{
+      .rows = rows,
+      .cols = pass.cols,
+      .depth = schedule_.Floats(steps.size),
+      .a = a.data,
+      .a_stride = a.stride,
+      .b = b_,
+      .panel_stride = ReadsBInPlace() ? kPanel * problem_.n.stride[kB] : schedule_.panel_stride(),
+      .c = c,
+      .c_stride = c_stride,
+      .accumulate = steps.begin > 0};
+  for (int i = 0; i < problem_.products(); ++i) {
+    strip.b =
+        ReadsBInPlace() ? Floats(tensors.b[i], pass.at[kB] + steps.begin * kPanel) : PackedB(i);
+    strip.c = c + i * (c_stride / 2);
+    arithmetic_.multiply_strip(strip);
   }
   if (pass.sums_a) {
     strip.cols = 1;
     strip.b = kOnes.data();
     strip.c = Floats(tensors.sum[0], part.at[kSum]);
     strip.c_stride = problem_.m.stride[kSum];
-    kernels_.multiply_strip(strip);
+    arithmetic_.multiply_strip(strip);
   }
   // Only after the last chunk: an activation of a partial sum would be wrong.
   const bool is_last = steps.begin + steps.size == problem_.depth();
@@ -150,6 +157,19 @@ void Worker::MultiplyFewRows(const Pass& pass, Steps steps, float* c, int64_t c_
                              bool accumulate) const {
   const Rows a = LoadA(pass.at, pass.rows, steps);
   for (int part = 0; part < problem_.products(); ++part) {
+    if (problem_.encoding.packed) {
+      arithmetic_.multiply_packed_rows({.rows = pass.rows,
+                                        .cols = pass.cols,
+                                        .depth = steps.size,
+                                        .chunk = schedule_.chunk,
+                                        .a = a.data,
+                                        .a_stride = a.stride,
+                                        .b = EncodedB(pass, steps, part),
+                                        .c = c + part * c_stride,
+                                        .c_stride = c_stride * problem_.products(),
+                                        .accumulate = accumulate});
+      continue;
+    }
     const Tensor& b = problem_.tensors.b[part];
     const Offsets at = problem_.k.Advance(pass.at, steps.begin);
     kernels_.multiply_few_rows(
@@ -207,12 +227,39 @@ void Worker::ForEachRun(const Offsets& at, Steps steps, const Visit& visit) cons
   }
 }
 
+Encoded Worker::EncodedB(const Pass& pass, Steps steps, int part) const {
+  const Tensors& t = problem_.tensors;
+  const int64_t params = pass.at[kBParams];
+  return {.data = t.b[part].At(problem_.k.Advance(pass.at, steps.begin)[kB]),
+          .dtype = problem_.encoding.b_dtype,
+          .packed = problem_.encoding.packed,
+          .step_stride = problem_.k.stride[kB],
+          .col_stride = problem_.n.stride[kB],
+          .scale = problem_.dequantizes_b() ? IfPresent<float>(t.b_scale[part], params) : nullptr,
+          .zero_point = IfPresent<int32_t>(t.b_zero_point[part], params),
+          .params_stride = problem_.n.stride[kBParams],
+          .block = problem_.block > 0 ? problem_.block : problem_.k.size,
+          .block_stride = problem_.block_stride,
+          .first_step = steps.begin};
+}
+
 Worker::Rows Worker::LoadA(const Offsets& at, int64_t rows, Steps steps) const {
   const Tensor& a = problem_.tensors.a;
   if (!schedule_.packs_a) return {Floats(a, at[kA] + steps.begin), problem_.m.stride[kA]};
   // Each run overwrites the padding of the one before it.
   ForEachRun(at, steps, [&](const Offsets& run, int64_t done, int64_t size) {
-    kernels_.pack({.source = {a.At(run[kA]), a.dtype, problem_.m.stride[kA], problem_.k.stride[kA]},
+    const Matrix source{a.At(run[kA]), a.dtype, problem_.m.stride[kA], problem_.k.stride[kA]};
+    if (schedule_.is_integer) {
+      return kernels_.widen(
+          {.source = source,
+           .rows = rows,
+           .steps = size,
+           .zero_point = IfPresent<int32_t>(problem_.tensors.a_zero_point, at[kAParams]),
+           .zero_point_stride = problem_.m.stride[kAParams],
+           .packed = a_,
+           .row_stride = schedule_.a_stride()});
+    }
+    kernels_.pack({.source = source,
                    .rows = rows,
                    .cols = size,
                    .packed = a_ + done,
@@ -223,7 +270,16 @@ Worker::Rows Worker::LoadA(const Offsets& at, int64_t rows, Steps steps) const {
 }
 
 void Worker::PackB(const Pass& pass, Steps steps) const {
+  if (ReadsBInPlace() || steps.size == 0) return;
   for (int part = 0; part < problem_.products(); ++part) {
+    if (problem_.is_encoded()) {
+      arithmetic_.decode({.b = EncodedB(pass, steps, part),
+                          .depth = steps.size,
+                          .cols = pass.cols,
+                          .packed = PackedB(part),
+                          .panel_stride = schedule_.panel_stride()});
+      continue;
+    }
     const Tensor& b = problem_.tensors.b[part];
     ForEachRun(pass.at, steps, [&](const Offsets& run, int64_t done, int64_t size) {
       kernels_.pack(
@@ -238,7 +294,7 @@ void Worker::PackB(const Pass& pass, Steps steps) const {
 }
 
 // With gating, the second half of each row of products is up's.
-void Worker::Finish(const Pass& part, const float* products, int64_t stride) const {
+void Worker::Finish(const Pass& part, float* products, int64_t stride) const {
   FinishArgs args{
       .rows = part.rows,
       .cols = part.cols,
@@ -249,6 +305,8 @@ void Worker::Finish(const Pass& part, const float* products, int64_t stride) con
   if (problem_.epilogue.sum_of == SumOf::kOutput) {
     for (int i = 0; i < problem_.outputs(); ++i) args.sums[i] = Sums(i);
   }
+  if (!IsFloat(problem_.tensors.out[0].dtype)) return kernels_.finish_integers(problem_, args);
+  if (!IsFloat(problem_.encoding.b_dtype)) kernels_.rescale(problem_, args);
   kernels_.finish(problem_, args);
 }
 
@@ -261,6 +319,12 @@ void Worker::StoreSums(const Tile& tile, const Offsets& corner) const {
       to[corner[kSum] + col * problem_.n.stride[kSum]] = Sums(part)[col];
     }
   }
+}
+
+// Packed float32 is already what the micro-kernel reads.
+bool Worker::ReadsBInPlace() const {
+  return problem_.encoding.packed && problem_.encoding.b_dtype == DType::kF32 &&
+         problem_.k.size > 0;
 }
 
 float* Worker::PackedB(int part) const { return b_ + part * (schedule_.worker.b / 2); }

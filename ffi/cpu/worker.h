@@ -57,10 +57,12 @@ class Worker {
                        bool accumulate) const;
   void RunChunk(const Pass& pass, Steps steps) const;
   void RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, Rows a) const;
+  Encoded EncodedB(const Pass& pass, Steps steps, int part) const;
   Rows LoadA(const Offsets& at, int64_t rows, Steps steps) const;
   void PackB(const Pass& pass, Steps steps) const;
-  void Finish(const Pass& part, const float* products, int64_t stride) const;
+  void Finish(const Pass& part, float* products, int64_t stride) const;
   void StoreSums(const Tile& tile, const Offsets& corner) const;
+  bool ReadsBInPlace() const;
   float* PackedB(int part) const;
   float* Share(int64_t k_part) const;
   float* Sums(int part) const;
@@ -71,6 +73,7 @@ class Worker {
   const Problem& problem_;
   const Schedule& schedule_;
   const Kernels& kernels_;
+  const Arithmetic& arithmetic_;
   float* a_;
   float* b_;
   float* products_;

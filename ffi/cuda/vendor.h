@@ -15,7 +15,7 @@ namespace jax_gemm::cuda {
 
 inline constexpr int kBlockThreads = 256;
 inline constexpr int kWarpThreads = 32;
-inline constexpr size_t kMaxParamsBytes = 4096;
+inline constexpr size_t kMaxParamsBytes = 32764;
 
 // A kernel that takes one struct.
 struct Kernel {

@@ -7,17 +7,21 @@
 
 #include <cstdint>
 
-// Debian's SIMDe lacks these, so they are written out a lane at a time.
-// NOLINTBEGIN(bugprone-reserved-identifier)
+// Debian's SIMDe lacks these, or lets a signed sum overflow, so they are written out a lane at a
+// time. NOLINTBEGIN(bugprone-reserved-identifier)
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepu8_epi32
+#undef _mm512_dpwssd_epi32
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_maskz_loadu_ps
 #undef _mm512_mask_storeu_ps
 #define _mm512_cvtph_ps jax_gemm::testing::FromHalves
 #define _mm512_cvtps_ph(x, rounding) jax_gemm::testing::ToHalves<rounding>(x)
 #define _mm512_cvtepu16_epi32 jax_gemm::testing::ZeroExtend
+#define _mm512_cvtepu8_epi32(x) jax_gemm::testing::ZeroExtend(_mm256_cvtepu8_epi16(x))
+#define _mm512_dpwssd_epi32 jax_gemm::testing::DotPairs
 #define _mm512_cvtepi32_epi16 jax_gemm::testing::Truncate
 #define _mm512_maskz_loadu_ps jax_gemm::testing::MaskedLoad
 #define _mm512_mask_storeu_ps jax_gemm::testing::MaskedStore
@@ -44,6 +48,10 @@ __m256i ToHalves(simde__m512 x) {
 
 inline simde__m512i ZeroExtend(__m256i x) {
   return simde__m512i(__builtin_convertvector(Halves(x), Words));
+}
+
+inline simde__m512i DotPairs(simde__m512i z, simde__m512i x, simde__m512i y) {
+  return simde__m512i(Words(z) + Words(simde_mm512_madd_epi16(x, y)));
 }
 
 inline __m256i Truncate(simde__m512i x) {

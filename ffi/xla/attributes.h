@@ -57,6 +57,24 @@ Epilogue ReadEpilogue(Source source) {
 }
 
 template <typename Source>
+std::optional<Encoding> ReadEncoding(std::optional<Source> source) {
+  if (!source) return std::nullopt;
+  AttributeReader reader(*std::move(source));
+  const Encoding encoding{.a_scale = reader.template Required<bool>("a_scale"),
+                          .a_zero_point = reader.template Required<bool>("a_zero_point"),
+                          .quantize_a = reader.template Required<bool>("quantize_a"),
+                          .b_scale = reader.template Required<bool>("b_scale"),
+                          .b_zero_point = reader.template Required<bool>("b_zero_point"),
+                          .packed = reader.template Required<bool>("packed"),
+                          .b_dtype = reader.template Required<DType>("b_dtype"),
+                          .requantize = reader.template Required<bool>("requantize"),
+                          .lo = reader.template Required<int32_t>("lo"),
+                          .hi = reader.template Required<int32_t>("hi")};
+  reader.Finish();
+  return encoding;
+}
+
+template <typename Source>
 Attributes ReadAttributes(Source source) {
   AttributeReader reader(std::move(source));
   const auto version = reader.template Required<int32_t>("version");
@@ -75,7 +93,10 @@ Attributes ReadAttributes(Source source) {
       .sum_axes = reader.template Optional<Labels>("sum_axes"),
       .sizes_axes = reader.template Optional<Labels>("sizes_axes"),
       .start_axes = reader.template Optional<Labels>("start_axes"),
+      .a_params_axes = reader.template Optional<Labels>("a_params_axes"),
+      .b_params_axes = reader.template Optional<Labels>("b_params_axes"),
       .ragged_axis = reader.template Optional<int32_t>("ragged_axis"),
+      .encoding = ReadEncoding(reader.template Optional<Source>("encoding")),
       .epilogue = ReadEpilogue(reader.template Required<Source>("epilogue")),
       .allow_tf32 = reader.template Required<bool>("allow_tf32"),
       .hints = {.sm_count = reader.template Optional<int32_t>("sm_count"),

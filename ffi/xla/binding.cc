@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <type_traits>
 #include <vector>
 
@@ -50,10 +51,7 @@ class DictSource {
 };
 
 DType ToDType(const std::string& name) {
-  if (name == "float32") return DType::kF32;
-  if (name == "bfloat16") return DType::kBF16;
-  if (name == "int32") return DType::kS32;
-  return name == "float16" ? DType::kF16 : DType::kOther;
+  return static_cast<DType>(std::ranges::find(kDTypeNames, name) - kDTypeNames);
 }
 
 std::vector<Buffer> ToBuffers(const BufferTypes& types) {

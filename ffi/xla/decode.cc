@@ -9,6 +9,7 @@
 
 XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jax_gemm::Activation);
 XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jax_gemm::SumOf);
+XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jax_gemm::DType);
 
 namespace jax_gemm {
 namespace {
@@ -58,6 +59,18 @@ DType ToDType(ffi::DataType type) {
       return DType::kBF16;
     case ffi::DataType::F16:
       return DType::kF16;
+    case ffi::DataType::S8:
+      return DType::kS8;
+    case ffi::DataType::U8:
+      return DType::kU8;
+    case ffi::DataType::F8E4M3FN:
+      return DType::kE4M3;
+    case ffi::DataType::F8E5M2:
+      return DType::kE5M2;
+    case ffi::DataType::S16:
+      return DType::kS16;
+    case ffi::DataType::U32:
+      return DType::kU32;
     case ffi::DataType::S32:
       return DType::kS32;
     default:

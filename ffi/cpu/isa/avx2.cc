@@ -17,6 +17,13 @@ struct Avx2 {
   static JG_INLINE F Splat(float x) { return _mm256_set1_ps(x); }
   static JG_INLINE F Fma(F x, F y, F z) { return _mm256_fmadd_ps(x, y, z); }
 
+  static JG_INLINE F DotPairs(F x, F y, F z) {
+    // As one statement, so that the compiler cannot put the additions off and run out of registers.
+    F products;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(z), "=&x"(products) : "x"(x), "x"(y));
+    return z;
+  }
+
   static JG_INLINE F LoadFirst(const void* from, int64_t count) {
     return _mm256_maskload_ps(static_cast<const float*>(from), First(count));
   }
@@ -25,6 +32,9 @@ struct Avx2 {
   }
 
   static JG_INLINE U Widen(const void* from) { return U(_mm256_cvtepu16_epi32(Load128(from))); }
+  static JG_INLINE U WidenBytes(const void* from) {
+    return U(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+  }
   static JG_INLINE void Narrow(void* to, U x) {
     Store128(to, _mm_packus_epi32(Low(__m256i(x)), High(__m256i(x))));
   }

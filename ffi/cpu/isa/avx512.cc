@@ -1,4 +1,4 @@
-// AVX-512 Foundation.
+// AVX-512 F and BW. Only DotPairs needs VNNI.
 #ifdef JAX_GEMM_EMULATE_AVX512
 #include "testing/emulated_avx512.h"
 #else
@@ -21,6 +21,10 @@ struct Avx512 {
   static JG_INLINE F Splat(float x) { return _mm512_set1_ps(x); }
   static JG_INLINE F Fma(F x, F y, F z) { return _mm512_fmadd_ps(x, y, z); }
 
+  static JG_INLINE F DotPairs(F x, F y, F z) {
+    return F(_mm512_dpwssd_epi32(__m512i(z), __m512i(x), __m512i(y)));
+  }
+
   static JG_INLINE F LoadFirst(const void* from, int64_t count) {
     return _mm512_maskz_loadu_ps(First(count), from);
   }
@@ -29,6 +33,9 @@ struct Avx512 {
   }
 
   static JG_INLINE U Widen(const void* from) { return U(_mm512_cvtepu16_epi32(Load256(from))); }
+  static JG_INLINE U WidenBytes(const void* from) {
+    return U(_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+  }
   static JG_INLINE void Narrow(void* to, U x) { Store256(to, LowHalves(x)); }
 
   static JG_INLINE F LoadF16(const void* from) { return _mm512_cvtph_ps(Load256(from)); }

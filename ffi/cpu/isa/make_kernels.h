@@ -5,10 +5,17 @@
 #include "cpu/isa/finish.h"
 #include "cpu/isa/micro_kernel.h"
 #include "cpu/isa/pack.h"
+#include "cpu/isa/packed_rows.h"
+#include "cpu/isa/quantized.h"
 #include "cpu/isa/vector.h"
 #include "cpu/kernels.h"
 
 namespace jax_gemm::cpu {
+
+template <typename V>
+consteval Arithmetic MakeArithmetic() {
+  return {&Decode<V>, &MultiplyStrip<V>, &MultiplyPackedRows<V>};
+}
 
 template <typename Isa>
 consteval Kernels MakeKernels(const char* name) {
@@ -18,9 +25,14 @@ consteval Kernels MakeKernels(const char* name) {
           .tile_cols = int64_t{Isa::kTileVectors} * Isa::kLanes,
           .lanes = Isa::kLanes,
           .pack = &Pack<V>,
-          .multiply_strip = &MultiplyStrip<V>,
+          .widen = &WidenRows<V>,
+          .quantize_row = &QuantizeRow<V>,
+          .floats = MakeArithmetic<V>(),
+          .integers = MakeArithmetic<IntegerVector<Isa>>(),
           .multiply_few_rows = &MultiplyFewRows<V>,
-          .finish = &Finish<V>};
+          .rescale = &Rescale<V>,
+          .finish = &Finish<V>,
+          .finish_integers = &FinishIntegers<V>};
 }
 
 }  // namespace jax_gemm::cpu

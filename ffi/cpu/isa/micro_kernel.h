@@ -50,9 +50,9 @@ JG_INLINE void MultiplyTile(const StripArgs& args, int64_t col, int64_t last) {
     for (int v = 0; v < kVectors; ++v) {
       float* to = c + r * c_stride + v * kLanes;
       if (v < kVectors - 1 || last == kLanes) {
-        V::Store(to, accumulate ? V::Load(to) + sum[r][v] : sum[r][v]);
+        V::Store(to, accumulate ? V::Add(V::Load(to), sum[r][v]) : sum[r][v]);
       } else {
-        V::StoreFirst(to, last, accumulate ? V::LoadFirst(to, last) + sum[r][v] : sum[r][v]);
+        V::StoreFirst(to, last, accumulate ? V::Add(V::LoadFirst(to, last), sum[r][v]) : sum[r][v]);
       }
     }
   }

@@ -2,6 +2,8 @@
 // they are NEON registers, with its fused multiply-add and half-precision conversions.
 #ifdef __aarch64__
 #include <arm_neon.h>
+#elif defined(__x86_64__)
+#include <emmintrin.h>
 #endif
 
 #include "cpu/isa/make_kernels.h"
@@ -50,6 +52,21 @@ struct Portable {
 
   static JG_INLINE F Splat(float x) { return F{x, x, x, x}; }
 
+  static JG_INLINE F DotPairs(F x, F y, F z) {
+#if defined(__aarch64__)
+    const auto products =
+        U(vpaddq_s32(vmull_s16(vget_low_s16(int16x8_t(x)), vget_low_s16(int16x8_t(y))),
+                     vmull_high_s16(int16x8_t(x), int16x8_t(y))));
+#elif defined(__x86_64__)
+    const auto products = U(_mm_madd_epi16(__m128i(x), __m128i(y)));
+#else
+    using S = int32_t __attribute__((vector_size(16)));
+    const auto high = [](U pairs) { return U(S(pairs) >> 16); };
+    const U products = high(U(x) << 16) * high(U(y) << 16) + high(U(x)) * high(U(y));
+#endif
+    return F(U(z) + products);
+  }
+
   static JG_INLINE F LoadFirst(const void* from, int64_t count) {
     float staged[kLanes] = {};
     for (int i = 0; i < kLanes; ++i) {
@@ -65,6 +82,10 @@ struct Portable {
 
   static JG_INLINE U Widen(const void* from) {
     return __builtin_convertvector(Read<Halves>(from), U);
+  }
+  static JG_INLINE U WidenBytes(const void* from) {
+    using Bytes = uint8_t __attribute__((vector_size(4)));
+    return __builtin_convertvector(Read<Bytes>(from), U);
   }
   static JG_INLINE void Narrow(void* to, U x) {
     const Halves halves = __builtin_convertvector(x, Halves);

@@ -6,8 +6,10 @@
 //   Splat(x), Fma(x, y, z)
 //   LoadFirst(p, n), StoreFirst(p, n, x)   the first n floats; no other memory is touched
 //   Widen(p), Narrow(p, u)        between kLanes 16-bit words in memory and the low halves of a U
-//   LoadF16(p), StoreF16(p, x), SplitF16(u, even, odd)
-//   Transpose(line, out)          word w of the 16 bytes at line(i) goes to lane i of out[w]
+//   WidenBytes(p)                 the same from kLanes bytes
+//   DotPairs(x, y, z)             z plus both products of the int16 in each lane of x and y,
+//   wrapping LoadF16(p), StoreF16(p, x), SplitF16(u, even, odd) Transpose(line, out)          word
+//   w of the 16 bytes at line(i) goes to lane i of out[w]
 #pragma once
 
 #include <cstddef>
@@ -62,6 +64,12 @@ struct Vector : Isa {
   using F = typename Isa::F;
   using U = typename Isa::U;
   using Isa::kLanes;
+  using S [[gnu::vector_size(sizeof(F))]] = int32_t;
+  using Halves [[gnu::vector_size(sizeof(F))]] = uint16_t;
+  using SignedHalves [[gnu::vector_size(sizeof(F))]] = int16_t;
+  static constexpr bool kIsInteger = false;
+
+  static JG_INLINE F Add(F x, F y) { return x + y; }
 
   static JG_INLINE U Bits(F x) { return __builtin_bit_cast(U, x); }
   static JG_INLINE F Floats(U x) { return __builtin_bit_cast(F, x); }
@@ -144,6 +152,17 @@ struct Vector : Isa {
       }
     }
   }
+};
+
+// Makes the same kernels multiply integers, which their floats then only carry.
+template <typename Isa>
+struct IntegerVector : Vector<Isa> {
+  using F = typename Isa::F;
+  using U = typename Isa::U;
+  static constexpr bool kIsInteger = true;
+
+  static JG_INLINE F Add(F x, F y) { return F(U(x) + U(y)); }
+  static JG_INLINE F Fma(F x, F y, F z) { return Isa::DotPairs(x, y, z); }
 };
 
 }  // namespace jax_gemm::cpu

@@ -1,0 +1,156 @@
+#include "core/binder.h"
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+namespace jax_gemm {
+namespace {
+
+// Keeps every product of sizes, and so every offset and work estimate, far inside 64 bits.
+constexpr double kMaxVolume = 0x1p60;
+
+template <typename T>
+std::string ToString(std::span<const T> values) {
+  std::string text;
+  for (const T value : values) text += (text.empty() ? "" : ", ") + std::to_string(value);
+  return "[" + text + "]";
+}
+
+InvalidCall BadShape(const char* name, std::span<const int64_t> shape, Labels labels,
+                     const std::string& what) {
+  return InvalidCall(name + (" has shape " + ToString(shape)) + " and axes " + ToString(labels) +
+                     ": " + what);
+}
+
+void CheckDType(const char* name, DType dtype, Binder::DTypes allowed) {
+  if (std::ranges::find(allowed, dtype) != allowed.end()) return;
+  std::string names;
+  for (const DType& one : allowed) {
+    if (!names.empty()) names += &one + 1 == allowed.end() ? " or " : ", ";
+    names += kDTypeNames[static_cast<size_t>(one)];
+  }
+  throw InvalidCall(name + (" must be " + names));
+}
+
+}  // namespace
+
+void Require(bool condition, const char* message) {
+  if (!condition) throw InvalidCall(message);
+}
+
+std::span<const Buffer> Binder::Take(const char* name, std::span<const Buffer>& buffers,
+                                     size_t count) {
+  if (buffers.size() < count) throw InvalidCall(std::string("too few buffers: none for ") + name);
+  const std::span<const Buffer> taken = buffers.first(count);
+  buffers = buffers.subspan(count);
+  return taken;
+}
+
+void Binder::Bind(const char* name, Slot slot, Labels labels, std::span<const Buffer>& buffers,
+                  std::span<Tensor> parts, DTypes dtypes) {
+  for (Tensor& part : parts) {
+    const Buffer& buffer = Take(name, buffers, 1).front();
+    CheckDType(name, buffer.dtype, dtypes);
+    part = {.data = buffer.data, .dtype = buffer.dtype, .present = true};
+    if (part.dtype != parts.front().dtype) {
+      throw InvalidCall(std::string("the parts of ") + name + " differ in dtype");
+    }
+    BindAxes(name, slot, labels, buffer.shape);
+  }
+}
+
+void Binder::BindPacked(Labels labels, std::span<const Buffer> buffers, DType elements) {
+  const size_t rank = labels.size();
+  const int64_t n = KnownSize(labels[rank - 2]);
+  const int64_t k = KnownSize(labels[rank - 1]);
+  const int64_t tail[] = {CeilDiv(n, kPanel), CeilDiv(k, StepsPerWord(elements)), kPanel};
+  for (size_t part = 0; part < buffers.size(); ++part) {
+    const Buffer& buffer = buffers[part];
+    CheckDType("a packed b", buffer.dtype, {DType::kU32});
+    if (buffer.shape.size() != rank + 1 || !std::ranges::equal(buffer.shape.last(3), tail)) {
+      throw BadShape("b", buffer.shape, labels,
+                     "packed, it must have one more axis, and end in " + ToString<int64_t>(tail));
+    }
+    call_.tensors.b[part] = {.data = buffer.data, .dtype = buffer.dtype, .present = true};
+    std::vector<int64_t> shape(buffer.shape.begin(), buffer.shape.end() - 3);
+    shape.insert(shape.end(), {n, k});
+    BindAxes("b", kB, labels, shape);
+  }
+  // These strides are in words. They lead to the right one from the start of a panel and of a word.
+  const int64_t words = Max<int64_t>(tail[1], 1);
+  call_.axes[labels[rank - 1]].stride.of[kB] = kPanel / StepsPerWord(elements);
+  call_.axes[labels[rank - 2]].stride.of[kB] = words;
+  int64_t stride = Max<int64_t>(tail[0], 1) * words * kPanel;
+  for (size_t i = rank - 2; i-- > 0;) {
+    Axis& axis = call_.axes[labels[i]];
+    axis.stride.of[kB] = stride;
+    Require(static_cast<double>(stride) * static_cast<double>(axis.size) <= kMaxVolume,
+            "the problem is too large");
+    stride *= Max<int64_t>(axis.size, 1);
+  }
+}
+
+void Binder::BindBlocks(const char* name, Labels labels, int32_t k,
+                        std::span<const Buffer>& buffers, std::span<Tensor> parts, DType dtype) {
+  blocked_ = k;
+  Bind(name, kBParams, labels, buffers, parts, {dtype});
+  blocked_ = -1;
+}
+
+// Start has no strides of its own: it has one element for each row of the sizes.
+void Binder::BindGroups(Labels labels, bool has_start, std::span<const Buffer>& buffers) {
+  const auto bind = [&](const char* name, const Buffer& buffer, Labels axes) {
+    CheckDType(name, buffer.dtype, {DType::kS32});
+    BindAxes(name, kSizes, axes, buffer.shape);
+    return reinterpret_cast<const int32_t*>(buffer.data);
+  };
+  const Buffer& sizes = Take("sizes", buffers, 1).front();
+  if (has_start) {
+    call_.start = bind("start", Take("start", buffers, 1).front(), labels.first(labels.size() - 1));
+  }
+  call_.sizes = bind("sizes", sizes, labels);
+}
+
+int64_t Binder::KnownSize(int32_t label) const {
+  Require(label >= 0 && label < kMaxAxes && (sized_ >> label & 1U) != 0,
+          "the last two axes of a packed b must be one of out and one of a");
+  return call_.axes[label].size;
+}
+
+void Binder::BindAxes(const char* name, Slot slot, Labels labels, std::span<const int64_t> shape) {
+  const auto error = [&](const std::string& what) { return BadShape(name, shape, labels, what); };
+  if (labels.size() != shape.size()) throw error("their ranks differ");
+  LabelSet seen = 0;
+  int64_t stride = 1;
+  for (size_t i = labels.size(); i-- > 0;) {
+    const int32_t label = labels[i];
+    if (label < 0 || label >= kMaxAxes) {
+      throw error("labels must lie in [0, " + std::to_string(kMaxAxes) + ")");
+    }
+    const LabelSet bit = LabelSet{1} << label;
+    if ((seen & bit) != 0) throw error("a label repeats");
+    Axis& axis = call_.axes[label];
+    if (label == blocked_) {
+      const bool divides = shape[i] > 0 && axis.size >= shape[i] && axis.size % shape[i] == 0;
+      if (!divides || (call_.block != 0 && call_.block != axis.size / shape[i])) {
+        throw error("all parameters of b must cut K into the same equal blocks");
+      }
+      call_.block = axis.size / shape[i];
+    } else if ((sized_ & bit) == 0) {
+      axis.size = shape[i];
+      volume_ *= static_cast<double>(Max<int64_t>(shape[i], 1));
+      if (shape[i] < 0 || volume_ > kMaxVolume) throw error("the problem is too large");
+    } else if (axis.size != shape[i]) {
+      throw error("axis " + std::to_string(label) + " has size " + std::to_string(axis.size) +
+                  " elsewhere");
+    }
+    seen |= bit;
+    sized_ |= bit;
+    axis.stride.of[slot] = stride;
+    stride *= Max<int64_t>(shape[i], 1);  // Only an axis that is absent has stride 0.
+  }
+  call_.labels[slot] = seen;
+}
+
+}  // namespace jax_gemm

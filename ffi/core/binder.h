@@ -1,0 +1,47 @@
+// Hands a call's buffers to their slots in order, and learns each label's size and strides.
+#pragma once
+
+#include <initializer_list>
+#include <span>
+
+#include "core/call.h"
+#include "core/validate.h"
+
+namespace jax_gemm {
+
+void Require(bool condition, const char* message);
+
+// Every method throws InvalidCall, with the shapes, if a buffer does not fit.
+class Binder {
+ public:
+  using DTypes = std::initializer_list<DType>;
+
+  explicit Binder(ValidCall& call) : call_(call) {}
+
+  // Removes the first `count` buffers, to bind them later.
+  static std::span<const Buffer> Take(const char* name, std::span<const Buffer>& buffers,
+                                      size_t count);
+
+  void Bind(const char* name, Slot slot, Labels labels, std::span<const Buffer>& buffers,
+            std::span<Tensor> parts, DTypes dtypes);
+
+  // The last two labels are N and K, whose sizes must be known.
+  void BindPacked(Labels labels, std::span<const Buffer> buffers, DType elements);
+
+  // Like Bind, but along `k` these may have one entry for each of several equal blocks.
+  void BindBlocks(const char* name, Labels labels, int32_t k, std::span<const Buffer>& buffers,
+                  std::span<Tensor> parts, DType dtype);
+
+  void BindGroups(Labels labels, bool has_start, std::span<const Buffer>& buffers);
+
+ private:
+  void BindAxes(const char* name, Slot slot, Labels labels, std::span<const int64_t> shape);
+  int64_t KnownSize(int32_t label) const;
+
+  ValidCall& call_;
+  LabelSet sized_ = 0;
+  int32_t blocked_ = -1;  // The label that BindBlocks is binding.
+  double volume_ = 1;
+};
+
+}  // namespace jax_gemm

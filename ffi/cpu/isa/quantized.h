@@ -1,0 +1,169 @@
+// What quantised products need before and after the micro-kernels.
+#pragma once
+
+#include <type_traits>
+
+#include "core/requantize.h"
+#include "cpu/isa/vector.h"
+#include "cpu/kernels.h"
+
+namespace jax_gemm::cpu {
+
+// Each four steps become int16 in the order 0, 2, 1, 3, as b's do. The last four are padded with 0.
+template <typename V, typename T>
+JG_INLINE void WidenRow(const T* __restrict from, int64_t stride, int64_t steps, int32_t zero_point,
+                        float* __restrict to) {
+  using Half [[gnu::may_alias]] = uint16_t;
+  auto* halves = reinterpret_cast<Half*>(to);
+  const auto zero = static_cast<uint16_t>(zero_point);
+  const auto value = [&](int64_t step)
+                         JG_LAMBDA { return static_cast<uint16_t>(from[step * stride] - zero); };
+  constexpr int64_t kOrder[] = {0, 2, 1, 3};
+  const int64_t whole = steps / 4;
+  for (int64_t quad = 0; quad < whole; ++quad) {
+    JG_UNROLL
+    for (int64_t i = 0; i < 4; ++i) halves[4 * quad + i] = value(4 * quad + kOrder[i]);
+  }
+  for (int64_t i = 0; i < 4 && 4 * whole < steps; ++i) {
+    halves[4 * whole + i] = 4 * whole + kOrder[i] < steps ? value(4 * whole + kOrder[i]) : 0;
+  }
+}
+
+template <typename V>
+void WidenRows(const WidenArgs& args) {
+  const auto widen = [&]<typename T>(const T* first) JG_LAMBDA {
+    for (int64_t row = 0; row < args.rows; ++row) {
+      const T* from = first + row * args.source.row_stride;
+      const int32_t zero = args.zero_point ? args.zero_point[row * args.zero_point_stride] : 0;
+      float* to = args.packed + row * args.row_stride;
+      args.source.col_stride == 1 ? WidenRow<V>(from, 1, args.steps, zero, to)
+                                  : WidenRow<V>(from, args.source.col_stride, args.steps, zero, to);
+    }
+  };
+  args.source.dtype == DType::kS8 ? widen(reinterpret_cast<const int8_t*>(args.source.data))
+                                  : widen(reinterpret_cast<const uint8_t*>(args.source.data));
+}
+
+// For |x| < 2^22. Nothing is contracted, so the sum is rounded.
+JG_INLINE float RoundToEven(float x) { return x + 0x1.8p23F - 0x1.8p23F; }
+
+// The dynamic quantisation of docs/quantization.md. Every operation rounds as it is written.
+template <typename V, DType kType>
+JG_INLINE RowParams QuantizeRowOf(const std::byte* from, int64_t size, int8_t* __restrict to) {
+  using F = typename V::F;
+  const auto read = [&](int64_t at) JG_LAMBDA {
+    return V::template Gather<kType>(from + at * SizeOf(kType), 1, size - at);
+  };
+  F lows{};
+  F highs{};
+  F poison{};
+  for (int64_t at = 0; at < size; at += V::kLanes) {
+    const F x = read(at);
+    lows = x < lows ? x : lows;
+    highs = x > highs ? x : highs;
+    poison += x * 0;
+  }
+  float lo = 0;
+  float hi = 0;
+  float nan_or_zero = 0;
+  for (int lane = 0; lane < V::kLanes; ++lane) {
+    lo = Min<float>(lo, lows[lane]);
+    hi = Max<float>(hi, highs[lane]);
+    nan_or_zero += poison[lane];
+  }
+  if (!__builtin_isfinite(hi - lo + nan_or_zero)) {
+    __builtin_memset(to, 0, size);
+    return {__builtin_nanf(""), 0};
+  }
+  float s = lo == hi ? 1 : 255 / (hi - lo);
+  if (!__builtin_isfinite(s)) s = 1;
+  const float p = lo * s;
+  const float q = hi * s;
+  const float t = (-128 + p) + (127 + q) > 0 ? -128 - p : 127 - q;
+  const auto zero = static_cast<int32_t>(RoundToEven(Min(Max(t, -128.0F), 127.0F)));
+
+  constexpr int64_t kRun = 256;
+  float run[kRun];
+  for (int64_t first = 0; first < size; first += kRun) {
+    const int64_t count = Min(kRun, size - first);
+    for (int64_t i = 0; i < count; i += V::kLanes) V::Store(run + i, read(first + i) * s);
+    for (int64_t i = 0; i < count; ++i) {
+      const int32_t value = static_cast<int32_t>(RoundToEven(run[i])) + zero;
+      to[first + i] = static_cast<int8_t>(Min(Max(value, -128), 127));
+    }
+  }
+  return {1 / s, zero};
+}
+
+template <typename V>
+RowParams QuantizeRow(const std::byte* from, DType dtype, int64_t size, int8_t* to) {
+  return WithDType(dtype, [&]<DType kType>() { return QuantizeRowOf<V, kType>(from, size, to); });
+}
+
+// Turns the sums into floats, times the scales that hold for a whole row or column.
+template <typename V>
+void Rescale(const Problem& problem, const FinishArgs& args) {
+  using F = typename V::F;
+  const Tensors& t = problem.tensors;
+  const bool is_integer = problem.is_integer();
+  const bool scales_cols = t.b_scale[0].present && !problem.dequantizes_b();
+  const int64_t stride = problem.n.stride[kBParams];
+  for (int64_t r = 0; r < args.rows; ++r) {
+    const Offsets row = problem.m.Advance(args.at, r);
+    const float row_scale =
+        t.a_scale.present ? *reinterpret_cast<const float*>(t.a_scale.At(row[kAParams])) : 1;
+    for (int part = 0; part < problem.products(); ++part) {
+      float* sums = args.products[part] + r * args.stride;
+      const std::byte* scales = scales_cols ? t.b_scale[part].At(row[kBParams]) : nullptr;
+      for (int64_t col = 0; col < args.cols; col += V::kLanes) {
+        F x = V::Load(sums + col);
+        if (is_integer) x = __builtin_convertvector(typename V::S(x), F) * row_scale;
+        if (scales_cols) {
+          x *= V::template Gather<DType::kF32>(scales + col * stride * 4, stride, args.cols - col);
+        }
+        V::Store(sums + col, x);
+      }
+    }
+  }
+}
+
+template <typename V, typename Out>
+void FinishIntegersAs(const Problem& problem, const FinishArgs& args) {
+  const Tensors& t = problem.tensors;
+  const Offsets step = problem.n.stride;
+  const Encoding encoding = problem.encoding;
+  const int64_t cols = args.cols;
+  for (int64_t r = 0; r < args.rows; ++r) {
+    const Offsets row = problem.m.Advance(args.at, r);
+    const auto ints = [&](const Tensor& tensor, Slot slot) {
+      return tensor.present ? reinterpret_cast<const int32_t*>(tensor.At(row[slot])) : nullptr;
+    };
+    using Sum [[gnu::may_alias]] = uint32_t;
+    const auto* sums = reinterpret_cast<const Sum*>(args.products[0] + r * args.stride);
+    const int32_t* bias = ints(t.bias[0], kBias);
+    const int32_t* multiplier = ints(t.multiplier, kBParams);
+    const int32_t* exponent = ints(t.exponent, kBParams);
+    const int32_t* zero_point = ints(t.out_zero_point, kBParams);
+    auto* out = reinterpret_cast<Out*>(t.out[0].At(row[kOut]));
+    for (int64_t col = 0; col < cols; ++col) {
+      const auto offset = static_cast<uint32_t>(bias ? bias[col * step[kBias]] : 0);
+      auto x = static_cast<int32_t>(sums[col] + offset);
+      if constexpr (!std::is_same_v<Out, int32_t>) {
+        const int64_t at = col * step[kBParams];
+        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): validation asks for all three.
+        x = Requantize(x, multiplier[at], exponent[at], zero_point[at], encoding.lo, encoding.hi);
+      }
+      out[col * step[kOut]] = static_cast<Out>(x);
+    }
+  }
+}
+
+template <typename V>
+void FinishIntegers(const Problem& problem, const FinishArgs& args) {
+  const DType dtype = problem.tensors.out[0].dtype;
+  if (dtype == DType::kS32) return FinishIntegersAs<V, int32_t>(problem, args);
+  if (dtype == DType::kS16) return FinishIntegersAs<V, int16_t>(problem, args);
+  FinishIntegersAs<V, uint8_t>(problem, args);  // After the clamp, int8 has the same bits.
+}
+
+}  // namespace jax_gemm::cpu

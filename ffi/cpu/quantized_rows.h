@@ -1,0 +1,26 @@
+// Dynamic quantisation: a's rows as int8, each with a scale and a zero point of its own.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "core/problem.h"
+#include "cpu/kernels.h"
+#include "cpu/parallel.h"
+#include "cpu/schedule.h"
+
+namespace jax_gemm::cpu {
+
+class QuantizedRows {
+ public:
+  // Restates the problem in terms of these rows, so it must not outlive them.
+  QuantizedRows(Problem& problem, const Kernels& kernels, const Resources& resources,
+                const ThreadPool& pool);
+
+ private:
+  std::unique_ptr<int8_t[]> values_;
+  std::unique_ptr<float[]> scales_;
+  std::unique_ptr<int32_t[]> zero_points_;
+};
+
+}  // namespace jax_gemm::cpu

@@ -1,0 +1,178 @@
+"""Weights in the layout that the CPU kernels read fastest. docs/quantization.md has the format."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_gemm import _codec
+from jax_gemm._dtypes import describe
+from jax_gemm._gated import Gated, join, split
+from jax_gemm._qarray import QArray, check_blocks
+from jax_gemm._record import Record, without_derivative
+from jax_gemm._spec import PANEL, steps_per_word, unpacked_shape
+
+_PLAIN = ("float32", "bfloat16", "float16", "int8", "uint8")
+
+
+class Format(NamedTuple):
+    dtype: str
+    padding: tuple[int, int]  # Of N and of K.
+    transposed: bool  # Whether `pack` was given [N, K].
+    activations: str | None
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Packed(Record):
+    """What `pack` returns. It is a pytree, and the same on every machine.
+
+    Its leading axes are those of the weights, so `vmap`, `scan` and `jax.tree.map` can slice them.
+
+    >>> w = jg.pack(jnp.arange(6.0).reshape(2, 3))
+    >>> w.shape, w.unpack().tolist()
+    ((2, 3), [[0.0, 1.0, 2.0], [3.0, 4.0, 5.0]])
+    """
+
+    # A checkpoint stores these names and not the format, so the version is part of the first.
+    LEAVES = ("panels_v1", "scale", "zero_point")
+    STATIC = ("format",)
+    # Each is a `Gated` pair if the weights are. The parameters are [..., blocks of K, N].
+    panels_v1: Any
+    scale: Any
+    zero_point: Any
+    format: Format
+
+    def __init__(self) -> None:
+        raise TypeError("A Packed is made by jax_gemm.pack.")
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = jnp.dtype(self.format.dtype)
+        return dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the weights as they were given to `pack`."""
+        panels = split(self.panels_v1)[0]
+        if panels.ndim < 3 or panels.shape[-1] != PANEL or panels.dtype != np.uint32:
+            raise ValueError(
+                f"Packed: {describe('panels_v1', panels)} must be uint32[..., panels, words, "
+                f"{PANEL}]. Only the weights' own leading axes can be sliced or mapped."
+            )
+        *leading, n, k = unpacked_shape(panels.shape, self.dtype, self.format.padding)
+        return (*leading, n, k) if self.format.transposed else (*leading, k, n)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def unpack(self) -> Any:
+        """The weights that were packed, bit for bit and in their layout."""
+        return _unpack(self)
+
+
+def parts_of(w: Packed) -> list[tuple[Any, Any, Any]]:
+    """The panels, scale and zero point of each part."""
+    panels = split(w.panels_v1)
+    params = (split(x) or (None,) * len(panels) for x in (w.scale, w.zero_point))
+    return list(zip(panels, *params, strict=True))
+
+
+@jax.jit
+def _unpack(w: Packed) -> Any:
+    parts: list[Any] = []
+    for panels, *params in parts_of(w):
+        values = _codec.from_panels(panels, w.dtype, w.format.padding)
+        values = values if w.format.transposed else values.mT
+        params = jax.tree.map(lambda x: x.mT if w.format.transposed else x, params)  # noqa: PLW2901
+        parts.append(values if params[0] is None else QArray.unchecked(values, *params))
+    return join(parts)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _pack_part(w: Any, transposed: bool) -> tuple[Any, ...]:
+    values, *params = (
+        (w.values, w.scale, w.zero_point) if isinstance(w, QArray) else (w, None, None)
+    )
+
+    def stored(x: jax.Array) -> jax.Array:
+        """With all the leading axes, so that they can be sliced along with the panels."""
+        x = x.mT if transposed else x
+        shape = values.shape[:-2] + x.shape[-2:]
+        return jnp.broadcast_to(_codec.repeat_to(x, shape), shape)
+
+    values = without_derivative("pack", values)
+    return _codec.to_panels(values if transposed else values.mT), *jax.tree.map(stored, params)
+
+
+def _check_part(w: Any, transposed: bool, activations: str | None) -> None:
+    if w.ndim < 2:
+        raise ValueError(f"pack: {describe('w', w)} must be a matrix, or a stack of them.")
+    blocks = set()
+    if isinstance(w, QArray):
+        axis = -1 if transposed else -2
+        blocks = {x.shape[axis] for x in jax.tree.leaves(w)[1:]} - {0, 1}
+        check_blocks("pack", describe("w", w), blocks, w.shape[axis], axis)
+        steps = steps_per_word(w.dtype)
+        if any(w.shape[axis] // count % steps for count in blocks):
+            raise ValueError(
+                f"pack: the blocks of {describe('w', w)} with {describe('scale', w.scale)} must be "
+                f"multiples of {steps}. Quantise it with another block."
+            )
+    elif w.dtype.name not in _PLAIN:
+        raise TypeError(
+            f"pack: {describe('w', w)} must be a QArray, or one of {', '.join(_PLAIN)}."
+        )
+    if activations and not (isinstance(w, QArray) and w.dtype.name in _PLAIN and not blocks):
+        raise ValueError(
+            f"pack: activations={activations} needs int8 or uint8 weights without blocks along K, "
+            f"and not this {describe('w', w)}. Pass jax_gemm.quantize(w)."
+        )
+
+
+def pack(
+    w: ArrayLike | QArray | Gated,
+    *,
+    transpose_b: bool = False,
+    activations: DTypeLike | None = None,
+) -> Packed:
+    """Lays out constant weights once, so that a CPU need not do it in every call.
+
+    The result goes wherever `matmul`, `mlp`, `ragged_dot` and `moe` take a weight, and needs no
+    `transpose_b` there. The gradient with respect to x works; `pack` itself has none.
+
+    Args:
+      w: `[..., K, N]` in float32, bfloat16 or float16; a `QArray`; or a `Gated` pair of either.
+        Plain int8 or uint8 is for `integer_matmul`.
+      transpose_b: whether `w` is stored `[..., N, K]`.
+      activations: with `jnp.int8` (or `jnp.uint8`, which gives the same results), each call
+        quantises the rows of x, and multiplies integers.
+
+    >>> w = jg.pack(jg.quantize(jnp.full((4, 2), 127.0)), activations=jnp.int8)
+    >>> jg.matmul(jnp.array([0.0, 255.0, 0.9, 0.2]), w).tolist()
+    [32512.0, 32512.0]
+    """
+    name = None if activations is None else jnp.dtype(activations).name
+    if name not in (None, "int8", "uint8"):
+        raise TypeError(f"pack: activations must be jnp.int8, jnp.uint8 or None, and not {name}.")
+    if not all(isinstance(x, QArray | jax.Array | np.ndarray) for x in split(w) or (w,)):
+        raise TypeError(
+            f"pack: w must be an array, a QArray or a Gated pair of them, but is "
+            f"{jax.tree.structure(w) if isinstance(w, Gated) else type(w).__name__}."
+        )
+    parts = [x if isinstance(x, QArray) else jnp.asarray(x) for x in split(w)]
+    for part in parts:
+        _check_part(part, transpose_b, name)
+    if len({(jax.tree.structure(x), x.shape, x.dtype) for x in parts}) > 1:
+        raise ValueError(
+            f"pack: {describe('w.gate', parts[0])} and {describe('w.up', parts[1])} must have one "
+            "shape and dtype, and be quantised alike."
+        )
+    packed = [_pack_part(part, bool(transpose_b)) for part in parts]
+    leaves = (None if same[0] is None else join(same) for same in zip(*packed, strict=True))
+    *_, rows, cols = parts[0].shape
+    padding = _codec.padding_of((rows, cols) if transpose_b else (cols, rows), parts[0].dtype)
+    return Packed.unchecked(*leaves, Format(parts[0].dtype.name, padding, bool(transpose_b), name))

@@ -1,0 +1,148 @@
+"""Quantised and packed arguments in one form, and their way into a spec."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_gemm import _codec
+from jax_gemm._axes import Axes, Labelled
+from jax_gemm._dtypes import check_dtype, promote, readable_as
+from jax_gemm._packed import Format, Packed, parts_of
+from jax_gemm._qarray import QArray, check_blocks
+from jax_gemm._spec import Encoding, Operands, Parts, unpacked_shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """One part of such an argument, with an array's shape and dtype. A packed one ends in N, K."""
+
+    values: jax.Array
+    params: dict[str, jax.Array]  # Of that shape's rank, by the names in Encoding.
+    format: Format | None = None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return jnp.dtype(self.format.dtype) if self.format else self.values.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        shape = self.values.shape
+        return unpacked_shape(shape, self.dtype, self.format.padding) if self.format else shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def form(self) -> Any:
+        """What gate and up must agree on."""
+        return self.dtype, tuple(self.params), self.format
+
+    def squeeze(self, axis: Sequence[int]) -> "Stored":
+        values, params = jax.tree.map(lambda x: lax.squeeze(x, axis), (self.values, self.params))
+        return Stored(values, params, self.format)
+
+    def blocks(self, axis: int) -> int:
+        return math.lcm(*(x.shape[axis] for x in self.params.values()))
+
+    def dequantize(self) -> Any:
+        return _codec.dequantize(self.values, self.params["scale"], self.params.get("zero_point"))
+
+
+def _params(scale: Any, zero_point: Any) -> dict[str, jax.Array]:
+    named = {"scale": scale, "zero_point": zero_point}
+    return {name: x for name, x in named.items() if x is not None}
+
+
+def stored_parts(part: Any) -> Parts:
+    """Any other part stays as it is."""
+    if isinstance(part, QArray):
+        # Leaves can be replaced behind the constructor's back.
+        part = QArray(part.values, part.scale, part.zero_point)
+        # How many bytes an int4 takes depends on the version of JAX.
+        values = part.values.astype(np.int8) if part.dtype == jnp.int4 else part.values
+        return (Stored(values, _params(part.scale, part.zero_point)),)
+    if isinstance(part, Packed) and part.shape:
+        return tuple(
+            Stored(panels, jax.tree.map(jnp.matrix_transpose, _params(*params)), part.format)
+            for panels, *params in parts_of(part)
+        )
+    return (part,)
+
+
+def _lay_out(parts: Sequence[Stored], axes: Axes, k: int, kept: Axes = ()) -> tuple[Axes, Any]:
+    """The axes that all parameters of these parts share, and by name the parameters with them.
+
+    Only along `k` do blocks stay blocks. The axes in `kept` are there even if nothing varies.
+    """
+    shape = []
+    for axis, (label, size) in enumerate(zip(axes, parts[0].shape, strict=True)):
+        blocks = math.lcm(*(part.blocks(axis) for part in parts))
+        shape.append(blocks if label == k or (blocks == 1 and label not in kept) else size)
+    dropped = [i for i, size in enumerate(shape) if size == 1 and axes[i] not in kept]
+
+    def fit(name: str, x: jax.Array) -> jax.Array:
+        x = jnp.broadcast_to(_codec.repeat_to(x, tuple(shape)), shape)
+        return lax.squeeze(x, dropped).astype(np.float32 if name == "scale" else np.int32)
+
+    params = {name: tuple(fit(name, p.params[name]) for p in parts) for name in parts[0].params}
+    return tuple(label for i, label in enumerate(axes) if i not in dropped), params
+
+
+def _is_whole_bytes(caller: str, operand: Labelled, k: int) -> bool:
+    """Whether it holds int8 or uint8 with no blocks along K, as integer products need."""
+    axis, part = operand.axes.index(k), operand.parts[0]
+    blocks = {p.blocks(axis) for p in operand.parts}
+    check_blocks(caller, operand.text, blocks, part.shape[axis], axis - part.ndim)
+    return part.dtype.name in ("int8", "uint8") and blocks == {1}
+
+
+def encode(
+    caller: str, x: Labelled, w: Labelled, kept: Axes
+) -> tuple[Any, Encoding | None, Operands]:
+    """The dtype of `x @ w`, and its encoding and operands. `kept` is as for `_lay_out`."""
+    k, (a,), b = x.axes[-1], x.parts, w.parts[0]
+    a_is_bytes = isinstance(a, Stored) and _is_whole_bytes(caller, x, k)
+    b_is_bytes = isinstance(b, Stored) and _is_whole_bytes(caller, w, k)
+    if isinstance(a, Stored) and not (a_is_bytes and b_is_bytes):
+        a = a.dequantize()
+    if not isinstance(b, Stored):
+        dtype = promote(caller, (x.text, (a,)), (w.text, w.parts))
+        return dtype, None, Operands(readable_as((a,), dtype), readable_as(w.parts, dtype))
+
+    a_axes: Axes = ()
+    a_params = {}
+    if isinstance(a, Stored):
+        a_axes, a_params = _lay_out([a], x.axes, k)
+        dtype, a = np.dtype(np.float32 if "scale" in a_params else np.int32), a.values
+    elif jnp.issubdtype(dtype := a.dtype, jnp.floating):
+        check_dtype(dtype, f"{caller}: {x.text}")
+    else:
+        raise TypeError(
+            f"{caller}: with quantised or packed weights, {x.text} must be real floats or a "
+            "QArray. For exact integers, use integer_matmul."
+        )
+    b_axes, b_params = _lay_out(w.parts, w.axes, k, kept)
+    is_integer = a_is_bytes and b_is_bytes
+    quantize_a = not is_integer and b.format is not None and b.format.activations is not None
+    names = ("multiplier", "exponent", "out_zero_point")
+    operands = Operands(
+        (a,),
+        tuple(part.values for part in w.parts),
+        a_scale=a_params.get("scale", ()),
+        a_zero_point=a_params.get("zero_point", ()),
+        b_scale=b_params.get("scale", ()),
+        b_zero_point=b_params.get("zero_point", ()),
+        requantize=tuple(b_params[name][0] for name in names if name in b_params),
+    )
+    flags = ("a_scale", "a_zero_point", "b_scale", "b_zero_point")
+    encoding = Encoding(
+        b.dtype, b.format and b.format.padding, is_integer or quantize_a, quantize_a, a_axes
+    )._replace(b_axes=b_axes, **{name: bool(getattr(operands, name)) for name in flags})
+    return dtype, encoding, operands

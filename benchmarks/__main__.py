@@ -14,8 +14,9 @@ import statistics
 import subprocess
 import sys
 
-from benchmarks import cases, grouped_cases, report
-from benchmarks.peers import DISTRIBUTIONS, OURS, PEERS, RANKED, STOCK, THREADS, YARDSTICKS
+from benchmarks import cases, grouped_cases, packed_cases, report
+from benchmarks.peers import DISTRIBUTIONS, OURS, PEERS, STOCK, YARDSTICKS, ranked
+from benchmarks.runtimes import THREADS
 from benchmarks.worker import Worker
 
 TURN_SECONDS = 0.04
@@ -38,7 +39,7 @@ def checked_peers(
             results[name] = found
     # NumPy has no GPT-2, and would take minutes over a GPU's case. Another peer stands in for it.
     if case.kind == "gpt2" or device == "cuda":
-        wanted = next((results[name] for name in RANKED if name in results), [])
+        wanted = next((results[name] for name in row.ranked if name in results), [])
     else:
         wanted = cases.expected(case)
     for name, found in results.items():
@@ -48,7 +49,7 @@ def checked_peers(
 
 
 def measure(case: cases.Case, device: str, workers: dict[str, Worker], rounds: int) -> report.Row:
-    row = report.Row(case.name)
+    row = report.Row(case.name, ranked(case))
     times: dict[str, list[float]] = {name: [] for name in checked_peers(case, device, workers, row)}
     playing = list(times)
     for done in range(1, rounds + 1):
@@ -93,7 +94,7 @@ def main() -> int:
     every_case = (
         [*cases.GPU, *grouped_cases.GPU]
         if args.device == "cuda"
-        else [*cases.CPU, *grouped_cases.CPU]
+        else [*cases.CPU, *grouped_cases.CPU, *packed_cases.CPU]
     )
     chosen = [case for case in every_case if re.search(args.filter, case.name)]
     if not chosen or args.rounds < 1:
@@ -113,7 +114,7 @@ def main() -> int:
         for i, case in enumerate(chosen, 1):
             print(f"[{i}/{len(chosen)}] {case.name}: ", end="", file=sys.stderr, flush=True)
             rows.append(measure(case, args.device, workers, args.rounds))
-            speedup = rows[-1].speedup(*RANKED)
+            speedup = rows[-1].speedup(*rows[-1].ranked)
             print(f"{speedup:.2f}x the best peer" if speedup else "not measured", file=sys.stderr)
 
     machine, versions = describe_machine(args.device), installed_versions()

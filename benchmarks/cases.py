@@ -57,6 +57,11 @@ class Case:
         return SCAN_LENGTH if self.kind == "scan" else 1
 
     @property
+    def tolerance(self) -> float:
+        """Loose enough for a peer that rounds after each step; the tests hold us to more."""
+        return {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}[self.dtype]
+
+    @property
     def flops(self) -> int:
         products = {"mlp": 6, "gated": 2}.get(self.kind, math.prod(self.batch))
         return 2 * self.m * self.k * self.n * products
@@ -110,14 +115,13 @@ def _gelu_tanh(z: Array) -> Any:
 
 def expected(case: Case) -> list[Array]:
     wide = np.float64 if case.dtype == "float32" else np.float32
-    return list(map(sample, case.evaluate([array.astype(wide) for array in case.inputs()])))
+    results = case.evaluate([array.astype(wide) for array in case.inputs()])
+    return [sample(result).astype(np.float32) for result in results]
 
 
 def is_correct(case: Case, found: list[Array], wanted: list[Array]) -> bool:
-    """Loose enough for a peer that rounds after each step; the tests hold us to more."""
-    tolerance = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}[case.dtype]
     return len(found) == len(wanted) and all(
-        a.shape == b.shape and np.max(abs(a - b)) <= tolerance * np.max(abs(b))
+        a.shape == b.shape and np.max(abs(a - b)) <= case.tolerance * np.max(abs(b))
         for a, b in zip(found, wanted, strict=True)
     )
 

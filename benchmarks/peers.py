@@ -7,7 +7,6 @@ library cannot run it. Each library is imported in a process of its own.
 import ctypes
 import dataclasses
 import functools
-import os
 import pathlib
 import subprocess
 import tempfile
@@ -16,11 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import arrays, grouped_peers
+from benchmarks import arrays, grouped_peers, packed_peers, runtimes
 from benchmarks.cases import SCAN_LENGTH, Case, Run
 from benchmarks.grouped_cases import GroupedCase
-
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from benchmarks.packed_cases import PackedCase
 
 
 def _jax(case: Case, device: str, *, ours: bool) -> Run | None:
@@ -33,6 +31,8 @@ def _jax(case: Case, device: str, *, ours: bool) -> Run | None:
     matmul: gpt2.Matmul = functools.partial(jg.matmul, config=config) if ours else gpt2.stock_matmul
     if case.kind == "gpt2":
         model, weights = gpt2.load()
+        if ours and isinstance(case, PackedCase):
+            weights = gpt2.prepare(weights, "packed" if case.weights == "floats" else "int8")
         start = gpt2.PREFILL_TOKENS if case.m == 1 else 0
         step = gpt2.timed_step(dataclasses.replace(model, matmul=matmul), weights, case.m, start)
         return lambda: [step()]
@@ -95,7 +95,6 @@ def _torch(case: Case, device: str) -> Run | None:
 def _onnxruntime(case: Case, device: str) -> Run | None:
     if device != "cpu" or case.dtype == "bfloat16" or case.kind not in ("matmul", "gelu"):
         return None
-    import onnxruntime
     from onnx import helper
 
     # The weights are inputs, as they are for us. As constants they would be packed in advance.
@@ -107,55 +106,14 @@ def _onnxruntime(case: Case, device: str) -> Run | None:
         nodes = [helper.make_node("Gemm", list(feed), [product], transB=int(case.transpose_b))]
     if case.kind == "gelu":
         nodes.append(helper.make_node("FastGelu", ["z"], ["y"], domain="com.microsoft"))
-    dtype = helper.np_dtype_to_tensor_dtype(feed["x"].dtype)
-    inputs = [helper.make_tensor_value_info(name, dtype, a.shape) for name, a in feed.items()]
-    graph = helper.make_graph(
-        nodes, "case", inputs, [helper.make_tensor_value_info("y", dtype, None)]
-    )
-    opsets = [helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return lambda: session.run(None, feed)
+    return runtimes.onnxruntime(nodes, feed, {}, case.dtype)
 
 
 def _xnnpack(case: Case, device: str) -> Run | None:
-    """One fully connected layer in LiteRT, which packs its constant weights in advance."""
     if device != "cpu" or case.dtype != "float32" or case.kind != "matmul" or case.batch:
         return None
-    import flatbuffers
-    from ai_edge_litert import schema_py_generated as schema
-    from ai_edge_litert.interpreter import Interpreter
-
     x, w = case.inputs()
-    stored = np.ascontiguousarray(w if case.transpose_b else w.T)
-    shapes = (x.shape, stored.shape, (case.m, case.n))
-    layer = schema.OperatorT(
-        inputs=[0, 1, -1],
-        outputs=[2],
-        builtinOptionsType=schema.BuiltinOptions.FullyConnectedOptions,
-        builtinOptions=schema.FullyConnectedOptionsT(),
-    )
-    tensors = [schema.TensorT(shape=list(s), buffer=int(i == 1)) for i, s in enumerate(shapes)]
-    code = schema.BuiltinOperator.FULLY_CONNECTED
-    model = schema.ModelT(
-        version=3,
-        operatorCodes=[schema.OperatorCodeT(deprecatedBuiltinCode=code, builtinCode=code)],
-        subgraphs=[schema.SubGraphT(tensors=tensors, inputs=[0], outputs=[2], operators=[layer])],
-        buffers=[schema.BufferT(), schema.BufferT(data=stored.reshape(-1).view(np.uint8))],
-    )
-    builder = flatbuffers.Builder()
-    builder.Finish(model.Pack(builder), b"TFL3")
-    interpreter = Interpreter(model_content=bytes(builder.Output()), num_threads=THREADS)
-    interpreter.allocate_tensors()
-    interpreter.set_tensor(0, x)
-
-    def run() -> list[Any]:
-        interpreter.invoke()
-        return [interpreter.get_tensor(2)]
-
-    return run
+    return runtimes.xnnpack(x, w if case.transpose_b else w.T)
 
 
 @functools.cache
@@ -204,17 +162,30 @@ _GROUPED_PEERS: dict[str, Callable[[GroupedCase, str], Run | None]] = {
     DENSE: grouped_peers.dense,
 }
 
+_PACKED_PEERS: dict[str, Callable[[PackedCase, str], Run | None]] = {
+    STOCK: packed_peers.stock,
+    OURS: packed_peers.ours,
+    "NumPy": packed_peers.numpy,
+    "ONNX Runtime": packed_peers.onnxruntime,
+    "XNNPACK": packed_peers.xnnpack,
+}
+
 PEERS = tuple(_DENSE_PEERS | _GROUPED_PEERS)
 
 # These compute something else, and show what the machine can do.
 YARDSTICKS = (LIMIT, DENSE)
 
-# The peers that do the same work as we do. XNNPACK has packed its weights before the clock starts.
-RANKED = tuple(name for name in PEERS if name not in (OURS, "XNNPACK", *YARDSTICKS))
+
+def ranked(case: Case) -> list[str]:
+    """The peers that do the same work as we do. XNNPACK always packs before the clock starts."""
+    others = (OURS, *YARDSTICKS, *(() if isinstance(case, PackedCase) else ("XNNPACK",)))
+    return [name for name in PEERS if name not in others]
 
 
 def prepare(name: str, case: Case, device: str) -> Run | None:
     peers: dict[str, Any] = _GROUPED_PEERS if isinstance(case, GroupedCase) else _DENSE_PEERS
+    if isinstance(case, PackedCase) and case.kind != "gpt2":
+        peers = _PACKED_PEERS
     return peers[name](case, device) if name in peers else None
 
 

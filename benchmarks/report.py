@@ -3,7 +3,7 @@
 import dataclasses
 import pathlib
 
-from benchmarks.peers import LIMIT, OURS, PEERS, RANKED, STOCK, YARDSTICKS
+from benchmarks.peers import LIMIT, OURS, PEERS, STOCK, YARDSTICKS
 
 
 @dataclasses.dataclass
@@ -11,6 +11,7 @@ class Row:
     """One case. Times are in seconds per call, by peer."""
 
     case: str
+    ranked: list[str]
     best: dict[str, float] = dataclasses.field(default_factory=dict)
     median: dict[str, float] = dataclasses.field(default_factory=dict)
     problems: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -40,7 +41,7 @@ def table(rows: list[Row]) -> str:
         times = [_milliseconds(row.best.get(peer)) for peer in peers]
         ratios = (
             _number(row.speedup(STOCK), "{:.2f}"),
-            _number(row.speedup(*RANKED), "{:.2f}"),
+            _number(row.speedup(*row.ranked), "{:.2f}"),
             *(_number(row.speedup(name), "{:.0%}") for name in yardsticks),
         )
         lines.append([row.case, *times, *ratios])
@@ -57,8 +58,10 @@ def plot(rows: list[Row], title: str, path: pathlib.Path) -> None:
 
     figure = Figure(figsize=(8, 1.4 + 0.34 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for shift, label, peers in ((-0.2, "stock JAX", (STOCK,)), (0.2, "the fastest peer", RANKED)):
-        ratios = [row.speedup(*peers) or float("nan") for row in rows]
+    for shift, label in ((-0.2, "stock JAX"), (0.2, "the fastest peer")):
+        ratios = [
+            row.speedup(*([STOCK] if shift < 0 else row.ranked)) or float("nan") for row in rows
+        ]
         places = [i + shift for i in range(len(rows))]
         bars = axes.barh(places, [r - 1 for r in ratios], 0.4, left=1, label=f"over {label}")
         axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=2, fontsize=7)

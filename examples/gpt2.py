@@ -2,6 +2,7 @@
 
 pip install ".[examples]"
 python examples/gpt2.py "The meaning of life is" --explain
+python examples/gpt2.py --weights int8
 """
 
 import argparse
@@ -24,11 +25,25 @@ import jax_gemm as jg
 DEFAULT_MODEL = "openai-community/gpt2"
 PREFILL_TOKENS = 128
 
+# For each way to store the weights, the KL divergence from float32 that it must stay under.
+MODES = {"float32": 1e-5, "packed": 1e-5, "int8-blocks": 0.01, "int8": 0.1}
+
+SAMPLE = (
+    "The harbour was quiet in the early morning. A few fishing boats had already gone out, and the "
+    "men who stayed behind were mending their nets on the stone steps. At seven the baker opened "
+    "her shop, as she had done every day for thirty years, and the smell of fresh bread drifted "
+    "down the street. Children on their way to school stopped to look in the window. Nobody in the "
+    "town expected the storm that arrived in the afternoon. The wind rose so quickly that the boats "
+    "had no time to return, and their families gathered at the lighthouse to wait for news. It was "
+    "almost midnight when the first lamp appeared on the water. One by one the boats came home, and "
+    "by dawn every man was accounted for. The mayor later said that it had been the longest night "
+    "in the history of the town, and that a new sea wall would be built before the winter."
+)
+
 Matmul = Callable[..., jax.Array]
-Weights = dict[str, jax.Array]
-Cache = list[
-    tuple[jax.Array, jax.Array]
-]  # Each layer's keys and values, [heads, positions, width].
+Weights = dict[str, Any]
+# Each layer's keys and values, [heads, positions, width].
+Cache = list[tuple[jax.Array, jax.Array]]
 
 
 def stock_matmul(
@@ -60,11 +75,11 @@ class Gpt2:
         shape = (self.heads, length, weights["wte.weight"].shape[1] // self.heads)
         return [(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(self.layers)]
 
-    @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+    @functools.partial(jax.jit, static_argnums=(0, 5), donate_argnums=2)
     def step(
-        self, weights: Weights, cache: Cache, tokens: jax.Array, start: int
+        self, weights: Weights, cache: Cache, tokens: jax.Array, start: int, last: int = 1
     ) -> tuple[jax.Array, Cache]:
-        """Reads tokens from position `start` on, and returns the logits of the next one."""
+        """Reads tokens from position `start` on, and predicts what follows the `last` few."""
 
         def norm(x: jax.Array, name: str) -> jax.Array:
             x = x - x.mean(-1, keepdims=True)
@@ -89,8 +104,13 @@ class Gpt2:
             x = linear(mixed.transpose(1, 0, 2).reshape(x.shape), f"h.{i}.attn.c_proj", residual=x)
             hidden = linear(norm(x, f"h.{i}.ln_2"), f"h.{i}.mlp.c_fc", activation=jax.nn.gelu)
             x = linear(hidden, f"h.{i}.mlp.c_proj", residual=x)
-        logits = self.matmul(norm(x[-1:], "ln_f"), weights["wte.weight"], transpose_b=True)
-        return logits[0], new_cache
+        head = weights.get("head", weights["wte.weight"])
+        return self.matmul(norm(x[-last:], "ln_f"), head, transpose_b=True), new_cache
+
+    def log_probabilities(self, weights: Weights, tokens: list[int]) -> Any:
+        cache = self.empty_cache(weights, len(tokens))
+        logits, _ = self.step(weights, cache, np.array(tokens, np.int32), 0, len(tokens))
+        return np.asarray(jax.nn.log_softmax(logits), np.float64)
 
     def generate(self, weights: Weights, prompt: list[int], count: int) -> Iterator[int]:
         """Yields up to `count` greedy tokens."""
@@ -126,6 +146,21 @@ def load(model: str = DEFAULT_MODEL) -> tuple[Gpt2, Weights]:
     return Gpt2(*(config[key] for key in keys)), weights
 
 
+def prepare(weights: Weights, mode: str) -> Weights:
+    """Packs the matrices of the blocks and the head, and in the int8 modes quantises them."""
+    if mode == "float32":
+        return weights
+
+    def for_block(w: jax.Array) -> jg.Packed:
+        return jg.pack(w) if mode == "packed" else jg.pack(jg.quantize(w), activations=jnp.int8)
+
+    blocks = {k: for_block(w) for k, w in weights.items() if k.startswith("h.") and w.ndim == 2}
+    # A few of the head's inputs are hundreds of times the others, so they stay floats.
+    head = weights["wte.weight"]
+    head = jg.quantize(head, axis=-1) if mode == "int8" else head
+    return {**weights, **blocks, "head": jg.pack(head, transpose_b=True)}
+
+
 def timed_step(model: Gpt2, weights: Weights, count: int, start: int) -> Callable[[], jax.Array]:
     """A function that reads `count` tokens at position `start`, over and over."""
     tokens = jnp.arange(count, dtype=jnp.int32) * 7 % len(weights["wte.weight"])
@@ -140,13 +175,13 @@ def timed_step(model: Gpt2, weights: Weights, count: int, start: int) -> Callabl
     return run
 
 
-def tokens_per_second(models: list[Gpt2], weights: Weights, count: int, start: int) -> list[float]:
+def tokens_per_second(models: list[tuple[Gpt2, Weights]], count: int, start: int) -> list[float]:
     """The best of several turns, which the models take in alternation."""
-    steps = [timed_step(model, weights, count, start) for model in models]
+    steps = [timed_step(model, weights, count, start) for model, weights in models]
     for step in steps:
         step()
     best = [float("inf")] * len(steps)
-    deadline = time.perf_counter() + 4
+    deadline = time.perf_counter() + 6
     while time.perf_counter() < deadline:
         for i, step in enumerate(steps):
             began = time.perf_counter()
@@ -155,12 +190,29 @@ def tokens_per_second(models: list[Gpt2], weights: Weights, count: int, start: i
     return [count / seconds for seconds in best]
 
 
+def compare(models: dict[str, tuple[Gpt2, Weights]], tokens: list[int]) -> dict[str, float]:
+    """Prints each model's speed and quality, and returns its KL divergence from the first."""
+    prefill = tokens_per_second(list(models.values()), PREFILL_TOKENS, 0)
+    decode = tokens_per_second(list(models.values()), 1, PREFILL_TOKENS)
+    predictions = [model.log_probabilities(w, tokens[:-1]) for model, w in models.values()]
+    print(
+        f"{'':12}{'prefill, tokens/s':>18}{'decode, tokens/s':>18}{'perplexity':>12}{'KL, nats':>10}"
+    )
+    divergences = {}
+    for i, (name, found) in enumerate(zip(models, predictions, strict=True)):
+        perplexity = np.exp(-found[np.arange(len(found)), tokens[1:]].mean())
+        divergences[name] = abs((np.exp(predictions[0]) * (predictions[0] - found)).sum(-1).mean())
+        speeds = "".join(f"{x[i]:11.1f}{x[i] / x[0]:6.2f}x" for x in (prefill, decode))
+        print(f"{name:12}{speeds}{perplexity:12.2f}{divergences[name]:10.4f}")
+    return divergences
+
+
 def print_kernels(model: Gpt2, weights: Weights, count: int, start: int) -> None:
     cache = model.empty_cache(weights, start + count)
     gemms = jg.explain(model.step, weights, cache, np.zeros(count, np.int32), start)
     for gemm, times in collections.Counter(gemms).items():
         fused = " ".join(gemm.fused)
-        print(f"  {times:2} x  {gemm.operands:38}{gemm.backend:6}{gemm.kernel:24}{fused}".rstrip())
+        print(f"  {times:2} x  {gemm.operands:38}{gemm.backend:6}{gemm.kernel:36}{fused}".rstrip())
 
 
 def main() -> int:
@@ -168,6 +220,7 @@ def main() -> int:
     parser.add_argument("prompt", nargs="?", default="The fastest way to multiply two matrices is")
     parser.add_argument("--tokens", type=int, default=40, help="how many to generate")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name, or a folder")
+    parser.add_argument("--weights", choices=MODES, default="packed", help="for the text")
     parser.add_argument("--explain", action="store_true", help="list the kernel of each matmul")
     args = parser.parse_args()
 
@@ -189,26 +242,34 @@ def main() -> int:
     # On a GPU the default is TF32, whose rounding could tip a close choice of token.
     jax.config.update("jax_default_matmul_precision", "highest")
 
+    stock = dataclasses.replace(model, matmul=stock_matmul)
+    prepared = {mode: (model, prepare(weights, mode)) for mode in MODES}
+    chosen = prepared[args.weights][1]
+
     print(args.prompt, end="", flush=True)
     ours: list[int] = []
     shown = ""
-    for token in model.generate(weights, prompt, args.tokens):
+    for token in model.generate(chosen, prompt, args.tokens):
         ours.append(token)
         text = tokenizer.decode(ours).rstrip("\ufffd")  # A token may end within a character.
         print(text[len(shown) :], end="", flush=True)
         shown = text
-    stock = dataclasses.replace(model, matmul=stock_matmul)
     same = ours == list(stock.generate(weights, prompt, args.tokens))
     print(
-        f"\n\nThese {len(ours)} greedy tokens {'equal' if same else 'DIFFER FROM'} stock JAX's.\n"
+        f"\n\nThese {len(ours)} greedy tokens {'equal' if same else 'differ from'} stock JAX's.\n"
     )
 
+    divergences = compare({"stock JAX": (stock, weights), **prepared}, tokenizer.encode(SAMPLE).ids)
     for name, count, start in (("prefill", PREFILL_TOKENS, 0), ("decode", 1, PREFILL_TOKENS)):
-        mine, theirs = tokens_per_second([model, stock], weights, count, start)
-        print(f"{name:8}{mine:8.1f} tokens/s   stock JAX{theirs:8.1f}   {mine / theirs:.2f}x")
         if args.explain:
-            print_kernels(model, weights, count, start)
-    return 0 if same else 1
+            print(f"\n{name}, {args.weights}")
+            print_kernels(model, chosen, count, start)
+    # The bounds for int8 were set for the default model.
+    checked = MODES if args.model == DEFAULT_MODEL else ("float32", "packed")
+    too_far = [mode for mode in checked if not divergences[mode] < MODES[mode]]
+    if too_far:
+        print(f"Too far from stock JAX: {', '.join(too_far)}")
+    return 0 if (same or "int8" in args.weights) and not too_far else 1
 
 
 if __name__ == "__main__":

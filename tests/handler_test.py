@@ -148,6 +148,53 @@ MALFORMED = {
 }
 
 
+ENCODING = {
+    **dict.fromkeys(("a_scale", "a_zero_point", "quantize_a", "b_scale", "b_zero_point"), False),
+    "packed": False,
+    "b_dtype": np.int32(3),
+    "requantize": False,
+    "lo": np.int32(0),
+    "hi": np.int32(0),
+}
+A8, B8 = A.astype("int8"), B.astype("int8")
+PANELS = np.full((1, 1, 16), 0x010101, np.uint32)
+INT32_OUT = {"results": (np.ones((2, 4), "int32"),)}
+
+
+def encoded(*operands, **changes):
+    packed = {"b_axes": axes(2, 1)} if changes.get("packed") else {}
+    return {"operands": operands, "encoding": {**ENCODING, **changes}, **packed}
+
+
+def scaled(x, scale, *labels):
+    return {**encoded(x, B8, scale, b_scale=True), "b_params_axes": axes(*labels)}
+
+
+MALFORMED_ENCODINGS = {
+    "no_encoding": ({"operands": (A, B8)}, "b must be float32"),
+    "other_dtype": (encoded(A, B), "b must be int8"),
+    "unknown_dtype": (encoded(A, PANELS, packed=True, b_dtype=np.int32(99)), "b_dtype"),
+    "negative_dtype": (encoded(A, PANELS, packed=True, b_dtype=np.int32(-1)), "b_dtype"),
+    "loose_int4": (encoded(A, B8, b_dtype=np.int32(5)), "only packed"),
+    "too_few_words": (encoded(A, PANELS, packed=True, b_dtype=np.int32(0)), r"\[1, 3, 16\]"),
+    "narrow_panels": (encoded(A, PANELS[..., :4], packed=True), r"\[1, 1, 16\]"),
+    "packed_k_first": ({**encoded(A, PANELS, packed=True), "b_axes": axes(1, 2)}, "end in N and K"),
+    "no_params_axes": (encoded(A, B8, f32(4), b_scale=True), "go together"),
+    "short_scale": (scaled(A, f32(3), 2), "has size 4"),
+    "scale_of_rows": (scaled(A, f32(2), 0), "must be its own"),
+    "uneven_blocks": (scaled(A, f32(2), 1), "equal blocks"),
+    "part_words": (scaled(A, f32(3), 1), "whole words"),
+    "integer_a_float_b": (encoded(A8, PANELS, packed=True, b_dtype=np.int32(1)), "int8 or uint8 b"),
+    "float_result": (encoded(A8, B8), "out must be int32"),
+    "integer_result": ({**encoded(A, B8), **INT32_OUT}, "out must be float32"),
+    "activation": ({**encoded(A8, B8), **INT32_OUT, **epilogue(activation=np.int32(1))}, "no epi"),
+    "quantised_twice": (encoded(A8, B8, quantize_a=True), "a must be float32"),
+    "k_first": ({**encoded(A.T, B8, quantize_a=True), "a_axes": axes(1, 0)}, "must end in K"),
+    "sum": ({**encoded(A, B8), **SUM_OF_B}, "no derivative, sum"),
+    "ragged_k": ({**RAGGED_K, **encoded(A, B8, s32(2, 1))}, "ragged K"),
+}
+
+
 class HandlerTest(backends.BackendTest):
     def call(self, workspace=4096, **changes):
         attributes = {k: v for k, v in {**VALID, **changes}.items() if v is not None}
@@ -168,6 +215,29 @@ class HandlerTest(backends.BackendTest):
             ):
                 self.call(**changes)
         np.testing.assert_array_equal(self.call()[0], f32(2, 4) * 3)
+
+    def test_a_malformed_encoding_is_an_error(self):
+        self.use("cpu")
+        for name, (changes, message) in MALFORMED_ENCODINGS.items():
+            with self.assertRaisesRegex(
+                (jax.errors.JaxRuntimeError, ValueError), f"(?s)jax_gemm: .*{message}", msg=name
+            ):
+                self.call(**changes)
+        np.testing.assert_array_equal(self.call(**scaled(A, f32(4) * 2, 2))[0], f32(2, 4) * 6)
+
+    @parameterized.parameters(*HANDLERS[1:])
+    def test_cuda_refuses_an_encoding(self, backend):
+        self.use(backend, must_run=False)
+        with self.assertRaisesRegex((jax.errors.JaxRuntimeError, ValueError), "no encoded"):
+            self.call(**encoded(A, B8))
+
+    def test_the_numbers_of_the_packed_dtypes_are_permanent(self):
+        self.use("cpu")
+        panels = np.full((1, 1, 16), 0x4000C4BE, np.uint32)
+        firsts = (2.012008, -1520, -4.742188, -66, 190, -2, -1.75, -1.5)
+        for number, expected in enumerate(firsts):
+            y = self.call(**encoded(A[:, :1], panels, packed=True, b_dtype=np.int32(number)))[0]
+            np.testing.assert_allclose(y, f32(2, 4) * expected, rtol=1e-6)
 
     @parameterized.parameters(*HANDLERS)
     def test_the_numbers_of_the_activations_are_permanent(self, backend):

@@ -189,6 +189,58 @@ bool GroupsPass(DType dtype, int64_t pool_size, const cpu::Kernels& kernels, std
   return equals(y, exact_y) && equals(dw, exact_dw);
 }
 
+// Packed int8 weights with zero points, times floats, int8, or floats that the call quantises. The
+// floats are those that quantise to themselves, so every sum is exact.
+bool PackedPasses(int64_t m, int variant, const cpu::Kernels& kernels, std::mt19937& random) {
+  constexpr int64_t kDepth = 1100;
+  constexpr int64_t kCols = 144;
+  const auto draw = [&]<typename T>(int64_t count, T /*type*/, int range) {
+    std::vector<T> values(count);
+    for (T& value : values) value = static_cast<T>(static_cast<int>(random() % range) - range / 2);
+    return values;
+  };
+  auto rows = draw(m * kDepth, int8_t{}, 256);
+  auto panels = draw(kCols * kDepth, int8_t{}, 200);
+  auto zero_points = draw(kCols, int32_t{}, 9);
+  for (int64_t i = 0; i < m; ++i) rows[i * kDepth] = -128, rows[i * kDepth + 1] = 127;
+  std::vector<float> floats(rows.begin(), rows.end());
+  std::vector<int32_t> out(m * kCols);
+
+  const bool is_exact = variant == 0;
+  const int64_t shapes[][3] = {{m, kDepth}, {kCols / kPanel, kDepth / 4, kPanel}, {m, kCols}};
+  const auto buffer = [](auto& values, DType dtype, std::span<const int64_t> shape) {
+    return Buffer{reinterpret_cast<std::byte*>(values.data()), dtype, shape};
+  };
+  const int32_t axes[][2] = {{kM, kK}, {kN, kK}, {kM, kN}};
+  Call call{{},
+            {is_exact ? buffer(rows, DType::kS8, {shapes[0], 2})
+                      : buffer(floats, DType::kF32, {shapes[0], 2}),
+             buffer(panels, DType::kU32, shapes[1]), buffer(zero_points, DType::kS32, {&kCols, 1})},
+            {buffer(out, is_exact ? DType::kS32 : DType::kF32, {shapes[2], 2})}};
+  call.attributes.a_axes = axes[0];
+  call.attributes.b_axes = axes[1];
+  call.attributes.out_axes = axes[2];
+  call.attributes.b_params_axes = Labels(axes[1]).first(1);
+  Encoding& encoding = call.attributes.encoding.emplace();
+  encoding.packed = encoding.b_zero_point = true;
+  encoding.quantize_a = variant == 2;
+  encoding.b_dtype = DType::kS8;
+  RunOnThreads(MakeProblem(call), kernels, 5);
+
+  for (int64_t at = 0; at < m * kCols; ++at) {
+    const int64_t j = at % kCols;
+    int32_t sum = 0;
+    for (int64_t k = 0; k < kDepth; ++k) {
+      const int64_t word = (j / kPanel * (kDepth / 4) + k / 4) * kPanel + j % kPanel;
+      sum += rows[at / kCols * kDepth + k] * (panels[4 * word + k % 4] - zero_points[j]);
+    }
+    if (is_exact ? out[at] != sum : std::bit_cast<float>(out[at]) != static_cast<float>(sum)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 int RunAll() {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
   int passed = 0;
@@ -202,6 +254,11 @@ int RunAll() {
           GroupsPass(static_cast<DType>(i % 3), i % 2 == 0 ? 64 : 5, *kernels, random);
       ++(passes ? passed : failed);
       if (!passes) std::printf("%s is wrong for groups, variant %d\n", kernels->name, i);
+    }
+    for (int i = 0; i < 9; ++i) {
+      const bool passes = PackedPasses(i < 3 ? 1 : (i < 6 ? 7 : 130), i % 3, *kernels, random);
+      ++(passes ? passed : failed);
+      if (!passes) std::printf("%s is wrong for packed weights, variant %d\n", kernels->name, i);
     }
     for (const auto& [m, k, n] : shapes) {
       for (int i = 0; i < 12; ++i) {

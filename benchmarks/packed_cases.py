@@ -1,0 +1,65 @@
+"""The cases whose weights are constant, so that every library may prepare them beforehand."""
+
+import dataclasses
+from typing import Any, Literal
+
+import numpy as np
+
+from benchmarks.cases import Array, Case, Normal, Resize
+
+INT4_BLOCK = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedCase(Case):
+    """`exact` multiplies int8 to int32, and `dynamic` quantises x's rows too.
+
+    For GPT-2, `dynamic` means such blocks and a head with int8 weights.
+    """
+
+    weights: Literal["floats", "exact", "dynamic", "int8", "int4"] = "floats"
+
+    @property
+    def tolerance(self) -> float:
+        return {"exact": 0, "dynamic": 4e-2}.get(self.weights, super().tolerance)
+
+    def inputs(self, resize: Resize = np.resize) -> list[Any]:
+        """x, w, and for quantised weights their scales, `[blocks, N]`."""
+        if self.weights == "floats" or self.kind == "gpt2":
+            return super().inputs(resize)
+        random, most = np.random.default_rng(0), 7 if self.weights == "int4" else 127
+        w = random.integers(-most, most + 1, (self.k, self.n), np.int8)
+        if self.weights == "exact":
+            return [random.integers(-128, 128, (self.m, self.k), np.int8), w]
+        blocks = self.k // INT4_BLOCK if self.weights == "int4" else 1
+        scale = random.uniform(1e-4, 2e-4, (blocks, self.n)).astype(np.float32)
+        return [Normal(self.dtype)(self.m, self.k), w, scale]
+
+    def evaluate(self, inputs: list[Array]) -> list[Array]:
+        x, w, *scales = inputs
+        for scale in scales:
+            w = w * scale.repeat(self.k // len(scale), 0)
+        return [x @ w]
+
+
+def _square(name: str, rows: int, weights: Any, dtype: str = "float32") -> PackedCase:
+    return PackedCase(
+        f"{name} {rows}x4096x4096", "matmul", rows, 4096, 4096, dtype, weights=weights
+    )
+
+
+_MODELS: Any = (("packed", "floats"), ("int8", "dynamic"))
+
+CPU = [
+    *(_square("packed f32", rows, "floats") for rows in (1, 4, 16)),
+    _square("packed bf16", 1, "floats", "bfloat16"),
+    _square("packed int8 weights", 1, "int8"),
+    _square("packed int4 weights", 1, "int4"),
+    *(_square("packed dynamic int8", rows, "dynamic") for rows in (1, 16, 512)),
+    PackedCase("packed int8 to int32 1024^3", "matmul", 1024, 1024, 1024, weights="exact"),
+    *(
+        PackedCase(f"{name} GPT-2 {step}", "gpt2", tokens, weights=weights)
+        for name, weights in _MODELS
+        for step, tokens in (("decode step", 1), ("128-token prefill", 128))
+    ),
+]

@@ -1,0 +1,83 @@
+"""Each library's fastest way to run a case with constant weights, as in peers.py."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from benchmarks import arrays, runtimes
+from benchmarks.cases import Run
+from benchmarks.packed_cases import INT4_BLOCK, PackedCase
+
+
+def ours(case: PackedCase, device: str) -> Run:
+    import jax_gemm as jg
+
+    jax = arrays.start_jax(device)
+    x, w, *scales = arrays.for_jax(case)
+    if scales:
+        w = jg.QArray(w.astype("int4") if case.weights == "int4" else w, *scales)
+    w = jg.pack(w, activations="int8" if case.weights == "dynamic" else None)
+    layer: Any = jg.integer_matmul if case.weights == "exact" else jg.matmul
+    run = jax.jit(lambda x, w: [layer(x, w, config=jg.Config(backend="cpu"))])
+    return functools.partial(run, x, w)
+
+
+def stock(case: PackedCase, device: str) -> Run:
+    jax = arrays.start_jax(device)
+    jnp = jax.numpy
+
+    @jax.jit
+    def run(x: Any, w: Any, scale: Any = None) -> list[Any]:
+        if case.weights == "exact":
+            return [jnp.matmul(x, w, preferred_element_type="int32")]
+        if case.weights == "dynamic":
+            step = abs(x).max(-1, keepdims=True) / 127
+            rows = jnp.round(x / step).astype("int8")
+            return [jnp.matmul(rows, w, preferred_element_type="int32") * step * scale]
+        if case.weights == "int4":
+            return [x @ (w * scale.repeat(INT4_BLOCK, 0))]
+        return [x @ w if scale is None else x @ w.astype(x.dtype) * scale]
+
+    return functools.partial(run, *arrays.for_jax(case))
+
+
+def numpy(case: PackedCase, device: str) -> Run | None:
+    if case.weights != "floats" or case.dtype != "float32":
+        return None
+    return functools.partial(case.evaluate, case.inputs())
+
+
+def onnxruntime(case: PackedCase, device: str) -> Run | None:
+    """Its uint8 kernels are exact, and its int8 ones saturate on AVX2."""
+    if case.dtype != "float32" or case.weights == "int8":
+        return None
+    from onnx import helper
+
+    def unsigned(values: Any, middle: int = 128) -> Any:
+        return (values.astype(np.int16) + middle).astype(np.uint8)
+
+    x, w, *scales = case.inputs()
+    middle = np.array(128, np.uint8)
+    operator, constants, options = "MatMul", {"w": w}, dict[str, Any]()
+    if case.weights == "exact":
+        operator, x = "MatMulInteger", unsigned(x)
+        constants = {"w": unsigned(w), "x_zero": middle, "w_zero": middle}
+    elif case.weights == "dynamic":
+        operator, options = "DynamicQuantizeMatMul", {"domain": "com.microsoft"}
+        constants = {"w": unsigned(w), "scale": scales[0][0], "zero": np.full(case.n, middle)}
+    elif case.weights == "int4":
+        nibbles = unsigned(w.T, 8).reshape(case.n, -1, INT4_BLOCK)
+        constants = {"w": nibbles[..., ::2] | nibbles[..., 1::2] << 4, "scale": scales[0].T.ravel()}
+        operator = "MatMulNBits"
+        options = {"domain": "com.microsoft", "K": case.k, "N": case.n, "block_size": INT4_BLOCK}
+    node = helper.make_node(operator, ["x", *constants], ["y"], **options)
+    dtype = np.int32 if case.weights == "exact" else np.float32
+    return runtimes.onnxruntime([node], {"x": x}, constants, dtype)
+
+
+def xnnpack(case: PackedCase, device: str) -> Run | None:
+    if case.dtype != "float32" or case.weights not in ("floats", "dynamic"):
+        return None
+    x, w, *scales = case.inputs()
+    return runtimes.xnnpack(x, w.T, *scales)

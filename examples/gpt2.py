@@ -33,15 +33,15 @@ SAMPLE = (
     "men who stayed behind were mending their nets on the stone steps. At seven the baker opened "
     "her shop, as she had done every day for thirty years, and the smell of fresh bread drifted "
     "down the street. Children on their way to school stopped to look in the window. Nobody in the "
-    "town expected the storm that arrived in the afternoon. The wind rose so quickly that the boats "
-    "had no time to return, and their families gathered at the lighthouse to wait for news. It was "
-    "almost midnight when the first lamp appeared on the water. One by one the boats came home, and "
-    "by dawn every man was accounted for. The mayor later said that it had been the longest night "
-    "in the history of the town, and that a new sea wall would be built before the winter."
+    "town expected the storm that arrived in the afternoon. The wind rose so quickly that the "
+    "boats had no time to return, and their families gathered at the lighthouse to wait for "
+    "news. It was almost midnight when the first lamp appeared on the water. One by one the boats "
+    "came home, and by dawn every man was accounted for. The mayor later said that it had been the "
+    "longest night in the history of the town, and that a new sea wall would be built by winter."
 )
 
 Matmul = Callable[..., jax.Array]
-Weights = dict[str, Any]
+Weights = dict[str, Any]  # Arrays, or packed matrices.
 # Each layer's keys and values, [heads, positions, width].
 Cache = list[tuple[jax.Array, jax.Array]]
 
@@ -84,7 +84,7 @@ class Gpt2:
         def norm(x: jax.Array, name: str) -> jax.Array:
             x = x - x.mean(-1, keepdims=True)
             x = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.epsilon)
-            return x * weights[f"{name}.weight"] + weights[f"{name}.bias"]
+            return jnp.add(x * weights[f"{name}.weight"], weights[f"{name}.bias"])
 
         def linear(x: jax.Array, name: str, **epilogue: Any) -> jax.Array:
             return self.matmul(x, weights[f"{name}.weight"], weights[f"{name}.bias"], **epilogue)
@@ -195,9 +195,7 @@ def compare(models: dict[str, tuple[Gpt2, Weights]], tokens: list[int]) -> dict[
     prefill = tokens_per_second(list(models.values()), PREFILL_TOKENS, 0)
     decode = tokens_per_second(list(models.values()), 1, PREFILL_TOKENS)
     predictions = [model.log_probabilities(w, tokens[:-1]) for model, w in models.values()]
-    print(
-        f"{'':12}{'prefill, tokens/s':>18}{'decode, tokens/s':>18}{'perplexity':>12}{'KL, nats':>10}"
-    )
+    print(f"{'':12} prefill, tokens/s  decode, tokens/s  perplexity  KL, nats")
     divergences = {}
     for i, (name, found) in enumerate(zip(models, predictions, strict=True)):
         perplexity = np.exp(-found[np.arange(len(found)), tokens[1:]].mean())

@@ -189,6 +189,7 @@ def _hidden_sharding(first: GemmSpec, second: GemmSpec, w_in: jax.Array) -> Any:
     """Its columns are split like those of w_in, and its rows otherwise like the result's."""
     result: Any = second.out_sharding
     columns = splits_of(jax.typeof(w_in))[first.b.index(HIDDEN)]
+    columns = () if HIDDEN in first.padded else columns
     rows = splits(select_sharding(result, second.out, first.out))
     hidden = (
         columns if label == HIDDEN else tuple(axis for axis in split if axis not in columns)

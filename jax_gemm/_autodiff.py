@@ -105,8 +105,10 @@ def _on_decoded(*flat: jax.Array, spec: GemmSpec) -> list[jax.Array]:
     return flatten(gemm(*_encoded.decode(spec, spec.operands(flat))))
 
 
-def _decoded_jvp(spec: GemmSpec, primals: Operands, tangents: Operands) -> tuple[Any, ...]:
-    """The spec, primals and tangents on dequantised operands: quantisation is straight-through."""
+def _encoded_tangents(
+    spec: GemmSpec, primals: Operands, tangents: Operands, like: jax.Array
+) -> list[Tangent]:
+    """`preactivation_tangents`, with quantisation as the identity."""
 
     def tangent_of(side: str) -> Parts:
         names = (side, f"{side}_scale")
@@ -119,7 +121,22 @@ def _decoded_jvp(spec: GemmSpec, primals: Operands, tangents: Operands) -> tuple
 
         return tuple(jvp_through(decode, flatten(primals), own)[1])
 
-    return *_encoded.decode(spec, primals), tangents._replace(a=tangent_of("a"), b=tangent_of("b"))
+    (da,), db = tangent_of("a"), tangent_of("b")
+    decoded = primals if db[0] is None else _encoded.decode(spec, primals)[1]
+    # In its product with da, b stays encoded. So the backward pass keeps no float copy of it.
+    encoding: Any = spec.encoding
+    encoding = encoding._replace(
+        is_integer=False, quantize_a=False, a_scale=False, a_zero_point=False
+    )
+    floats = primals._replace(a=(like,), a_scale=(), a_zero_point=())
+    on_floats, parts = _encoded.plain_products(spec.replace(encoding=encoding), floats)
+    on_floats, found = on_floats.replace(out_dtype=spec.out_dtype), []
+    for i, (_, *weights) in enumerate(parts):
+        start = None if da is None else product(on_floats, da, *weights)
+        moving = Operands((None,), db[i : i + 1], tangents.bias[i : i + 1])
+        one = decoded._replace(b=decoded.b[i : i + 1])
+        found += preactivation_tangents(spec, one, moving, like, start)
+    return found
 
 
 def _jvp(flat: Sequence[Any], flat_tangents: Sequence[Any], *, spec: GemmSpec) -> Any:
@@ -130,9 +147,9 @@ def _jvp(flat: Sequence[Any], flat_tangents: Sequence[Any], *, spec: GemmSpec) -
     moves_z = any(t is not None for t in flatten(tangents._replace(residual=())))
     results = gemm(spec.replace(aux=spec.aux or (spec.nonlinear and moves_z)), primals)
     (y,) = results.out
-    if spec.encoding is not None:
-        spec, primals, tangents = _decoded_jvp(spec, primals, tangents)
-    dz = preactivation_tangents(spec, primals, tangents, y)
+    dz = (_encoded_tangents if spec.encoding else preactivation_tangents)(
+        spec, primals, tangents, y
+    )
     dy = (
         activation_tangent(spec.activation, results.aux, dz)
         if spec.nonlinear and moves_z

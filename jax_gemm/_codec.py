@@ -1,6 +1,6 @@
 """The arithmetic of docs/quantization.md in plain JAX, on bare arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +22,11 @@ def repeat_to(params: jax.Array, shape: tuple[Any, ...]) -> jax.Array:
     return params
 
 
+def spread(params: jax.Array, shape: Sequence[Any]) -> jax.Array:
+    """`repeat_to`, and then the broadcast."""
+    return jnp.broadcast_to(repeat_to(params, tuple(shape)), shape)
+
+
 def dequantize(values: jax.Array, scale: Any, zero_point: Any, dtype: Any = np.float32) -> Any:
     def run(values: jax.Array, scale: Any, zero_point: Any) -> jax.Array:
         wide = values.astype(dtype)
@@ -38,11 +43,16 @@ def _divide(x: jax.Array, y: Any) -> jax.Array:
     return quotient
 
 
+def _greatest(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """At least 0. XLA's larger maxima drop NaN, so inf stands for it."""
+    return jnp.max(jnp.where(jnp.isnan(x), np.inf, x), axes, keepdims=True, initial=0)
+
+
 def quantize_symmetric(w: jax.Array, axes: tuple[int, ...], dtype: Any) -> tuple[Any, Any]:
     is_integer = jnp.issubdtype(dtype, jnp.integer)
     most = float(jnp.iinfo(dtype).max if is_integer else jnp.finfo(dtype).max)
-    scale = _divide(jnp.max(abs(w), axes, keepdims=True, initial=0), most)
-    scale = jnp.where(scale == 0, 1, scale)
+    scale = _divide(_greatest(abs(w), axes), most)
+    scale = jnp.where(scale == 0, 1, jnp.where(jnp.isfinite(scale), scale, np.nan))
     values = jnp.clip(_divide(w, scale), -most, most)
     return (jnp.round(values) if is_integer else values).astype(dtype), scale
 
@@ -52,9 +62,7 @@ def quantize_range(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """int8 values, scales and zero points. `across` takes a maximum over other devices too."""
     x = x.astype(np.float32)
-    # A maximum over devices may drop NaN, so inf stands for it.
-    sides = (jnp.where(jnp.isnan(x), np.inf, side) for side in (-x, x))
-    below, hi = across(jnp.stack([jnp.max(s, axes, keepdims=True, initial=0) for s in sides]))
+    below, hi = across(jnp.stack([_greatest(-x, axes), _greatest(x, axes)]))
     lo, is_finite = -below, jnp.isfinite(hi + below)
     s = 255 / (hi - lo)
     s = jnp.where(jnp.isfinite(s) & is_finite, s, 1)
@@ -92,39 +100,49 @@ def _unsigned(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(f"uint{8 * dtype.itemsize}")
 
 
-def _whole_panels(x: jax.Array, sizes: tuple[int, int], padding: tuple[int, int]) -> Any:
-    """The splits of x's leading axes, then of N and K where whole panels and words allow them."""
+def _in_whole_panels(
+    run: Callable[[jax.Array], Any], x: jax.Array, leading: int, sizes: Sequence[Any], padding: Any
+) -> Any:
+    """`run(x)`, split like x along the leading axes, and along N and K where they divide evenly.
+
+    `sizes` count those panels and words.
+    """
     aval = jax.typeof(x)
-    first = x.ndim - (3 if x.dtype == np.uint32 else 2)
     splits = splits_of(aval)
-    return splits[:first] + [
+    splits[leading:] = (
         split if pad == 0 and size % shards(aval.sharding.mesh, split) == 0 else ()
-        for split, size, pad in zip(splits[first:], sizes, padding, strict=False)
-    ]
+        for split, size, pad in zip(splits[leading:], sizes, padding, strict=False)
+    )
+    sharding = explicit_sharding(aval)
+    return resharded_freely(run, sharding and sharding.update(spec=partition_spec(splits)), x)
 
 
 def padding_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, int]:
     return -shape[-2] % PANEL, -shape[-1] % steps_per_word(dtype)
 
 
-def to_panels(w: jax.Array) -> Any:
-    """From `[..., N, K]` to the packed words, `[..., panels, words, 16]`."""
+def _shifts(shape: tuple[Any, ...]) -> jax.Array:
+    return jnp.broadcast_to(jnp.arange(0, 32, 32 // shape[-1], dtype=np.uint32), shape)
+
+
+def to_panels(w: jax.Array, *, as_bits: bool) -> Any:
+    """From `[..., N, K]` to `[..., panels, words, 16]`. Without `as_bits`, a word is an element."""
+    *leading, n, k = w.shape
     steps, padding = steps_per_word(w.dtype), padding_of(w.shape, w.dtype)
-    sizes = ((w.shape[-2] + padding[0]) // PANEL, (w.shape[-1] + padding[1]) // steps)
+    count, words = (n + padding[0]) // PANEL, (k + padding[1]) // steps
 
     def run(w: jax.Array) -> jax.Array:
         if w.dtype == jnp.int4:
-            bits = w.astype(np.int8).astype(np.uint8) & 0xF
-        else:
-            bits = lax.bitcast_convert_type(w, _unsigned(w.dtype))
-        bits = jnp.pad(bits, [(0, 0)] * (w.ndim - 2) + [(0, pad) for pad in padding])
-        bits = bits.reshape(*w.shape[:-2], sizes[0], PANEL, sizes[1], steps).astype(np.uint32)
-        shifts = jnp.arange(0, 32, 32 // steps, dtype=np.uint32)
-        return (bits << jnp.broadcast_to(shifts, bits.shape)).sum(-1, np.uint32).swapaxes(-1, -2)
+            w = w.astype(np.int8).astype(np.uint8) & 0xF
+        elif as_bits:
+            w = lax.bitcast_convert_type(w, _unsigned(w.dtype))
+        w = jnp.pad(w, [(0, 0)] * len(leading) + [(0, pad) for pad in padding])
+        w = w.reshape(*leading, count, PANEL, words, steps)
+        if as_bits:
+            return (w.astype(np.uint32) << _shifts(w.shape)).sum(-1, np.uint32).mT
+        return w[..., 0].mT
 
-    sharding = explicit_sharding(jax.typeof(w))
-    sharding = sharding and sharding.update(spec=partition_spec(_whole_panels(w, sizes, padding)))
-    return resharded_freely(run, sharding, w)
+    return _in_whole_panels(run, w, len(leading), (count, words), padding)
 
 
 def from_panels(panels: jax.Array, dtype: np.dtype[Any], padding: tuple[int, int]) -> Any:
@@ -133,17 +151,16 @@ def from_panels(panels: jax.Array, dtype: np.dtype[Any], padding: tuple[int, int
     steps = steps_per_word(dtype)
 
     def run(panels: jax.Array) -> jax.Array:
-        wide = jnp.broadcast_to(
-            panels.swapaxes(-1, -2)[..., None], (*leading, count, PANEL, words, steps)
-        )
-        shifts = jnp.arange(0, 32, 32 // steps, dtype=np.uint32)
-        bits = (wide >> jnp.broadcast_to(shifts, wide.shape)).astype(_unsigned(dtype))
-        bits = bits.reshape(*leading, count * PANEL, words * steps)
-        bits = bits[..., : count * PANEL - padding[0], : words * steps - padding[1]]
+        w = jnp.broadcast_to(panels.mT[..., None], (*leading, count, PANEL, words, steps))
         if dtype == jnp.int4:
-            return ((bits << 4).astype(np.int8) >> 4).astype(dtype)
-        return lax.bitcast_convert_type(bits, dtype)
+            w = ((w >> _shifts(w.shape) << 4).astype(np.uint8).astype(np.int8) >> 4).astype(dtype)
+        elif panels.dtype == np.uint32:
+            w = lax.bitcast_convert_type((w >> _shifts(w.shape)).astype(_unsigned(dtype)), dtype)
+        w = w.reshape(*leading, count * PANEL, words * steps)
+        return w[..., : count * PANEL - padding[0], : words * steps - padding[1]]
 
-    sharding = explicit_sharding(jax.typeof(panels))
-    splits = _whole_panels(panels, (count, words), padding)
-    return resharded_freely(run, sharding and sharding.update(spec=partition_spec(splits)), panels)
+    return _in_whole_panels(run, panels, len(leading), (count, words), padding)
+
+
+def params_from_panels(params: jax.Array, padding: tuple[int, int]) -> Any:
+    return from_panels(params, params.dtype, (padding[0], 0))

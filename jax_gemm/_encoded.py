@@ -48,13 +48,12 @@ def plain_products(spec: GemmSpec, operands: Operands) -> tuple[GemmSpec, list[l
     ]
 
 
-def _decode(
-    values: Any, axes: Axes, scale: Parts, zero_point: Parts, params_axes: Axes, dtype: Any
-) -> Any:
-    if not scale + zero_point and values.dtype.name in ("bfloat16", "float16"):
+def _decode(values: Any, axes: Axes, params: list[Parts], params_axes: Axes, dtype: Any) -> Any:
+    """`params` are the scale and the zero point, each if there is one."""
+    if not any(params) and values.dtype.name in ("bfloat16", "float16"):
         return values
-    params = (align(x[0], params_axes, axes) if x else None for x in (scale, zero_point))
-    return _codec.dequantize(values, *params, dtype)  # type: ignore[call-arg]
+    scale, zero_point = (align(x[0], params_axes, axes) if x else None for x in params)
+    return _codec.dequantize(values, scale, zero_point, dtype)
 
 
 def decode(spec: GemmSpec, operands: Operands) -> tuple[GemmSpec, Operands]:
@@ -64,15 +63,15 @@ def decode(spec: GemmSpec, operands: Operands) -> tuple[GemmSpec, Operands]:
     dtype = np.int32 if spec.out_dtype.kind in "iu" else np.float32
     (a,), parts = operands.a, []
     if encoding.is_integer and not encoding.quantize_a:
-        a = _decode(a, spec.a, operands.a_scale, operands.a_zero_point, encoding.a_axes, dtype)
-    for i, b in enumerate(operands.b):
-        values = (
-            b
-            if encoding.padding is None
-            else _codec.from_panels(b, encoding.b_dtype, encoding.padding)
-        )
-        params = (x[i : i + 1] for x in (operands.b_scale, operands.b_zero_point))
-        parts.append(_decode(values, spec.b, *params, encoding.b_axes, dtype))  # type: ignore[call-arg]
+        a = _decode(a, spec.a, [operands.a_scale, operands.a_zero_point], encoding.a_axes, dtype)
+    for i, stored in enumerate(operands.b):
+        b, params = stored, [x[i : i + 1] for x in (operands.b_scale, operands.b_zero_point)]
+        if encoding.padding is not None:
+            b = _codec.from_panels(b, encoding.b_dtype, encoding.padding)
+        if encoding.padding is not None and encoding.has_blocks:
+            unpack = functools.partial(_codec.params_from_panels, padding=encoding.padding)
+            params = jax.tree.map(unpack, params)
+        parts.append(_decode(b, spec.b, params, encoding.b_axes, dtype))
     plain = Operands((a,), tuple(parts), operands.bias, operands.residual, groups=operands.groups)
     return spec.replace(encoding=None), plain
 

@@ -71,8 +71,8 @@ def _attributes(spec: GemmSpec) -> dict[str, Any]:
             **dict(zip(("lo", "hi"), map(np.int32, encoding.clamp or (0, 0)), strict=True)),
         }
         for side, names in (("a", A_PARAMS), ("b", B_PARAMS)):
-            found = flatten(getattr(spec.operand_axes, name) for name in names)
-            labelled[f"{side}_params"] = next(iter(found), None)
+            if any(getattr(spec.operand_axes, name) for name in names):
+                labelled[f"{side}_params"] = getattr(encoding, f"{side}_axes")
     if spec.ragged is not None:
         labelled.update(zip(("sizes", "start"), spec.ragged.operand_axes, strict=False))
         attributes["ragged_axis"] = np.int32(spec.labels.index(spec.ragged.axis))

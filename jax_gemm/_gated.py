@@ -23,6 +23,15 @@ class Gated:
     up: Any
 
 
+jax.export.register_pytree_node_serialization(
+    Gated,
+    serialized_name="jax_gemm.Gated",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: (),
+    from_children=lambda _, parts: Gated(*parts),
+)
+
+
 def split(value: Any) -> tuple[Any, ...]:
     """The parts of an argument: none, one or two."""
     if isinstance(value, Gated):

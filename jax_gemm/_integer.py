@@ -22,7 +22,6 @@ _CALLER = "integer_matmul"
 _INT32 = np.iinfo(np.int32)
 
 
-@jax.tree_util.register_pytree_with_keys_class
 class Requantize(Record):
     """Turns an int32 sum x into `clip(round(x * multiplier * 2**(exponent - 31)) + zero_point)`.
 
@@ -61,7 +60,7 @@ class Requantize(Record):
             raise TypeError(
                 f"Requantize: dtype must be int8, uint8 or int16, and not {dtype.name}."
             )
-        least, most = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+        least, most = int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
         bounds: Any = (least, most) if clamp is None else clamp
         if not (
             isinstance(bounds, tuple | list)
@@ -80,6 +79,10 @@ class Requantize(Record):
             dtype=dtype,
             clamp=tuple(map(int, bounds)),
         )
+
+    @classmethod
+    def _static_from_json(cls, fields: Any) -> tuple[Any, ...]:
+        return np.dtype(fields[0]), tuple(fields[1])
 
     @classmethod
     def from_scale(

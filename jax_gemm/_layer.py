@@ -96,7 +96,8 @@ class Layers:
         return x
 
     def weight(self, name: str, x: Labelled, inner: int, outer: int, transposed: bool) -> Labelled:
-        if packed := getattr(self._matrices[name][0], "format", None):
+        first = self._matrices[name][0]
+        if packed := first.format if isinstance(first, Stored) else None:
             if transposed and not packed.transposed:
                 raise self.error(
                     f"{name} was packed from [K, N], and cannot be transposed. For weights stored "

@@ -62,6 +62,19 @@ def _mixture(options: Options, function: Any, router: Router, *arrays: Any) -> A
     return router.combine(routed._replace(rows=y), weights).astype(y.dtype)
 
 
+def _hidden_axis(options: Options, w_out: Any) -> int | None:
+    if isinstance(w_out, Packed):
+        return None if w_out.format.padding[1] else 2
+    return 2 if options.transpose_b else 1
+
+
+def _for_floats(w: Any) -> Any:
+    """The same weights, which leave x's rows as they are."""
+    if not isinstance(w, Packed):
+        return w
+    return Packed.unchecked(*w.tree_flatten()[0], w.format._replace(activations=None))
+
+
 @compiled
 def _moe(options: Options, function: Any, *arrays: Any) -> Any:
     x, w_in, _, w_out, _, ids, weights, _ = arrays
@@ -81,8 +94,11 @@ def _moe(options: Options, function: Any, *arrays: Any) -> Any:
         check_dtype(weights.dtype, f"moe: {describe('weights', weights)}")
 
     if isinstance(x, QArray):
-        x = x.dequantize()
-        arrays = (x, *arrays[1:])
+        x, w_in = (
+            x.dequantize(),
+            jax.tree.map(_for_floats, w_in, is_leaf=lambda w: isinstance(w, Packed)),
+        )
+        arrays = (x, w_in, *arrays[2:])
     layer = functools.partial(_mixture, dataclasses.replace(options, out_sharding=None), function)
     shardings = (explicit_sharding(jax.typeof(array)) for array in jax.tree.leaves(arrays))
     if (sharding := options.out_sharding or next(filter(None, shardings), None)) is None:
@@ -98,8 +114,7 @@ def _moe(options: Options, function: Any, *arrays: Any) -> Any:
             y = _mixture(rows, function, Router(), x, *arrays[1:5], ids, weights, arrays[7])
         elif explicit_mesh([jax.typeof(a) for a in jax.tree.leaves(arrays)]):
             stored = [jax.tree.leaves(part)[0] for part in (*split(w_in), w_out)]
-            transposed = options.transpose_b or isinstance(w_out, Packed)
-            y = layer(ShardedRouter(out, x, stored, transposed), *arrays)
+            y = layer(ShardedRouter(out, x, stored, _hidden_axis(options, w_out)), *arrays)
         else:
             # Explicit axes do not allow a sort along them, so XLA gets to partition the routing.
             whole = functools.partial(layer, Router())

@@ -1,6 +1,7 @@
 """Weights in the layout that the CPU kernels read fastest. docs/quantization.md has the format."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemm import _codec
+from jax_gemm._axes import explicit_sharding
 from jax_gemm._dtypes import describe
 from jax_gemm._gated import Gated, join, split
 from jax_gemm._qarray import QArray, check_blocks
@@ -20,12 +22,30 @@ _PLAIN = ("float32", "bfloat16", "float16", "int8", "uint8")
 
 class Format(NamedTuple):
     dtype: str
-    padding: tuple[int, int]  # Of N and of K.
+    # N and K if they end inside a panel or a word, else 0. Such an axis cannot be split.
+    uneven: tuple[int, int]
+    # For the scale and the zero point, how many columns shared one when they were packed.
+    columns: tuple[int, ...]
     transposed: bool  # Whether `pack` was given [N, K].
     activations: str | None
 
+    @property
+    def padding(self) -> tuple[int, int]:
+        return _codec.padding_of(self.uneven, jnp.dtype(self.dtype))
 
-@jax.tree_util.register_pytree_with_keys_class
+
+def _agree(panels: Any, params: list[Any], form: Format) -> bool:
+    if panels.ndim < 3 or panels.shape[-1] != PANEL or panels.dtype != np.uint32:
+        return False
+    sizes = unpacked_shape(panels.shape, jnp.dtype(form.dtype), form.padding)[-2:]
+    return all(known in (0, size) for known, size in zip(form.uneven, sizes, strict=True)) and all(
+        x.shape == (*panels.shape[:-2], *params[0].shape[-2:-1], PANEL)
+        and x.shape[-2] != 0
+        and panels.shape[-2] % x.shape[-2] == 0
+        for x in params
+    )
+
+
 class Packed(Record):
     """What `pack` returns. It is a pytree, and the same on every machine.
 
@@ -39,11 +59,16 @@ class Packed(Record):
     # A checkpoint stores these names and not the format, so the version is part of the first.
     LEAVES = ("panels_v1", "scale", "zero_point")
     STATIC = ("format",)
-    # Each is a `Gated` pair if the weights are. The parameters are [..., blocks of K, N].
+    # Each is a `Gated` pair if the weights are. The parameters are [..., panels, blocks, 16].
     panels_v1: Any
     scale: Any
     zero_point: Any
     format: Format
+
+    @classmethod
+    def _static_from_json(cls, fields: Any) -> tuple[Any, ...]:
+        ((dtype, uneven, columns, *options),) = fields
+        return (Format(dtype, tuple(uneven), tuple(columns), *options),)
 
     def __init__(self) -> None:
         raise TypeError("A Packed is made by jax_gemm.pack.")
@@ -56,11 +81,12 @@ class Packed(Record):
     @property
     def shape(self) -> tuple[int, ...]:
         """That of the weights as they were given to `pack`."""
-        panels = split(self.panels_v1)[0]
-        if panels.ndim < 3 or panels.shape[-1] != PANEL or panels.dtype != np.uint32:
+        panels, *params = (x for x in parts_of(self)[0] if x is not None)
+        if not _agree(panels, params, self.format):
+            found = ", ".join(describe("a leaf", x) for x in (panels, *params))
             raise ValueError(
-                f"Packed: {describe('panels_v1', panels)} must be uint32[..., panels, words, "
-                f"{PANEL}]. Only the weights' own leading axes can be sliced or mapped."
+                f"Packed: with {found}, it is no longer what pack made. Map or slice only the "
+                "weights' own leading axes, and split N and K only in whole panels and blocks."
             )
         *leading, n, k = unpacked_shape(panels.shape, self.dtype, self.format.padding)
         return (*leading, n, k) if self.format.transposed else (*leading, k, n)
@@ -81,31 +107,35 @@ def parts_of(w: Packed) -> list[tuple[Any, Any, Any]]:
     return list(zip(panels, *params, strict=True))
 
 
+def _whole(x: jax.Array) -> jax.Array:
+    sharding = explicit_sharding(jax.typeof(x))
+    return x if sharding is None else jax.sharding.reshard(x, sharding.update(spec=jax.P()))
+
+
 @jax.jit
 def _unpack(w: Packed) -> Any:
     parts: list[Any] = []
-    for panels, *params in parts_of(w):
-        values = _codec.from_panels(panels, w.dtype, w.format.padding)
-        values = values if w.format.transposed else values.mT
-        params = jax.tree.map(lambda x: x.mT if w.format.transposed else x, params)  # noqa: PLW2901
-        parts.append(values if params[0] is None else QArray.unchecked(values, *params))
+    for panels, *packed in parts_of(w):
+        arrays = [_codec.from_panels(panels, w.dtype, w.format.padding)]
+        for x, columns in zip(packed, w.format.columns, strict=False):
+            x = _codec.params_from_panels(x, w.format.padding)  # noqa: PLW2901
+            arrays.append(x if columns == 1 else _whole(x)[..., ::columns, :])
+        values, *params = (x if w.format.transposed else x.mT for x in arrays)
+        parts.append(QArray.unchecked(values, *(*params, None)[:2]) if params else values)
     return join(parts)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _pack_part(w: Any, transposed: bool) -> tuple[Any, ...]:
-    values, *params = (
-        (w.values, w.scale, w.zero_point) if isinstance(w, QArray) else (w, None, None)
-    )
-
-    def stored(x: jax.Array) -> jax.Array:
-        """With all the leading axes, so that they can be sliced along with the panels."""
-        x = x.mT if transposed else x
-        shape = values.shape[:-2] + x.shape[-2:]
-        return jnp.broadcast_to(_codec.repeat_to(x, shape), shape)
-
-    values = without_derivative("pack", values)
-    return _codec.to_panels(values if transposed else values.mT), *jax.tree.map(stored, params)
+    values, *params = (x if transposed else x.mT for x in jax.tree.leaves(w))
+    # With all the leading axes and all the columns, so that every leaf is sliced and split alike.
+    shape = (*values.shape[:-1], max(math.lcm(*(x.shape[-1] for x in params)), 1))
+    params = [_codec.to_panels(_codec.spread(x, shape), as_bits=False) for x in params]
+    return _codec.to_panels(without_derivative("pack", values), as_bits=True), *(
+        *params,
+        None,
+        None,
+    )[:2]
 
 
 def _check_part(w: Any, transposed: bool, activations: str | None) -> None:
@@ -166,13 +196,21 @@ def pack(
     parts = [x if isinstance(x, QArray) else jnp.asarray(x) for x in split(w)]
     for part in parts:
         _check_part(part, transpose_b, name)
-    if len({(jax.tree.structure(x), x.shape, x.dtype) for x in parts}) > 1:
+    if len({(x.dtype, *(y.shape for y in jax.tree.leaves(x))) for x in parts}) > 1:
         raise ValueError(
             f"pack: {describe('w.gate', parts[0])} and {describe('w.up', parts[1])} must have one "
             "shape and dtype, and be quantised alike."
         )
     packed = [_pack_part(part, bool(transpose_b)) for part in parts]
     leaves = (None if same[0] is None else join(same) for same in zip(*packed, strict=True))
-    *_, rows, cols = parts[0].shape
-    padding = _codec.padding_of((rows, cols) if transpose_b else (cols, rows), parts[0].dtype)
-    return Packed.unchecked(*leaves, Format(parts[0].dtype.name, padding, bool(transpose_b), name))
+    n_axis, k_axis = (-2, -1) if transpose_b else (-1, -2)
+    n, k = parts[0].shape[n_axis], parts[0].shape[k_axis]
+    padding = _codec.padding_of((n, k), parts[0].dtype)
+    form = Format(
+        dtype=parts[0].dtype.name,
+        uneven=(n if padding[0] else 0, k if padding[1] else 0),
+        columns=tuple(max(n // max(x.shape[n_axis], 1), 1) for x in jax.tree.leaves(parts[0])[1:]),
+        transposed=bool(transpose_b),
+        activations=name,
+    )
+    return Packed.unchecked(*leaves, form)

@@ -119,7 +119,7 @@ def _rule(spec: GemmSpec, types: Sequence[Any]) -> SdyShardingRule:
     """
     all_axes = flatten(spec.operand_axes) + flatten(spec.result_axes)
     dims = [list(zip(axes, x.shape, strict=True)) for axes, x in zip(all_axes, types, strict=True)]
-    compound: dict[str, int] = {}
+    compound: dict[str, Any] = {}
     plain = set()
 
     def factor(label: int, size: int) -> Any:

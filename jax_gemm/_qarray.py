@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemm import _codec
+from jax_gemm._axes import explicit_sharding, partition_spec, shards, splits_of
 from jax_gemm._counts import is_concrete
 from jax_gemm._dtypes import describe
 from jax_gemm._record import Record, check_range, without_derivative
@@ -37,7 +38,6 @@ def check_blocks(caller: str, what: str, blocks: set[int], k: int, k_axis: int) 
         )
 
 
-@jax.tree_util.register_pytree_with_keys_class
 class QArray(Record):
     """Stands for `(values - zero_point) * scale`. It is a pytree.
 
@@ -102,7 +102,8 @@ class QArray(Record):
 
     def dequantize(self) -> jax.Array:
         """The values that it stands for, in float32."""
-        return _codec.dequantize(self.values, self.scale, self.zero_point)
+        floats: jax.Array = _codec.dequantize(self.values, self.scale, self.zero_point)
+        return floats
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
@@ -114,6 +115,10 @@ def _quantize(
     if block is not None:
         (axis,) = axes
         kept = (*shape[:axis], max(shape[axis] // block, 1), *shape[axis + 1 :])
+        if (sharding := explicit_sharding(jax.typeof(w))) is not None:
+            splits = splits_of(jax.typeof(w))
+            splits[axis] = () if kept[axis] % shards(sharding.mesh, splits[axis]) else splits[axis]
+            w = jax.sharding.reshard(w, sharding.update(spec=partition_spec(splits)))
         w = w.reshape(*kept[: axis + 1], shape[axis] // kept[axis], *shape[axis + 1 :])
         axes = (axis + 1,)
     if symmetric:
@@ -146,7 +151,7 @@ def quantize(
     block: int | None = None,
     symmetric: bool = True,
 ) -> QArray:
-    """Quantises an array of finite floats. It has no derivative.
+    """Quantises an array of finite floats. Under `jit`, others get a NaN scale.
 
     Args:
       dtype: int8, int4, float8_e4m3fn or float8_e5m2; or int8 or uint8 if not `symmetric`.
@@ -159,7 +164,7 @@ def quantize(
     >>> w.values.tolist(), w.scale.tolist()
     ([[127], [-1]], [[2.0]])
     """
-    if isinstance(w, Record) or jax.tree.structure(w) != jax.tree.structure(0):
+    if not isinstance(w, jax.Array | np.ndarray | np.generic):
         raise TypeError(
             f"quantize: w must be an array, but is a {type(w).__name__}. For a Gated pair, use "
             "jax.tree.map(jax_gemm.quantize, w)."
@@ -179,17 +184,17 @@ def quantize(
     if block is not None and not (
         isinstance(block, int | np.integer)
         and block > 0
+        and not isinstance(block, bool)
         and len(axes) == 1
         and w.shape[axes[0]] % block == 0
     ):
         raise ValueError(
             f"quantize: block={block} must divide the one axis={axis} of {describe('w', w)}."
         )
-    with jax.ensure_compile_time_eval():
-        if is_concrete(w) and not jnp.all(jnp.isfinite(w.astype(np.float32))):
-            raise ValueError(
-                f"quantize: {describe('w', w)} holds NaN or inf, which no scale can stand for. "
-                "Replace them first, for example with jnp.nan_to_num."
-            )
     result: QArray = _quantize(without_derivative("quantize", w), dtype, axes, block, symmetric)
+    if is_concrete(result.scale) and np.isnan(result.scale).any():
+        raise ValueError(
+            f"quantize: {describe('w', w)} holds NaN or inf, or spans more than float32 can. No "
+            "scale stands for that. Replace such values first, for example with jnp.nan_to_num."
+        )
     return result

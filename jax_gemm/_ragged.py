@@ -99,7 +99,7 @@ def ragged_dot(
         caller, activation, transpose_b, precision, preferred_element_type, out_sharding, config
     )
     sizes = _counts.integers(caller, "group_sizes", group_sizes)
-    if np.ndim(x) != 2 or sizes.ndim != 1:
+    if len(np.shape(x)) != 2 or sizes.ndim != 1:
         raise ValueError(
             f"{caller}: x must be [M, K] and group_sizes [G], but they are {list(np.shape(x))} and "
             f"{describe('group_sizes', sizes)}. For a batch of either, use jax.vmap."

@@ -1,6 +1,7 @@
 """What `QArray`, `Packed` and `Requantize` have in common."""
 
 import functools
+import json
 from typing import Any, ClassVar, Self
 
 import jax
@@ -19,6 +20,19 @@ class Record:
 
     LEAVES: ClassVar[tuple[str, ...]]
     STATIC: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys_class(cls)
+        jax.export.register_pytree_node_serialization(
+            cls,
+            serialized_name=f"jax_gemm.{cls.__name__}",
+            serialize_auxdata=lambda static: json.dumps(static, default=str).encode(),
+            deserialize_auxdata=lambda text: cls._static_from_json(json.loads(text)),
+        )
+
+    @classmethod
+    def _static_from_json(cls, fields: Any) -> tuple[Any, ...]:
+        return ()
 
     def _set(self, **fields: Any) -> None:
         vars(self).update(fields)

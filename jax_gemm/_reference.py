@@ -90,7 +90,7 @@ def finish(
 
     encoding, groups = spec.encoding, operands.groups
     scales = encoding is not None and encoding.is_integer and encoding.is_scaled
-    dtype = np.dtype(np.float32) if scales else pre[0].dtype
+    dtype = accumulator(np.float32, spec.out_dtype) if scales else pre[0].dtype
 
     def aligned(x: jax.Array, axes: Axes) -> jax.Array:
         x = x.astype(dtype)

@@ -90,8 +90,11 @@ class ShardedRouter(Router):
 
     _TOKENS, _EXPERTS = -1, -2  # The labels of those axes.
 
-    def __init__(self, out: Any, x: jax.Array, weights: Any, transpose_b: bool) -> None:
-        """`out` is the sharding that the result should have, and `weights` are w_in and w_out."""
+    def __init__(self, out: Any, x: jax.Array, weights: Any, hidden_axis: int | None) -> None:
+        """`out` is the sharding that the result should have, and `weights` are w_in and w_out.
+
+        The hidden layer is split like `hidden_axis` of w_out.
+        """
         self._mesh = out.mesh.abstract_mesh
         taken = _compat.vmapped_mesh_axes()
 
@@ -107,7 +110,7 @@ class ShardedRouter(Router):
         ]
         self._wanted = splits(out)
         self._leading = (tuple(flatten(self._tokens)), self._experts)
-        hidden = matrices[-1][2 if transpose_b else 1] if matrices else ()
+        hidden = matrices[-1][hidden_axis] if matrices and hidden_axis else ()
         self._hidden = tuple(axis for axis in hidden if axis not in flatten(self._leading))
 
     def _per_shard(self, function: Any, in_specs: Any, out_specs: Any, *args: Any) -> Any:

@@ -101,6 +101,7 @@ class Encoding(NamedTuple):
     a_scale: bool = False
     a_zero_point: bool = False
     b_axes: Axes = ()
+    has_blocks: bool = False  # Whether K is among them. If b is packed, they then are too.
     b_scale: bool = False
     b_zero_point: bool = False
     clamp: tuple[int, int] | None = None  # If the result is requantised.
@@ -110,11 +111,12 @@ class Encoding(NamedTuple):
         return self.quantize_a or self.a_scale or self.b_scale
 
     def operand_axes(self, parts: int) -> dict[str, Parts]:
+        of_b = (*self.b_axes, LANE) if self.has_blocks and self.padding else self.b_axes
         return {
             "a_scale": (self.a_axes,) * self.a_scale,
             "a_zero_point": (self.a_axes,) * self.a_zero_point,
-            "b_scale": (self.b_axes,) * parts * self.b_scale,
-            "b_zero_point": (self.b_axes,) * parts * self.b_zero_point,
+            "b_scale": (of_b,) * parts * self.b_scale,
+            "b_zero_point": (of_b,) * parts * self.b_zero_point,
             "requantize": (self.b_axes,) * (3 if self.clamp else 0),
         }
 

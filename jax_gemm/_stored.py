@@ -15,6 +15,7 @@ from jax_gemm._axes import Axes, Labelled
 from jax_gemm._dtypes import check_dtype, promote, readable_as
 from jax_gemm._packed import Format, Packed, parts_of
 from jax_gemm._qarray import QArray, check_blocks
+from jax_gemm._record import without_derivative
 from jax_gemm._spec import Encoding, Operands, Parts, unpacked_shape
 
 
@@ -23,7 +24,7 @@ class Stored:
     """One part of such an argument, with an array's shape and dtype. A packed one ends in N, K."""
 
     values: jax.Array
-    params: dict[str, jax.Array]  # Of that shape's rank, by the names in Encoding.
+    params: dict[str, jax.Array]  # Of that shape's rank, but in panels if packed in blocks.
     format: Format | None = None
 
     @property
@@ -42,14 +43,19 @@ class Stored:
     @property
     def form(self) -> Any:
         """What gate and up must agree on."""
-        return self.dtype, tuple(self.params), self.format
+        blocks = self.has_panels_of_params and self.sizes_of_params(-2)
+        return self.dtype, tuple(self.params), self.format, str(blocks)
 
     def squeeze(self, axis: Sequence[int]) -> "Stored":
         values, params = jax.tree.map(lambda x: lax.squeeze(x, axis), (self.values, self.params))
         return Stored(values, params, self.format)
 
-    def blocks(self, axis: int) -> int:
-        return math.lcm(*(x.shape[axis] for x in self.params.values()))
+    @property
+    def has_panels_of_params(self) -> bool:
+        return any(x.ndim > self.ndim for x in self.params.values())
+
+    def sizes_of_params(self, axis: int) -> set[Any]:
+        return {x.shape[axis] for x in self.params.values()} - {1}
 
     def dequantize(self) -> Any:
         return _codec.dequantize(self.values, self.params["scale"], self.params.get("zero_point"))
@@ -67,10 +73,15 @@ def stored_parts(part: Any) -> Parts:
         part = QArray(part.values, part.scale, part.zero_point)
         # How many bytes an int4 takes depends on the version of JAX.
         values = part.values.astype(np.int8) if part.dtype == jnp.int4 else part.values
+        values = without_derivative("QArray.values", values)
         return (Stored(values, _params(part.scale, part.zero_point)),)
     if isinstance(part, Packed) and part.shape:
+
+        def by_column(x: jax.Array) -> Any:
+            return _codec.params_from_panels(x, part.format.padding) if x.shape[-2] == 1 else x
+
         return tuple(
-            Stored(panels, jax.tree.map(jnp.matrix_transpose, _params(*params)), part.format)
+            Stored(panels, jax.tree.map(by_column, _params(*params)), part.format)
             for panels, *params in parts_of(part)
         )
     return (part,)
@@ -81,14 +92,16 @@ def _lay_out(parts: Sequence[Stored], axes: Axes, k: int, kept: Axes = ()) -> tu
 
     Only along `k` do blocks stay blocks. The axes in `kept` are there even if nothing varies.
     """
+    if parts[0].has_panels_of_params:
+        return axes, {name: tuple(p.params[name] for p in parts) for name in parts[0].params}
     shape = []
     for axis, (label, size) in enumerate(zip(axes, parts[0].shape, strict=True)):
-        blocks = math.lcm(*(part.blocks(axis) for part in parts))
-        shape.append(blocks if label == k or (blocks == 1 and label not in kept) else size)
+        sizes = set().union(*(part.sizes_of_params(axis) for part in parts))
+        shape.append(math.lcm(*sizes) if label == k else size if sizes or label in kept else 1)
     dropped = [i for i, size in enumerate(shape) if size == 1 and axes[i] not in kept]
 
     def fit(name: str, x: jax.Array) -> jax.Array:
-        x = jnp.broadcast_to(_codec.repeat_to(x, tuple(shape)), shape)
+        x = _codec.spread(x, shape)
         return lax.squeeze(x, dropped).astype(np.float32 if name == "scale" else np.int32)
 
     params = {name: tuple(fit(name, p.params[name]) for p in parts) for name in parts[0].params}
@@ -98,9 +111,9 @@ def _lay_out(parts: Sequence[Stored], axes: Axes, k: int, kept: Axes = ()) -> tu
 def _is_whole_bytes(caller: str, operand: Labelled, k: int) -> bool:
     """Whether it holds int8 or uint8 with no blocks along K, as integer products need."""
     axis, part = operand.axes.index(k), operand.parts[0]
-    blocks = {p.blocks(axis) for p in operand.parts}
+    blocks = set().union(*(p.sizes_of_params(axis) for p in operand.parts))
     check_blocks(caller, operand.text, blocks, part.shape[axis], axis - part.ndim)
-    return part.dtype.name in ("int8", "uint8") and blocks == {1}
+    return part.dtype.name in ("int8", "uint8") and not blocks
 
 
 def encode(
@@ -117,7 +130,7 @@ def encode(
         return dtype, None, Operands(readable_as((a,), dtype), readable_as(w.parts, dtype))
 
     a_axes: Axes = ()
-    a_params = {}
+    a_params: dict[str, Parts] = {}
     if isinstance(a, Stored):
         a_axes, a_params = _lay_out([a], x.axes, k)
         dtype, a = np.dtype(np.float32 if "scale" in a_params else np.int32), a.values
@@ -141,8 +154,17 @@ def encode(
         b_zero_point=b_params.get("zero_point", ()),
         requantize=tuple(b_params[name][0] for name in names if name in b_params),
     )
-    flags = ("a_scale", "a_zero_point", "b_scale", "b_zero_point")
     encoding = Encoding(
-        b.dtype, b.format and b.format.padding, is_integer or quantize_a, quantize_a, a_axes
-    )._replace(b_axes=b_axes, **{name: bool(getattr(operands, name)) for name in flags})
+        b_dtype=b.dtype,
+        padding=b.format and b.format.padding,
+        is_integer=is_integer or quantize_a,
+        quantize_a=quantize_a,
+        a_axes=a_axes,
+        a_scale="scale" in a_params,
+        a_zero_point="zero_point" in a_params,
+        b_axes=b_axes,
+        has_blocks=k in b_axes,
+        b_scale="scale" in b_params,
+        b_zero_point="zero_point" in b_params,
+    )
     return dtype, encoding, operands

@@ -27,15 +27,8 @@ class EncodedShardingTest(backends.BackendTest):
         return jax.device_put(x, jax.NamedSharding(self.mesh, P(*spec)))
 
     def put_packed(self, w, *leading, k=None, n=None):
-        """Panels are [N, K] and parameters [K, N]. One block cannot be split."""
-        return jax.tree.map(
-            lambda x: (
-                self.put(x, *leading, n, k)
-                if x.dtype == np.uint32
-                else self.put(x, *leading, k if x.shape[-2] > 1 else None, n)
-            ),
-            w,
-        )
+        """A single block cannot be split."""
+        return jax.tree.map(lambda x: self.put(x, *leading, n, k if x.shape[-2] > 1 else None), w)
 
     def run_sharded(self, fn, args, *out):
         """The result, and the kinds of collective that it took."""
@@ -66,6 +59,49 @@ class EncodedShardingTest(backends.BackendTest):
         for split in ({"n": "d"}, {"k": "d"}):
             y, _ = self.run_sharded(self.matmul, (x, self.put_packed(jg.pack(w), **split)))
             assert_accurate(y, oracle.matmul(x, w))
+
+    def test_a_hidden_layer_that_ends_inside_a_panel(self):
+        self.start("e")
+        x, w_in, w_out = Random()(4, 8), Random()(2, 8, 62), Random()(2, 62, 8, dtype="bfloat16")
+        packed = self.put_packed(jg.pack(w_in[0]), n="d")
+        y, _ = self.run_sharded(self.mlp, (x, packed, None, w_out[0], None))
+        oracle.assert_close(y, oracle.mlp(x, w_in[0], None, w_out[0], None))
+        w_in, w_out, routing = w_in[..., :31], w_out[:, :31], (np.eye(4, 1, dtype=int), x[:, :1])
+        y, _ = self.run_sharded(
+            self.moe, (x, w_in, self.put_packed(jg.pack(w_out), None, k="d"), *routing)
+        )
+        oracle.assert_close(y, oracle.moe(x, w_in, w_out, *routing))
+
+    def test_in_shard_map_one_spec_splits_every_leaf_alike(self):
+        self.start("a")
+        x, w = Random()(3, 96), weights("int4 zero blocks", 96, 64)
+
+        def run(w, x_spec, w_spec, out):
+            def local(x, w):
+                y = self.matmul(x, w)
+                return jax.lax.psum(y, "d") if out == P() else y
+
+            return jax.shard_map(local, mesh=self.mesh, in_specs=(x_spec, w_spec), out_specs=out)(
+                x, w
+            )
+
+        by_columns, by_k = (P(), P("d"), P(None, "d")), (P(None, "d"), P(None, "d"), P())
+        for specs in (by_columns, by_k):
+            assert_accurate(run(jg.pack(w), *specs), oracle.matmul(x, dequantize(w)))
+        with self.assertRaisesRegex(ValueError, "whole panels"):
+            run(jg.pack(Random()(96, 60)), *by_columns)
+
+    @parameterized.product(types=("a", "e"), symmetric=(False, True))
+    def test_quantize_keeps_nan_and_takes_any_sharding(self, types, symmetric):
+        self.start(types)
+        x = Random()(3, 4096)
+        x[1, 1000] = np.nan
+        for block in (None, 2048):
+            quantize = functools.partial(jg.quantize, axis=-1, block=block, symmetric=symmetric)
+            with jax.set_mesh(self.mesh):
+                found = jax.jit(quantize)(self.put(x, None, "d"))
+                y = self.matmul(jax.device_get(found), np.ones((4096, 1), "float32"))
+            self.assertEqual(np.isnan(np.asarray(y)).ravel().tolist(), [False, True, False])
 
     @parameterized.parameters("a", "e")
     def test_integers_are_summed_before_they_are_requantised(self, types):

@@ -172,6 +172,25 @@ class EncodedTest(backends.BackendTest):
                     y, oracle.matmul(dequantize(x), dequantize(w), None, "gelu"), "float32"
                 )
 
+    def test_moe_does_not_quantise_an_x_twice(self):
+        self.use("cpu")
+        x, w_in, w_out = (
+            jg.quantize(Random()(4, 48), axis=-1),
+            weights("int8", 1, 48, 8),
+            Random()(1, 8, 3),
+        )
+        routing = np.zeros((4, 1), int), np.ones((4, 1), "float32")
+        y = self.moe(x, pack("dynamic", w_in), w_out, *routing)
+        oracle.assert_close(y, oracle.moe(dequantize(x), dequantize(w_in), w_out, *routing))
+
+    def test_a_float64_result_has_a_float64_epilogue(self):
+        self.use("xla")
+        with jax.enable_x64():
+            w = pack("dynamic", weights("int8", 4, 1))
+            self.assertEqual(
+                self.matmul(np.zeros(4), w, np.array([1 + 2.0**-40])).item(), 1 + 2.0**-40
+            )
+
     def test_odd_blocks_and_blocks_of_columns(self):
         self.use("cpu")
         x, values = Random()(3, 24), exact.integers(Random(), "int8", 24, 40)
@@ -283,11 +302,29 @@ class EncodedTransformTest(backends.BackendTest):
     @parameterized.parameters(*FEW_KINDS)
     def test_an_export_with_symbolic_rows(self, kind):
         self.use("cpu")
-        w = weights(kind, 48, 19)
-        leaves, tree = jax.tree.flatten(pack(kind, w))
-        layer = jax.jit(lambda x, *leaves: self.matmul(x, tree.unflatten(leaves)))
+        w = weights(kind, 48, 19, gated=True)
+        packed = pack(kind, w)
+
+        def layer(x, w, b, rule):
+            rows = jg.quantize(x, axis=-1)
+            return (
+                self.matmul(x, w),
+                self.matmul(rows, b),
+                self.integer_matmul(rows.values, b.values, requantize=rule),
+            )
+
+        args = packed, weights("int8", 48, 3), jg.Requantize(2**30, -8, clamp=(0, 9))
         rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 48"), "float32")
-        export = jax.export.export(layer, platforms=["cpu"], disabled_checks=jg.disabled_checks())
-        loaded = jax.export.deserialize(export(rows, *leaves).serialize())
+        export = jax.export.export(
+            jax.jit(layer), platforms=["cpu"], disabled_checks=jg.disabled_checks()
+        )
         x = Random()(20, 48)
-        assert_accurate(loaded.call(x, *leaves), oracle.matmul(as_seen(kind, x), dequantize(w)))
+        found = jax.export.deserialize(export(rows, *args).serialize()).call(x, *args)
+        assert_accurate(found[0], oracle.matmul(as_seen(kind, x), dequantize(w)))
+        jax.tree.map(assert_same_bits, found, layer(x, *args))
+
+    def test_the_backward_pass_keeps_no_float_copy_of_the_weights(self):
+        self.use("cpu")
+        x, w = Random()(2, 48), jg.pack(weights("int4 zero blocks", 48, 64, gated=True))
+        _, pull = jax.vjp(lambda x: self.matmul(x, w, activation="silu"), x)
+        self.assertLess(max(leaf.size for leaf in jax.tree.leaves(pull)), 48 * 64 / 4)

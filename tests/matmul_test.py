@@ -319,6 +319,11 @@ class OtherTypesTest(parameterized.TestCase):
         y = jg.matmul(jnp.full((2, 3), 1.5), jnp.ones((3, 2), "bfloat16"), residual=1)
         self.assertEqual((y.dtype, y.tolist()), (jnp.bfloat16, [[5.5, 5.5]] * 2))
 
+    def test_concrete_arrays_reach_the_layer_as_they_are(self):
+        x, w = jnp.asarray(Random()(3, 4)), jnp.asarray(Random(1)(4, 4))
+        y = jg.matmul(x, w, activation=lambda z: z, precision="highest")
+        assert_accurate(y, oracle.matmul(x, w))
+
     def test_works_with_jit_disabled(self):
         with jax.disable_jit():
             self.assertEqual(jg.matmul(jnp.ones(3), jnp.ones(3), 1.0, residual=2), 6)

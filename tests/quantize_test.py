@@ -57,12 +57,22 @@ class QuantizeTest(parameterized.TestCase):
 
 class PackTest(parameterized.TestCase):
     @parameterized.product(
-        kind=(*DTYPES, "int8", "uint8 zero blocks", "int4 blocks", "float8_e4m3fn", "float8_e5m2"),
+        kind=(
+            *DTYPES,
+            "int8",
+            "int8 zero tensor",
+            "uint8 zero blocks",
+            "int4 blocks",
+            "float8_e4m3fn",
+            "float8_e5m2",
+        ),
         transpose_b=(False, True),
     )
     def test_it_unpacks_bit_for_bit(self, kind, transpose_b):
         random, k = Random(), 48 if "blocks" in kind else 45
-        w = jg.Gated(*(exact.random_weights(random, kind, 2, k, 19) for _ in "gu"))
+        w = jg.Gated(
+            *(exact.random_weights(random, kind, 2 - ("tensor" in kind), k, 19) for _ in "gu")
+        )
         if kind in DTYPES:
             w.up[0, 0, :4] = np.nan, -np.inf, -0.0, 1e-40
         w = jax.tree.map(lambda x: x.swapaxes(1, 2), w) if transpose_b else w
@@ -89,6 +99,12 @@ class PackTest(parameterized.TestCase):
             (path, panels), *_ = jax.tree.leaves_with_path(jg.pack(w))
             self.assertEqual(jax.tree_util.keystr(path), ".panels_v1")
             assert_same_bits(panels, expected)
+
+    def test_the_parameters_lie_in_panels_too(self):
+        scale = np.arange(1, 35, dtype="float32").reshape(2, 17)
+        expected = np.zeros((2, 2, 16), "float32")
+        expected[0], expected[1, :, 0] = scale[:, :16], scale[:, 16]
+        assert_same_bits(jg.pack(jg.QArray(np.ones((8, 17), "int8"), scale)).scale, expected)
 
     def test_int8_takes_about_a_byte_each(self):
         w = jax.ShapeDtypeStruct((1001, 4001), "float32")
@@ -132,6 +148,11 @@ BAD_VALUES = {
     "packed_k": (lambda: jg.matmul(X, jg.pack(W.T)), "K=8.*K=4.*pack's transpose_b"),
     "packed_twice": (lambda: jg.matmul(W, jg.pack(W), transpose_b=True), "to pack"),
     "mapped_panels": (lambda: jax.vmap(jg.matmul, (None, 0))(X, jg.pack(W)), "leading axes"),
+    "sliced_panels": (
+        lambda: jg.matmul(X, jax.tree.map(lambda x: x[:0], jg.pack(W))),
+        "whole panels",
+    ),
+    "wide_range": (lambda: jg.quantize(np.float32([[3e38], [-3e38]]), symmetric=False), "spans"),
     "a_zero": (lambda: jg.integer_matmul(A, B, a_zero_point=128), r"a_zero_point.*\[-128, 127\]"),
     "b_zero": (lambda: jg.integer_matmul(A, B, b_zero_point=[1, 2]), "each of its 4 columns"),
     "bias": (lambda: jg.integer_matmul(A, B, np.full(4, 2**31)), "bias.*must lie in"),
@@ -173,6 +194,10 @@ BAD_TYPES = {
     ),
     "through_quantize": (
         lambda: jax.grad(lambda w: jg.matmul(X, jg.quantize(w)).sum())(W),
+        "no derivative",
+    ),
+    "of_fp8": (
+        lambda: jax.grad(lambda w: jg.matmul(X, w).sum())(jg.quantize(W, "float8_e5m2")),
         "no derivative",
     ),
     "of_packed": (lambda: jax.grad(lambda w: jg.matmul(X, w).sum())(jg.pack(W)), "uint32"),

@@ -60,31 +60,36 @@ void Binder::Bind(const char* name, Slot slot, Labels labels, std::span<const Bu
   }
 }
 
-void Binder::BindPacked(Labels labels, std::span<const Buffer> buffers, DType elements) {
+void Binder::BindPanels(const char* name, Slot slot, Labels labels, std::span<const Buffer> buffers,
+                        std::span<Tensor> parts, DType dtype, int steps_per_word) {
   const size_t rank = labels.size();
   const int64_t n = KnownSize(labels[rank - 2]);
   const int64_t k = KnownSize(labels[rank - 1]);
-  const int64_t tail[] = {CeilDiv(n, kPanel), CeilDiv(k, StepsPerWord(elements)), kPanel};
+  int64_t tail[] = {CeilDiv(n, kPanel), CeilDiv(k, steps_per_word), kPanel};
+  blocked_ = slot == kB ? -1 : labels.back();
   for (size_t part = 0; part < buffers.size(); ++part) {
     const Buffer& buffer = buffers[part];
-    CheckDType("a packed b", buffer.dtype, {DType::kU32});
-    if (buffer.shape.size() != rank + 1 || !std::ranges::equal(buffer.shape.last(3), tail)) {
-      throw BadShape("b", buffer.shape, labels,
+    CheckDType(name, buffer.dtype, {dtype});
+    const bool has_rank = buffer.shape.size() == rank + 1;
+    if (has_rank && slot != kB) tail[1] = buffer.shape[rank - 1];
+    if (!has_rank || !std::ranges::equal(buffer.shape.last(3), tail)) {
+      throw BadShape(name, buffer.shape, labels,
                      "packed, it must have one more axis, and end in " + ToString<int64_t>(tail));
     }
-    call_.tensors.b[part] = {.data = buffer.data, .dtype = buffer.dtype, .present = true};
+    parts[part] = {.data = buffer.data, .dtype = dtype, .present = true};
     std::vector<int64_t> shape(buffer.shape.begin(), buffer.shape.end() - 3);
-    shape.insert(shape.end(), {n, k});
-    BindAxes("b", kB, labels, shape);
+    shape.insert(shape.end(), {n, slot == kB ? k : tail[1]});
+    BindAxes(name, slot, labels, shape);
   }
+  blocked_ = -1;
   // These strides are in words. They lead to the right one from the start of a panel and of a word.
   const int64_t words = Max<int64_t>(tail[1], 1);
-  call_.axes[labels[rank - 1]].stride.of[kB] = kPanel / StepsPerWord(elements);
-  call_.axes[labels[rank - 2]].stride.of[kB] = words;
+  call_.axes[labels[rank - 1]].stride.of[slot] = kPanel / steps_per_word;
+  call_.axes[labels[rank - 2]].stride.of[slot] = words;
   int64_t stride = Max<int64_t>(tail[0], 1) * words * kPanel;
   for (size_t i = rank - 2; i-- > 0;) {
     Axis& axis = call_.axes[labels[i]];
-    axis.stride.of[kB] = stride;
+    axis.stride.of[slot] = stride;
     Require(static_cast<double>(stride) * static_cast<double>(axis.size) <= kMaxVolume,
             "the problem is too large");
     stride *= Max<int64_t>(axis.size, 1);

@@ -25,8 +25,10 @@ class Binder {
   void Bind(const char* name, Slot slot, Labels labels, std::span<const Buffer>& buffers,
             std::span<Tensor> parts, DTypes dtypes);
 
-  // The last two labels are N and K, whose sizes must be known.
-  void BindPacked(Labels labels, std::span<const Buffer> buffers, DType elements);
+  // For a packed b, or for its parameters, whose words are blocks. The last two labels are N and K,
+  // whose sizes must be known.
+  void BindPanels(const char* name, Slot slot, Labels labels, std::span<const Buffer> buffers,
+                  std::span<Tensor> parts, DType dtype, int steps_per_word);
 
   // Like Bind, but along `k` these may have one entry for each of several equal blocks.
   void BindBlocks(const char* name, Labels labels, int32_t k, std::span<const Buffer>& buffers,

@@ -84,14 +84,25 @@ bool CheckIntegers(const Attributes& at, const Encoding& e, DType a) {
   return is_exact;
 }
 
+size_t CountParameters(const Encoding& e, size_t parts) {
+  return e.a_scale + e.a_zero_point + parts * (e.b_scale + e.b_zero_point) + (e.requantize ? 3 : 0);
+}
+
 void BindParameters(Binder& binder, const Attributes& at, const Encoding& e, int32_t k,
-                    std::span<const Buffer>& operands, Tensors& t) {
+                    std::span<const Buffer> operands, Tensors& t) {
   const auto of_a = [&](const char* name, Tensor& tensor, DType dtype) {
     binder.Bind(name, kAParams, at.a_params_axes.value_or(Labels{}), operands, {&tensor, 1},
                 {dtype});
   };
   const auto of_b = [&](const char* name, std::span<Tensor> parts, DType dtype) {
-    binder.BindBlocks(name, at.b_params_axes.value_or(Labels{}), k, operands, parts, dtype);
+    const Labels axes = at.b_params_axes.value_or(Labels{});
+    if (!e.packed || std::ranges::count(axes, k) == 0) {
+      return binder.BindBlocks(name, axes, k, operands, parts, dtype);
+    }
+    Require(axes.size() >= 2 && std::ranges::equal(axes.last(2), at.b_axes.last(2)),
+            "the blocks of a packed b must be packed like it");
+    binder.BindPanels(name, kBParams, axes, Binder::Take(name, operands, parts.size()), parts,
+                      dtype, 1);
   };
   const size_t parts = at.epilogue.gated ? 2 : 1;
   if (e.a_scale) of_a("a_scale", t.a_scale, kF32);
@@ -133,7 +144,8 @@ void BindBuffers(const Call& call, ValidCall& valid) {
     binder.Bind("residual", kResidual, *at.residual_axes, operands, {&t.residual, 1}, kFloats);
   }
   if (at.z_axes) binder.Bind("z", kZ, *at.z_axes, operands, {t.z, parts}, kFloats);
-  BindParameters(binder, at, encoding, k, operands, t);
+  const std::span<const Buffer> parameters =
+      Binder::Take("the parameters", operands, CountParameters(encoding, parts));
   if (at.sizes_axes) binder.BindGroups(*at.sizes_axes, at.start_axes.has_value(), operands);
   Require(operands.empty(), "more operands than the attributes call for");
 
@@ -146,7 +158,11 @@ void BindBuffers(const Call& call, ValidCall& valid) {
   Require(results.empty(), "more results than the attributes call for");
   Require(!e.aux || t.aux[0].dtype == t.out[0].dtype, "aux must have out's dtype");
 
-  if (encoding.packed) binder.BindPacked(at.b_axes, packed, encoding.b_dtype);
+  // These need to know N, which only out tells.
+  if (encoding.packed) {
+    binder.BindPanels("b", kB, at.b_axes, packed, t.b, kU32, StepsPerWord(encoding.b_dtype));
+  }
+  BindParameters(binder, at, encoding, k, parameters, t);
   Require(valid.block == 0 || (IsFloat(t.a.dtype) && !encoding.quantize_a &&
                                valid.block % StepsPerWord(encoding.b_dtype) == 0),
           "blocks of K need a product of floats, and must be whole words of b");

@@ -80,7 +80,8 @@ struct Encoded {
   // What applies to each element. Either may be null.
   const float* scale;
   const int32_t* zero_point;
-  int64_t params_stride;  // Along the columns.
+  bool packed_params;
+  int64_t params_stride;  // Along the columns, or if packed the blocks in one.
   int64_t block;
   int64_t block_stride;
   int64_t first_step;  // The parameters start at step 0, and `data` at this one.

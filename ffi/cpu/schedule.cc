@@ -51,7 +51,11 @@ int64_t EvenPartSize(int64_t size, int64_t limit, int64_t multiple) {
 bool SuitsFewRows(const Problem& problem, const Axis& rows, const Axis& cols, Slot streamed,
                   int64_t max_rows = kMaxFewRows) {
   if (problem.outer_k.rank > 0 || problem.k.size == 0 || problem.sums_operand()) return false;
-  if (problem.is_encoded()) return problem.encoding.packed && rows.size <= kMaxFewRows;
+  if (problem.encoding.packed) return rows.size <= kMaxFewRows;
+  // Of the quantised forms, the other few-row kernels read only int8 that is scaled afterwards.
+  if (problem.is_encoded() &&
+      (problem.encoding.b_dtype != DType::kS8 || problem.is_integer() || problem.dequantizes_b()))
+    return false;
   const bool is_tiny = cols.size * problem.k.size <= kTinyOperand;
   return rows.size <= (is_tiny ? kMaxFewRows / 2 : max_rows) &&
          (cols.stride[streamed] == 1 || problem.k.stride[streamed] == 1);

@@ -237,6 +237,7 @@ Encoded Worker::EncodedB(const Pass& pass, Steps steps, int part) const {
           .col_stride = problem_.n.stride[kB],
           .scale = problem_.dequantizes_b() ? IfPresent<float>(t.b_scale[part], params) : nullptr,
           .zero_point = IfPresent<int32_t>(t.b_zero_point[part], params),
+          .packed_params = problem_.encoding.packed && problem_.block > 0,
           .params_stride = problem_.n.stride[kBParams],
           .block = problem_.block > 0 ? problem_.block : problem_.k.size,
           .block_stride = problem_.block_stride,

@@ -12,7 +12,7 @@
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepu16_epi32
-#undef _mm512_cvtepu8_epi32
+#undef _mm512_cvtepi8_epi32
 #undef _mm512_dpwssd_epi32
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_maskz_loadu_ps
@@ -20,7 +20,7 @@
 #define _mm512_cvtph_ps jax_gemm::testing::FromHalves
 #define _mm512_cvtps_ph(x, rounding) jax_gemm::testing::ToHalves<rounding>(x)
 #define _mm512_cvtepu16_epi32 jax_gemm::testing::ZeroExtend
-#define _mm512_cvtepu8_epi32(x) jax_gemm::testing::ZeroExtend(_mm256_cvtepu8_epi16(x))
+#define _mm512_cvtepi8_epi32 jax_gemm::testing::SignExtend
 #define _mm512_dpwssd_epi32 jax_gemm::testing::DotPairs
 #define _mm512_cvtepi32_epi16 jax_gemm::testing::Truncate
 #define _mm512_maskz_loadu_ps jax_gemm::testing::MaskedLoad
@@ -48,6 +48,11 @@ __m256i ToHalves(simde__m512 x) {
 
 inline simde__m512i ZeroExtend(__m256i x) {
   return simde__m512i(__builtin_convertvector(Halves(x), Words));
+}
+
+inline simde__m512i SignExtend(__m128i x) {
+  using Bytes = int8_t __attribute__((vector_size(16)));
+  return simde__m512i(__builtin_convertvector(Bytes(x), Words));
 }
 
 inline simde__m512i DotPairs(simde__m512i z, simde__m512i x, simde__m512i y) {

@@ -33,7 +33,7 @@ struct Avx2 {
 
   static JG_INLINE U Widen(const void* from) { return U(_mm256_cvtepu16_epi32(Load128(from))); }
   static JG_INLINE U WidenBytes(const void* from) {
-    return U(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+    return U(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
   }
   static JG_INLINE void Narrow(void* to, U x) {
     Store128(to, _mm_packus_epi32(Low(__m256i(x)), High(__m256i(x))));

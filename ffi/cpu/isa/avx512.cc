@@ -34,7 +34,7 @@ struct Avx512 {
 
   static JG_INLINE U Widen(const void* from) { return U(_mm512_cvtepu16_epi32(Load256(from))); }
   static JG_INLINE U WidenBytes(const void* from) {
-    return U(_mm512_cvtepu8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+    return U(_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
   }
   static JG_INLINE void Narrow(void* to, U x) { Store256(to, LowHalves(x)); }
 

@@ -8,6 +8,12 @@
 
 namespace jax_gemm::cpu {
 
+// In bytes, for panels of so many words in a column.
+JG_INLINE int64_t PlaceInPanels(int64_t col, int64_t words) {
+  const int64_t lane = col & (kPanel - 1);
+  return ((col - lane) * words + lane) * 4;
+}
+
 // Decodes the words of kLanes columns. With kAdjusts, it applies zero points and scales.
 template <typename V, DType kType, bool kAdjusts>
 class Decoder {
@@ -19,13 +25,14 @@ class Decoder {
   static constexpr int kSteps = StepsPerWord(kType);
   static constexpr int kValues = V::kIsInteger ? 2 : kSteps;
 
-  // For the `count` columns from `col` on, in the block of K that holds `step`.
-  JG_INLINE void Seek(const Encoded& b, int64_t step, int64_t col, int64_t count) {
+  // For the `count` columns from `col` on, in this block of K.
+  JG_INLINE void Seek(const Encoded& b, int64_t block, int64_t col, int64_t count) {
     if constexpr (kAdjusts) {
-      const int64_t at = (b.first_step + step) / b.block * b.block_stride + col * b.params_stride;
       const auto read = [&](const void* params) JG_LAMBDA {
-        return V::template Gather<DType::kF32>(static_cast<const std::byte*>(params) + at * 4,
-                                               b.params_stride, count);
+        const std::byte* first = static_cast<const std::byte*>(params) + block * b.block_stride * 4;
+        if (b.packed_params) return V::Load(first + PlaceInPanels(col, b.params_stride));
+        return V::template Gather<DType::kF32>(first + col * b.params_stride * 4, b.params_stride,
+                                               count);
       };
       const U zero = b.zero_point == nullptr ? U{} : V::Bits(read(b.zero_point));
       zero_ = V::kIsInteger ? V::Floats((zero & 0xFFFFU) | zero << 16) : ToFloats(S(zero));
@@ -102,13 +109,26 @@ JG_INLINE void WithDecoder(const Encoded& b, const Body& body) {
   }
 }
 
-// Where the block of K that holds `step` ends, but no later than `end`.
-JG_INLINE int64_t BlockEnd(const Encoded& b, int64_t step, int64_t end) {
-  return Min(step + b.block - (b.first_step + step) % b.block, end);
-}
+// Walks through the blocks of K without dividing.
+struct Blocks {
+  JG_INLINE Blocks(const Encoded& b, int64_t step)
+      : size(b.block),
+        index((b.first_step + step) / size),
+        end((index + 1) * size - b.first_step) {}
+
+  // Moves to the block that holds `step`, and returns where that ends, but no later than `limit`.
+  JG_INLINE int64_t Reach(int64_t step, int64_t limit) {
+    if (step >= end) ++index, end += size;
+    return Min(end, limit);
+  }
+
+  int64_t size;
+  int64_t index;
+  int64_t end;
+};
 
 JG_INLINE const std::byte* PackedWords(const Encoded& b, int64_t col) {
-  return b.data + (RoundDown(col, kPanel) * b.col_stride + col % kPanel) * 4;
+  return b.data + PlaceInPanels(col, b.col_stride);
 }
 
 // Reads an unpacked b of bytes as words, with 0 outside it.
@@ -127,7 +147,8 @@ template <typename V>
   for (; cols >= V::kLanes && b.col_stride == 1 && done + 4 <= steps; done += 4) {
     U word{};
     JG_UNROLL
-    for (int i = 0; i < 4; ++i) word |= V::WidenBytes(corner + (done + i) * b.step_stride) << 8 * i;
+    for (int i = 0; i < 4; ++i)
+      word |= (V::WidenBytes(corner + (done + i) * b.step_stride) & 0xFFU) << 8 * i;
     words[done / 4] = word;
   }
   for (; done < steps; ++done) {
@@ -147,6 +168,7 @@ template <typename V, typename D>
   typename V::U gathered[kMaxChunkSteps / 4];
   for (int64_t first = 0; first < args.depth; first += sweep) {
     const int64_t end = Min(first + sweep, args.depth);
+    const Blocks first_blocks(b, first);
     for (int64_t col = 0; col < args.cols; col += V::kLanes) {
       const auto* words = reinterpret_cast<const std::byte*>(gathered);
       if (b.packed) {
@@ -157,10 +179,12 @@ template <typename V, typename D>
       const int64_t word_bytes = (b.packed ? kPanel : V::kLanes) * 4;
       float* to = args.packed + col / kPanel * args.panel_stride + col % kPanel +
                   first / D::kSteps * D::kValues * kPanel;
+      Blocks blocks = first_blocks;
       for (int64_t step = first; step < end;) {
+        const int64_t stop = blocks.Reach(step, end);
         D decoder;
-        decoder.Seek(b, step, col, args.cols - col);
-        for (const int64_t stop = BlockEnd(b, step, end); step < stop; step += D::kSteps) {
+        decoder.Seek(b, blocks.index, col, args.cols - col);
+        for (; step < stop; step += D::kSteps) {
           const typename V::U word = V::Bits(V::Load(words));
           JG_UNROLL
           for (int i = 0; i < D::kValues; ++i, to += kPanel) V::Store(to, decoder.Value(word, i));

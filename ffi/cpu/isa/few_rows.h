@@ -174,13 +174,14 @@ struct FewRowsNK {
 
 template <typename V>
 void MultiplyFewRows(const FewRowsArgs& args) {
-  WithDType(args.b.dtype, [&]<DType kType>() {
+  const auto run = [&]<DType kType>() {
     if (args.b.col_stride == 1) {
       FewRowsKN<V, kType>::Run(args);
     } else {
       FewRowsNK<V, kType>::Run(args);
     }
-  });
+  };
+  args.b.dtype == DType::kS8 ? run.template operator()<DType::kS8>() : WithDType(args.b.dtype, run);
 }
 
 }  // namespace jax_gemm::cpu

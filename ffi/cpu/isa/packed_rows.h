@@ -6,6 +6,8 @@
 
 namespace jax_gemm::cpu {
 
+inline constexpr int64_t kAheadBytes = 1024;
+
 // The fewer the rows, the more columns it takes to keep eight sums under way. Each panel is also a
 // memory stream of its own. Vectors past the last column repeat the last one.
 template <typename V, typename D, int kRows>
@@ -25,15 +27,22 @@ template <typename V, typename D, int kRows>
     }
     const float* a = args.a + row * a_stride;
     int64_t at = 0;
+    Blocks blocks(b, 0);
     for (int64_t step = 0; step < args.depth;) {
       const bool adds = args.accumulate || step > 0;
       const int64_t chunk_end = Min(step + args.chunk, args.depth);
       F sum[kRows][kVectors] = {};
       while (step < chunk_end) {
+        const int64_t stop = blocks.Reach(step, chunk_end);
         D decoders[kVectors];
         JG_UNROLL
-        for (int v = 0; v < kVectors; ++v) decoders[v].Seek(b, step, cols[v], end_col - cols[v]);
-        for (const int64_t stop = BlockEnd(b, step, chunk_end); step < stop; step += D::kSteps) {
+        for (int v = 0; v < kVectors; ++v)
+          decoders[v].Seek(b, blocks.index, cols[v], end_col - cols[v]);
+        for (; step < stop; step += D::kSteps) {
+          // The processor's own prefetcher starts afresh on each page.
+          JG_UNROLL
+          for (int v = 0; v < kVectors; v += CeilDiv(kPanel, V::kLanes))
+            Prefetch<kToL1>(words[v], at + kAheadBytes);
           JG_UNROLL
           for (int i = 0; i < D::kValues; ++i) {
             JG_UNROLL

@@ -84,7 +84,7 @@ struct Portable {
     return __builtin_convertvector(Read<Halves>(from), U);
   }
   static JG_INLINE U WidenBytes(const void* from) {
-    using Bytes = uint8_t __attribute__((vector_size(4)));
+    using Bytes = int8_t __attribute__((vector_size(4)));
     return __builtin_convertvector(Read<Bytes>(from), U);
   }
   static JG_INLINE void Narrow(void* to, U x) {

@@ -6,7 +6,7 @@
 //   Splat(x), Fma(x, y, z)
 //   LoadFirst(p, n), StoreFirst(p, n, x)   the first n floats; no other memory is touched
 //   Widen(p), Narrow(p, u)        between kLanes 16-bit words in memory and the low halves of a U
-//   WidenBytes(p)                 the same from kLanes bytes
+//   WidenBytes(p)                 kLanes bytes from memory, with their signs extended
 //   DotPairs(x, y, z)             z plus both products of the int16 in each lane of x and y,
 //   wrapping LoadF16(p), StoreF16(p, x), SplitF16(u, even, odd) Transpose(line, out)          word
 //   w of the 16 bytes at line(i) goes to lane i of out[w]
@@ -82,6 +82,8 @@ struct Vector : Isa {
       return x;
     } else if constexpr (kType == DType::kBF16) {
       return Floats(Isa::Widen(from) << 16);
+    } else if constexpr (kType == DType::kS8) {
+      return __builtin_convertvector(S(Isa::WidenBytes(from)), F);
     } else {
       return Isa::LoadF16(from);
     }
@@ -140,6 +142,11 @@ struct Vector : Isa {
     for (int w = 0; w < 4; ++w) {
       if constexpr (kType == DType::kF32) {
         use(w, words[w]);
+      } else if constexpr (kType == DType::kS8) {
+        JG_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          use(4 * w + i, __builtin_convertvector(S(Bits(words[w]) << (24 - 8 * i)) >> 24, F));
+        }
       } else if constexpr (kType == DType::kBF16) {
         use(2 * w, Floats(Bits(words[w]) << 16));
         use(2 * w + 1, Floats(Bits(words[w]) & 0xFFFF0000U));

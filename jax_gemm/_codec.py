@@ -24,6 +24,8 @@ def repeat_to(params: jax.Array, shape: tuple[Any, ...]) -> jax.Array:
 
 def spread(params: jax.Array, shape: Sequence[Any]) -> jax.Array:
     """`repeat_to`, and then the broadcast."""
+    if 0 in params.shape:  # Those of no values at all.
+        return jnp.zeros(shape, params.dtype)
     return jnp.broadcast_to(repeat_to(params, tuple(shape)), shape)
 
 

@@ -52,7 +52,7 @@ def _encoding_objection(library: _native.Library, spec: GemmSpec, avals: Sequenc
     for x in operands.b_scale + operands.b_zero_point:
         for label, count in zip(spec.encoding.b_axes, x.shape, strict=False):
             is_k = label in spec.a and label not in spec.out
-            if is_k and (count == 0 or spec.sizes(avals)[label] // count % steps != 0):
+            if is_k and spec.sizes(avals)[label] // count % steps != 0:
                 return f"the kernels take blocks that are multiples of {steps}"
     return ""
 

@@ -40,9 +40,10 @@ def _agree(panels: Any, params: list[Any], form: Format) -> bool:
     sizes = unpacked_shape(panels.shape, jnp.dtype(form.dtype), form.padding)[-2:]
     return all(known in (0, size) for known, size in zip(form.uneven, sizes, strict=True)) and all(
         x.shape == (*panels.shape[:-2], *params[0].shape[-2:-1], PANEL)
+        and x.dtype == dtype
         and x.shape[-2] != 0
         and panels.shape[-2] % x.shape[-2] == 0
-        for x in params
+        for x, dtype in zip(params, (np.float32, np.int32), strict=False)
     )
 
 
@@ -86,7 +87,8 @@ class Packed(Record):
             found = ", ".join(describe("a leaf", x) for x in (panels, *params))
             raise ValueError(
                 f"Packed: with {found}, it is no longer what pack made. Map or slice only the "
-                "weights' own leading axes, and split N and K only in whole panels and blocks."
+                "weights' own leading axes, split N and K only in whole panels and blocks, and "
+                "keep the dtypes."
             )
         *leading, n, k = unpacked_shape(panels.shape, self.dtype, self.format.padding)
         return (*leading, n, k) if self.format.transposed else (*leading, k, n)

@@ -31,7 +31,7 @@ def _check_shape(name: str, params: jax.Array, values: jax.Array) -> None:
 
 def check_blocks(caller: str, what: str, blocks: set[int], k: int, k_axis: int) -> None:
     """A scale for every step of K nearly always comes from a wrong `axis`."""
-    if k in blocks and k not in (0, 1):
+    if k in blocks:
         raise ValueError(
             f"{caller}: {what} has a scale or zero point for each of the {k} steps of K. Quantise "
             f"it with axis={k_axis}, which is K here, or check transpose_b."

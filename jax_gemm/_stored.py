@@ -55,7 +55,7 @@ class Stored:
         return any(x.ndim > self.ndim for x in self.params.values())
 
     def sizes_of_params(self, axis: int) -> set[Any]:
-        return {x.shape[axis] for x in self.params.values()} - {1}
+        return {x.shape[axis] for x in self.params.values()} - {0, 1}
 
     def dequantize(self) -> Any:
         return _codec.dequantize(self.values, self.params["scale"], self.params.get("zero_point"))

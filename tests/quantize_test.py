@@ -106,6 +106,11 @@ class PackTest(parameterized.TestCase):
         expected[0], expected[1, :, 0] = scale[:, :16], scale[:, 16]
         assert_same_bits(jg.pack(jg.QArray(np.ones((8, 17), "int8"), scale)).scale, expected)
 
+    def test_no_blocks_of_no_steps(self):
+        w = jg.QArray(np.ones((0, 3), "int8"), np.ones((0, 3)))
+        for stored in (w, jg.pack(w)):
+            self.assertEqual(jg.matmul(np.ones(0), stored).tolist(), [0, 0, 0])
+
     def test_int8_takes_about_a_byte_each(self):
         w = jax.ShapeDtypeStruct((1001, 4001), "float32")
         packed = jax.eval_shape(lambda w: jg.pack(jg.quantize(w)), w)
@@ -151,6 +156,15 @@ BAD_VALUES = {
     "sliced_panels": (
         lambda: jg.matmul(X, jax.tree.map(lambda x: x[:0], jg.pack(W))),
         "whole panels",
+    ),
+    "narrowed_scale": (
+        lambda: jg.matmul(
+            X,
+            jax.tree.map(
+                lambda x: x.astype("float16") if x.dtype.kind == "f" else x, jg.pack(jg.quantize(W))
+            ),
+        ),
+        "keep the dtypes",
     ),
     "wide_range": (lambda: jg.quantize(np.float32([[3e38], [-3e38]]), symmetric=False), "spans"),
     "a_zero": (lambda: jg.integer_matmul(A, B, a_zero_point=128), r"a_zero_point.*\[-128, 127\]"),

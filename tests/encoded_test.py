@@ -60,7 +60,7 @@ class EncodedTest(backends.BackendTest):
     def test_edges_of_every_block(self, backend, kind):
         self.use(backend)
         random, shift = Random(), KINDS.index(kind)
-        rows = (1, 2, 3, 4, 7, 9, 14)
+        rows = (1, 2, 3, 4, 11, 16, 38)
         depths = (24, 48, 552, 1080) if "blocks" in kind else (2, 19, 517, 1031)
         for i, n in enumerate((17,) if backend == "xla" else (1, 7, 17, 31, 65, 129, 137)):
             m, k, dtype = rows[(i + shift) % 7], depths[(i + shift) % 4], DTYPES[i % 3]
@@ -72,7 +72,7 @@ class EncodedTest(backends.BackendTest):
     @parameterized.product(backend=backends.CPU, kind=("float32", "int8", *FEW_KINDS))
     def test_a_row_has_the_same_bits_alone_and_among_many(self, backend, kind):
         self.use(backend)
-        for m, k, n in ((150, 1224, 600), (9, 17016, 70)):
+        for m, k, n in ((150, 1224, 600), (7, 17016, 70)):
             x, w = Random()(m, k, scale=0.1), weights(kind, k, n, gated=True)
             layer = functools.partial(self.matmul, activation="silu")
             y = layer(x, pack(kind, w))
@@ -87,7 +87,7 @@ class EncodedTest(backends.BackendTest):
         self.use(backend)
         random = Random()
         for i, activation in enumerate((*ACTIVATIONS, lambda z: z / (1 + jnp.exp(-z)))):
-            m, gated = (11, 3)[i % 3 == 2], i % 2 == 0
+            m, gated = (40, 3)[i % 3 == 2], i % 2 == 0
             x, w, bias = (
                 random(m, 48),
                 weights(kind, 48, 37, gated=gated),
@@ -112,7 +112,7 @@ class EncodedTest(backends.BackendTest):
             ((0, 48), (48, 5)),
             ((2, 48), (48, 0)),
             ((2, 0), (0, 5)),
-            ((12, 0), (0, 5)),
+            ((40, 0), (0, 5)),
         ):
             x, w, bias = Random()(*x_shape), weights(kind, *w_shape), Random()(w_shape[-1])
             expected = oracle.matmul(as_seen(kind, x), dequantize(w), bias)
@@ -212,10 +212,10 @@ class EncodedTest(backends.BackendTest):
     @parameterized.product(backend=backends.ENCODED, kind=FEW_KINDS)
     def test_ragged_dot(self, backend, kind):
         self.use(backend)
-        x, sizes = Random()(60, 48), [2, 1, 0, 30, 7, 5]
+        x, sizes = Random()(70, 48), [2, 1, 0, 40, 7, 5]
         w, bias = weights(kind, 4, 48, 21, gated=True), Random().maybe_gated(True, 4, 21)
         expected = oracle.ragged_dot(as_seen(kind, x), dequantize(w), sizes, bias, "gelu", 1)
-        x[:2] = x[40:] = np.nan
+        x[:2] = x[50:] = np.nan
         for stored, options in forms(kind, w):
             y = self.ragged_dot(
                 x, stored, sizes, bias=bias, activation="gelu", group_offset=1, **options

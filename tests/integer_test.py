@@ -30,7 +30,7 @@ class IntegerTest(backends.BackendTest):
     def test_edges_of_every_block(self, backend, pair):
         self.use(backend)
         random, shift = Random(), PAIRS.index(pair)
-        rows, depths = (1, 2, 3, 4, 5, 7, 9, 13), (1, 3, 4, 5, 15, 18, 1023, 1025, 35)
+        rows, depths = (1, 2, 3, 4, 5, 13, 36, 39), (1, 3, 4, 5, 15, 18, 1023, 1025, 35)
         for i, n in enumerate((1, 7, 9, 15, 17, 33, 63, 65, 129)):
             m, k = rows[(i + 3 * shift) % 8], depths[(2 * i + shift) % 9]
             a, b = integers(random, pair[0], m, k), integers(random, pair[1], k, n)
@@ -61,7 +61,7 @@ class IntegerTest(backends.BackendTest):
             ((np.int8(-128), np.uint8(0)), (127, 255), 33025, 2147450625),
             ((np.uint8(255), np.uint8(255)), (0, 0), 33026, 2147515650 - 2**32),
         ):
-            for m, (b, options) in itertools.product((1, 9), forms(np.full((k, 3), y))):
+            for m, (b, options) in itertools.product((1, 37), forms(np.full((k, 3), y))):
                 found = self.integer_matmul(
                     np.full((m, k), x), b, a_zero_point=zx, b_zero_point=zy, **options
                 )
@@ -78,7 +78,7 @@ class IntegerTest(backends.BackendTest):
             ((7,), (2, 7, 16)),
             ((5, 7), (7,)),
             ((4, 0), (0, 3)),
-            ((20, 0), (0, 3)),
+            ((40, 0), (0, 3)),
             ((0, 4), (4, 3)),
             ((3, 4), (4, 0)),
         ):

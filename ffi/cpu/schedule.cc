@@ -11,6 +11,7 @@ constexpr int64_t kTinyOperand = 1024;  // Packing this many elements costs next
 constexpr int64_t kMaxFewCols = 4;
 constexpr int64_t kFewRowsFloats = 16384;  // The sums that a few-row tile keeps growing.
 constexpr int64_t kFewRowsSpanChunks = 16;
+constexpr int64_t kPackedSpanRows = 32;  // Chunks of rows of A that each panel finds in the cache.
 
 // Weights that few rows use are bound by memory, which delivers whole rows of them fastest. Up to
 // these many rows, that matters more than the register tile, and more than the second-level cache.
@@ -48,10 +49,19 @@ int64_t EvenPartSize(int64_t size, int64_t limit, int64_t multiple) {
   return PartSize(size, CeilDiv(size, Max(RoundDown(limit, multiple), multiple)), multiple);
 }
 
+// Every six rows decode a packed b anew. Beyond so many, decoding it once into a block is cheaper.
+int64_t MaxPackedRows(const Problem& problem) {
+  const DType dtype = problem.encoding.b_dtype;
+  if (dtype == DType::kE4M3 || dtype == DType::kE5M2) return 6;
+  if (problem.is_integer()) return 36;
+  if (problem.dequantizes_b()) return 12;
+  return SizeOf(dtype) == 2 ? 16 : 24;
+}
+
 bool SuitsFewRows(const Problem& problem, const Axis& rows, const Axis& cols, Slot streamed,
                   int64_t max_rows = kMaxFewRows) {
   if (problem.outer_k.rank > 0 || problem.k.size == 0 || problem.sums_operand()) return false;
-  if (problem.encoding.packed) return rows.size <= kMaxFewRows;
+  if (problem.encoding.packed) return rows.size <= MaxPackedRows(problem);
   // Of the quantised forms, the other few-row kernels read only int8 that is scaled afterwards.
   if (problem.is_encoded() &&
       (problem.encoding.b_dtype != DType::kS8 || problem.is_integer() || problem.dequantizes_b()))
@@ -130,7 +140,9 @@ class Scheduler {
     const int64_t depth = Max<int64_t>(problem_.depth(), 1);
     s_.is_integer = problem_.is_integer();
     s_.chunk = ChunkOf(depth, s_.is_integer ? kMaxChunkSteps : kMaxChunk);
-    s_.span = blocked() ? s_.chunk : Min(s_.chunk * kFewRowsSpanChunks, depth);
+    const int64_t span_chunks =
+        problem_.encoding.packed ? CeilDiv(kPackedSpanRows, problem_.m.size) : kFewRowsSpanChunks;
+    s_.span = blocked() ? s_.chunk : Min(s_.chunk * span_chunks, depth);
     s_.sums_in_output = blocked() && tensors.out[0].dtype == DType::kF32 &&
                         problem_.products() == 1 && IsFloat(problem_.encoding.b_dtype) &&
                         (problem_.n.stride[kOut] == 1 || problem_.n.size == 1);

@@ -2,71 +2,111 @@
 #pragma once
 
 #include "cpu/isa/decode.h"
-#include "cpu/isa/few_rows.h"
 
 namespace jax_gemm::cpu {
 
-inline constexpr int64_t kAheadBytes = 1024;
+inline constexpr int kMaxPackedPass = 6;
 
-// The fewer the rows, the more columns it takes to keep eight sums under way. Each panel is also a
-// memory stream of its own. Vectors past the last column repeat the last one.
+// The fewer the rows, the more columns it takes to keep eight sums under way.
+constexpr int PassVectors(int64_t rows) { return rows == 1 ? 8 : (rows == 2 ? 4 : 2); }
+
+// A few rows' way through one chunk of a few columns.
+struct PackedPass {
+  int64_t row;
+  int64_t col;
+  int64_t step;
+  // From each word to the one to prefetch, in bytes, and how that changes from word to word. The
+  // passes over a chunk share the fetching of the next, so that memory works while they all do.
+  int64_t ahead;
+  int64_t drift;
+};
+
+// Vectors past the last column repeat the last one.
 template <typename V, typename D, int kRows>
-[[gnu::noinline]] void MultiplyPackedColumns(const PackedRowsArgs& args, int64_t row,
-                                             int64_t first_col, int64_t end_col) {
+[[gnu::noinline]] void RunPackedPass(const PackedRowsArgs& args, const PackedPass pass) {
   using F = typename V::F;
-  constexpr int kVectors = 8 / kRows;
+  constexpr int kVectors = PassVectors(kRows);
   const Encoded& b = args.b;
   const int64_t a_stride = args.a_stride;
-  for (; first_col < end_col; first_col += int64_t{kVectors} * V::kLanes) {
-    int64_t cols[kVectors];
-    const std::byte* words[kVectors];
+  int64_t cols[kVectors];
+  const std::byte* words[kVectors];
+  JG_UNROLL
+  for (int64_t v = 0; v < kVectors; ++v) {
+    cols[v] = Min(pass.col + v * V::kLanes, RoundDown(args.cols - 1, V::kLanes));
+    words[v] = PackedWords(b, cols[v]);
+  }
+  const float* a = args.a + pass.row * a_stride + pass.step / D::kSteps * D::kValues;
+  int64_t at = pass.step / D::kSteps * kPanel * 4;
+  int64_t ahead = at + pass.ahead;
+  const int64_t end = Min(pass.step + args.chunk, args.depth);
+  Blocks blocks(b, pass.step);
+  F sum[kRows][kVectors] = {};
+  for (int64_t step = pass.step; step < end;) {
+    const int64_t stop = blocks.Reach(step, end);
+    D decoders[kVectors];
     JG_UNROLL
-    for (int64_t v = 0; v < kVectors; ++v) {
-      cols[v] = Min(first_col + v * V::kLanes, RoundDown(end_col - 1, V::kLanes));
-      words[v] = PackedWords(b, cols[v]);
+    for (int v = 0; v < kVectors; ++v) {
+      decoders[v].Seek(b, blocks.index, cols[v], args.cols - cols[v]);
     }
-    const float* a = args.a + row * a_stride;
-    int64_t at = 0;
-    Blocks blocks(b, 0);
-    for (int64_t step = 0; step < args.depth;) {
-      const bool adds = args.accumulate || step > 0;
-      const int64_t chunk_end = Min(step + args.chunk, args.depth);
-      F sum[kRows][kVectors] = {};
-      while (step < chunk_end) {
-        const int64_t stop = blocks.Reach(step, chunk_end);
-        D decoders[kVectors];
-        JG_UNROLL
-        for (int v = 0; v < kVectors; ++v)
-          decoders[v].Seek(b, blocks.index, cols[v], end_col - cols[v]);
-        for (; step < stop; step += D::kSteps) {
-          // The processor's own prefetcher starts afresh on each page.
-          JG_UNROLL
-          for (int v = 0; v < kVectors; v += CeilDiv(kPanel, V::kLanes))
-            Prefetch<kToL1>(words[v], at + kAheadBytes);
-          JG_UNROLL
-          for (int i = 0; i < D::kValues; ++i) {
-            JG_UNROLL
-            for (int v = 0; v < kVectors; ++v) {
-              const F value = decoders[v].Value(V::Bits(V::Load(words[v] + at)), i);
-              JG_UNROLL
-              for (int r = 0; r < kRows; ++r) {
-                sum[r][v] = V::Fma(V::Splat(a[r * a_stride + i]), value, sum[r][v]);
-              }
-            }
-            at = Opaque(at);  // Loading a word again is cheaper than keeping it in a register.
-          }
-          a += D::kValues;
-          at += kPanel * 4;
-        }
-      }
+    for (; step < stop; step += D::kSteps) {
       JG_UNROLL
-      for (int64_t v = 0; v < kVectors; ++v) {
-        if (first_col + v * V::kLanes >= end_col) continue;
+      for (int v = 0; v < kVectors; v += kPanel / V::kLanes) Prefetch<kToL2>(words[v], ahead);
+      JG_UNROLL
+      for (int i = 0; i < D::kValues; ++i) {
         JG_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          float* to = args.c + (row + r) * args.c_stride + cols[v];
-          V::Store(to, adds ? V::Add(V::Load(to), sum[r][v]) : sum[r][v]);
+        for (int v = 0; v < kVectors; v += 2) {
+          const F left = decoders[v].Value(V::Bits(V::Load(words[v] + at)), i);
+          const F right = decoders[v + 1].Value(V::Bits(V::Load(words[v + 1] + at)), i);
+          JG_UNROLL
+          for (int r = 0; r < kRows; ++r) {
+            const F x = V::Splat(a[r * a_stride + i]);
+            sum[r][v] = V::Fma(x, left, sum[r][v]);
+            sum[r][v + 1] = V::Fma(x, right, sum[r][v + 1]);
+          }
         }
+        at = Opaque(at);  // Loading a word again is cheaper than keeping it in a register.
+      }
+      a += D::kValues;
+      at += kPanel * 4;
+      ahead += kPanel * 4 + pass.drift;
+    }
+  }
+  const bool adds = args.accumulate || pass.step > 0;
+  JG_UNROLL
+  for (int64_t v = 0; v < kVectors; ++v) {
+    if (pass.col + v * V::kLanes >= args.cols) continue;
+    JG_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      float* to = args.c + (pass.row + r) * args.c_stride + cols[v];
+      V::Store(to, adds ? V::Add(V::Load(to), sum[r][v]) : sum[r][v]);
+    }
+  }
+}
+
+template <typename V, typename D>
+void MultiplyPackedRowsAs(const PackedRowsArgs& args) {
+  constexpr int64_t kWordBytes = kPanel * 4;
+  constexpr int64_t kNearBytes = 2048;  // The processor's own prefetcher stops at each page.
+  const int64_t passes = CeilDiv(args.rows, kMaxPackedPass);
+  const int64_t width = Max(int64_t{PassVectors(args.rows / passes)} * V::kLanes, kPanel);
+  const int64_t share = kWordBytes / passes;
+  for (int64_t first = 0; first < args.cols; first += width) {
+    for (int64_t step = 0; step < args.depth; step += args.chunk) {
+      const int64_t words = CeilDiv(Min(args.chunk, args.depth - step), D::kSteps);
+      int64_t next = passes == 1 ? kNearBytes : words * kWordBytes;
+      if (passes > 1 && step + args.chunk >= args.depth) {
+        next = width * args.b.col_stride * 4 - step / D::kSteps * kWordBytes;
+      }
+      for (int64_t i = 0; i < passes; ++i) {
+        const int64_t row = args.rows * i / passes;
+        const int64_t rows = args.rows * (i + 1) / passes - row;
+        WithCount<kMaxPackedPass>(rows, [&]<int kRows>() {
+          for (int64_t col = first; col < Min(first + width, args.cols);
+               col += int64_t{PassVectors(kRows)} * V::kLanes) {
+            RunPackedPass<V, D, kRows>(
+                args, {row, col, step, next + i * words * share, share - kWordBytes});
+          }
+        });
       }
     }
   }
@@ -74,17 +114,7 @@ template <typename V, typename D, int kRows>
 
 template <typename V>
 void MultiplyPackedRows(const PackedRowsArgs& args) {
-  // Further rows find these columns in the cache.
-  const int64_t width = args.rows > kRowsPerPass ? int64_t{8} * V::kLanes : args.cols;
-  WithDecoder<V>(args.b, [&]<typename D>() {
-    for (int64_t col = 0; col < args.cols; col += width) {
-      for (int64_t row = 0; row < args.rows; row += kRowsPerPass) {
-        WithCount<kRowsPerPass>(args.rows - row, [&]<int kRows>() {
-          MultiplyPackedColumns<V, D, kRows>(args, row, col, Min(col + width, args.cols));
-        });
-      }
-    }
-  });
+  WithDecoder<V>(args.b, [&]<typename D>() { MultiplyPackedRowsAs<V, D>(args); });
 }
 
 }  // namespace jax_gemm::cpu

@@ -13,6 +13,8 @@ import sys
 TENSOR_CORE_STACK_BYTES = 32
 # Its dynamic shared memory and this much more make the 99 KiB of sm_86.
 TENSOR_CORE_STATIC_BYTES = 3 << 10
+# The wide wgmma kernel parks two words of its tile outside the main loop.
+WGMMA_STACK_BYTES = 8
 
 
 def kernels(library: pathlib.Path, flag: str) -> dict[tuple[str, str], str]:
@@ -43,7 +45,7 @@ def main() -> int:
             kind, needs = "CUTLASS", ["HGMMA", "UTMALDG", "UTMASTG"]
         elif "Wgmma" in name:
             # The last shows that ptxas has let one step's products overlap with the next's.
-            kind = "wgmma"
+            kind, stack = "wgmma", WGMMA_STACK_BYTES
             needs = ["HGMMA", "UTMALDG.4D.MULTICAST", "UTMASTG", "USETMAXREG", "LE gsb0, 0x1"]
         elif "TensorCoreTile" in name and arch != "sm_75":
             kind, needs, stack = "tensor-core", ["HMMA", "LDSM", "LDGSTS"], TENSOR_CORE_STACK_BYTES

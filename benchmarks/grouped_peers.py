@@ -58,7 +58,10 @@ def ours(case: GroupedCase, device: str) -> Run:
     return _with_ragged_dot(case, functools.partial(jg.ragged_dot, config=config))
 
 
-def stock(case: GroupedCase, device: str) -> Run:
+def stock(case: GroupedCase, device: str) -> Run | None:
+    """On a GPU it is left out where its copy of x for each group would not fit."""
+    if device == "cuda" and case.groups * case.m * case.k > 2**32:
+        return None
     return _with_ragged_dot(case, arrays.start_jax(device).lax.ragged_dot)
 
 
@@ -74,7 +77,7 @@ def triton(case: GroupedCase, device: str) -> Run | None:
     if device != "cuda":
         return None
     arrays.start_jax(device).config.update("jax_ragged_dot_use_gpu_pallas_triton_lowering", True)
-    return stock(case, device)
+    return _with_ragged_dot(case, arrays.start_jax(device).lax.ragged_dot)
 
 
 def cudnn(case: GroupedCase, device: str) -> Run | None:

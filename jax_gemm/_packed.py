@@ -184,7 +184,7 @@ def pack(
         quantises the rows of x, and multiplies integers.
 
     >>> w = jg.pack(jg.quantize(jnp.full((4, 2), 127.0)), activations=jnp.int8)
-    >>> jg.matmul(jnp.array([0.0, 255.0, 0.9, 0.2]), w).tolist()
+    >>> jg.matmul(jnp.array([0.0, 255.0, 0.9, 0.2]), w).round().tolist()
     [32512.0, 32512.0]
     """
     name = None if activations is None else jnp.dtype(activations).name

@@ -34,7 +34,8 @@ def lax_product(spec: GemmSpec, *flat: jax.Array, widen: bool = False) -> Any:
         return _grouped_loop.product(
             spec, functools.partial(lax_product, widen=widen), a, b, groups
         )
-    if widen:
+    # On a GPU, XLA fails on some products of integers with a float result.
+    if widen or (a.dtype.kind in "iub" and spec.out_dtype.kind == "f"):
         a, b = a.astype(spec.out_dtype), b.astype(spec.out_dtype)
     sharding = spec.out_sharding and select_sharding(spec.out_sharding, spec.out, spec.dot_axes)
     product = lax.dot_general(

@@ -75,6 +75,7 @@ class GroupedRouteTest(backends.BackendTest):
         ("sm90", "bfloat16", {}, {}, ["128x256 wgmma kernel"]),
         ("sm90", "float16", {"gated": True}, {"max_workspace": 0}, ["128x128 wgmma kernel"]),
         ("sm90", "bfloat16", {}, {"avg_n": 100}, ["128x128 wgmma kernel"]),
+        ("sm90", "bfloat16", {}, {"avg_m": 4}, [tensor_core(16)]),
         ("sm90", "bfloat16", {"n": 20}, {}, [PLAIN]),
         ("cutlass", "bfloat16", {}, {}, [*CUTLASS, "CUTLASS 64 kernel"]),
         ("cutlass", "bfloat16", {}, {"avg_m": 150}, [*CUTLASS, "CUTLASS 128 kernel"]),

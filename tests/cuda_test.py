@@ -30,8 +30,7 @@ class RouteTest(backends.BackendTest):
     @parameterized.parameters(
         (None, "", {"lt DEFAULT": 1}),
         (None, "bias residual", {"lt BIAS": 1}),
-        ("relu", "", {"lt RELU": 1}),
-        ("relu", "bias", {"lt RELU_BIAS": 1}),
+        ("relu", "bias", {"lt DEFAULT": 1, "epilogue kernel": 1}),
         ("gelu", "", {"lt GELU": 1}),
         ("gelu", "bias", {"lt GELU_BIAS": 1}),
         ("gelu", "residual", {"lt DEFAULT": 1, "epilogue kernel": 1}),
@@ -54,6 +53,43 @@ class RouteTest(backends.BackendTest):
         self.assertEqual(launches(self.record()), expected)
         (gemm,) = jg.explain(layer, self.x, w, bias)
         self.assertEqual("epilogue kernel" in gemm.kernel, "epilogue kernel" in expected)
+
+    @parameterized.parameters(("float32", 16, "gelu"), ("bfloat16", 15, None))
+    def test_cublaslt_gets_no_epilogue_that_it_computes_too_coarsely(self, dtype, k, activation):
+        self.use("host-nothing")
+        x, w, bias = (a.astype(dtype) for a in (self.x[:, :k], self.w[:k], self.bias))
+        y = self.matmul(x, w, bias, activation=activation)
+        assert_accurate(y, oracle.matmul(x, w, bias, activation))
+        self.assertEqual(launches(self.record()), {"lt DEFAULT": 1, "epilogue kernel": 1})
+
+    @parameterized.product(backend=("cuda", "cuda-sm80"), dtype=("bfloat16", "float16"))
+    def test_the_epilogues_that_cublaslt_does_get_round_once(self, backend, dtype):
+        self.use(backend)
+        random = functools.partial(Random(), dtype=dtype)
+        for m, k, n, transpose_b in ((2048, 72, 1024, False), (131, 2056, 16392, True)):
+            x, w, bias, y = random(m, k), random(k, n, scale=k**-0.5), random(n), random(m, n)
+            x[1, 1] = np.nan
+            stored, (z, gauge) = (
+                oracle.transposed(w) if transpose_b else w,
+                oracle.matmul(x, w, bias),
+            )
+            layer = functools.partial(self.matmul, x, stored, bias, transpose_b=transpose_b)
+            assert_accurate(layer(), (z, gauge))
+            assert_accurate(layer(residual=y), (z + oracle.wide(y), gauge + abs(oracle.wide(y))))
+            assert_accurate(layer(activation="relu"), (np.maximum(z, 0), gauge))
+            # Its tanh may add 2**-10 |z|, which is 2**9 |z| of the gauge.
+            gelu = oracle.value_and_slope("gelu", z)[0], gauge + 1 + 2**9 * abs(z)
+            assert_accurate(layer(activation="gelu"), gelu)
+            found = self.matmul_aux(*layer.args, activation="gelu", transpose_b=transpose_b)
+            assert_accurate(found[0], gelu)
+            assert_accurate(found[1], (z, gauge))
+
+    @parameterized.parameters("bfloat16", "float16")
+    def test_a_split_k_is_summed_in_float32(self, dtype):
+        self.use("cuda")
+        for m, k, n in ((9, 1025, 4), (64, 513, 65), (64, 16384, 64), (1, 8192, 1024)):
+            x, w = Random()(m, k, dtype=dtype), Random(1)(k, n, dtype=dtype)
+            assert_accurate(self.matmul(x, w), oracle.matmul(x, w))
 
     @parameterized.parameters((False, "lt BGRADA"), (True, "lt BGRADB"))
     def test_the_gradient_of_mlp_is_six_calls_of_cublaslt(self, transpose_b, weight_gradient):

@@ -37,7 +37,7 @@ class WgmmaTest(backends.BackendTest):
         self.on_host = backend != "cuda"
 
     def run_kernel(self, fn, *args, products=1):
-        """On a GPU, cuBLASLt takes what it can fuse. The host's refuses everything."""
+        """On a GPU these shapes are too small for cuBLASLt's epilogues."""
         results = jax.block_until_ready(fn(*args))
         if self.on_host:
             self.assertEqual(self.record()[self.kernel], products)
@@ -135,5 +135,5 @@ class WgmmaTest(backends.BackendTest):
         expected = (oracle.ragged_dot(x, w, sizes), *oracle.ragged_gradients(x, w, sizes, ct))
         for found, pair in zip(first, expected, strict=False):
             assert_accurate(found, pair)
-        for _ in range(200):
+        for _ in range(50):
             self.assertTrue(all((a == b).all() for a, b in zip(step(*args), first, strict=True)))

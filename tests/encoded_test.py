@@ -326,5 +326,6 @@ class EncodedTransformTest(backends.BackendTest):
     def test_the_backward_pass_keeps_no_float_copy_of_the_weights(self):
         self.use("cpu")
         x, w = Random()(2, 48), jg.pack(weights("int4 zero blocks", 48, 64, gated=True))
-        _, pull = jax.vjp(lambda x: self.matmul(x, w, activation="silu"), x)
+        y, pull = jax.vjp(lambda x: self.matmul(x, w, activation="silu"), x)
+        y.block_until_ready()
         self.assertLess(max(leaf.size for leaf in jax.tree.leaves(pull)), 48 * 64 / 4)

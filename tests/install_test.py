@@ -55,7 +55,7 @@ import jax_gemm as jg, numpy as np
 x = np.ones((8, 8), "float16")
 print(jg.explain(lambda x: jg.matmul(x, x, activation="silu"), x, platform="cuda"))
 """
-        self.assertIn("wgmma", self.output_of(code, JAX_GEMM_WGMMA="1").stdout)
+        self.assertIn("wgmma", self.output_of(code, JAX_GEMM_WGMMA="").stdout)
         self.assertNotIn("wgmma", self.output_of(code, JAX_GEMM_WGMMA="0").stdout)
         self.assertIn("JAX_GEMM_WGMMA is 'on'", run_python(code, JAX_GEMM_WGMMA="on").stderr)
 

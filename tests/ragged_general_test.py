@@ -43,6 +43,12 @@ def random_problem(choose, mode):
     return numbers, *map("".join, (lhs, rhs, [*leading, "g", ragged], out))
 
 
+def stock(*args):
+    """On the CPU, because XLA fails on a GPU for several of these."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        return lax.ragged_dot_general(*map(np.asarray, args[:3]), *args[3:])
+
+
 class RaggedGeneralTest(backends.BackendTest):
     @parameterized.product(backend=("cpu", "host-sm80", "cuda", "xla"), mode=("m", "k", "batch"))
     def test_any_dimension_numbers(self, backend, mode):
@@ -80,7 +86,7 @@ class RaggedGeneralTest(backends.BackendTest):
 
             found = self.run_natively(run, lhs, rhs, sizes, ct)
             oracle.assert_close(found, [expected(i) for i in (3, 0, 1)])
-            oracle.assert_close(lax.ragged_dot_general(lhs, rhs, sizes, numbers), expected(3))
+            oracle.assert_close(stock(lhs, rhs, sizes, numbers), expected(3))
 
         check()
 
@@ -113,7 +119,7 @@ class RaggedGeneralTest(backends.BackendTest):
                 None,
                 preferred,
             )
-            found, expected = jg.ragged_dot_general(*args), lax.ragged_dot_general(*args)
+            found, expected = jg.ragged_dot_general(*args), stock(*args)
             self.assertEqual(found.dtype, expected.dtype)
             np.testing.assert_array_equal(found, expected)
 

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "cuda/cutlass/instances.h"
+#include "cuda/route.h"
 #include "cuda/vendor.h"
 
 namespace jax_gemm::cuda {
@@ -103,6 +104,9 @@ Vendor MakeVendor() {
 }
 
 }  // namespace
+
+// Enough tiles for every multiprocessor, so that it has no reason to split K.
+int64_t SmallestLtEpilogue() { return int64_t{1} << 21; }
 
 bool HasCutlassInstances() { return JAX_GEMM_CUTLASS; }
 

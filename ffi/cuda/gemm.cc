@@ -140,9 +140,13 @@ void Gemm(const Problem& problem, std::span<std::byte> workspace, cudaStream_t s
     if (RunFused(problem, true, workspace, stream)) return;
     SumOperand(problem, stream);
   }
-  if (RunFused(problem, false, workspace, stream)) return;
-  const auto plan = hopper::MakePlan(problem, static_cast<int64_t>(workspace.size()));
-  if (plan && hopper::Run(problem, *plan, workspace, stream)) return;
+  const auto run_wgmma = [&] {
+    const auto plan = hopper::MakePlan(problem, static_cast<int64_t>(workspace.size()));
+    return plan && hopper::Run(problem, *plan, workspace, stream);
+  };
+  // On sm_90, cuBLASLt's derivative with a bias gradient takes half as long again as ours.
+  if (problem.epilogue.derivative && run_wgmma()) return;
+  if (RunFused(problem, false, workspace, stream) || run_wgmma()) return;
   const auto staging = PlanStaging(problem, static_cast<int64_t>(workspace.size()));
   if (staging && StagedRun(problem, *staging, workspace, stream).Run()) return;
   Launch(TiledParams{problem}, stream);

@@ -1,6 +1,7 @@
 #include "cuda/route.h"
 
 #include <algorithm>
+#include <array>
 
 #include "cuda/hopper/plan.h"
 
@@ -91,13 +92,9 @@ class EpilogueMapper {
       call_.epilogue = bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
       return !tensors_.residual.present || Residual();
     }
-    if (epilogue.activation == Activation::kGelu) {
-      call_.epilogue = bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
-    } else if (epilogue.activation == Activation::kRelu) {
-      call_.epilogue = bias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
-    } else {
-      return false;
-    }
+    // Its ReLU can turn NaN into 0.
+    if (epilogue.activation != Activation::kGelu) return false;
+    call_.epilogue = bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
     // It adds c before the activation, and our residual comes after.
     return !tensors_.residual.present;
   }
@@ -141,6 +138,20 @@ class EpilogueMapper {
   LtProblem& call_;
 };
 
+// Its GELU is too coarse for float32. And its kernels for small or unaligned problems round the
+// product to 16 bits before they apply an epilogue, so the result would be rounded twice.
+bool KeepsAccuracy(const Problem& problem, const LtProblem& call) {
+  if (call.d.type == CUDA_R_32F) return problem.epilogue.activation == Activation::kNone;
+  const auto is_aligned = [](const LtMatrix& matrix) {
+    return (matrix.rows | matrix.ld | matrix.batch_stride) % kAuxMultiple == 0;
+  };
+  const int64_t least = SmallestLtEpilogue();
+  const int64_t shorter = Min(problem.m.size, problem.n.size);
+  return !problem.has_epilogue() ||
+         (problem.m.size * problem.n.size >= least && (shorter >= 128 || least == 0) &&
+          std::ranges::all_of(std::array{call.a, call.b, call.c, call.d}, is_aligned));
+}
+
 int64_t StagedRowBytes(const Problem& problem) {
   return StagedLd(problem) * problem.products() * kFloatBytes;
 }
@@ -176,7 +187,7 @@ std::optional<LtProblem> FusedCall(const Problem& problem, bool with_operand_sum
   EpilogueMapper mapper(problem, batch, *call);
   if (with_operand_sum) return mapper.OperandSum() ? call : std::nullopt;
   const bool fits = problem.epilogue.derivative ? mapper.Backward() : mapper.Forward();
-  return fits ? call : std::nullopt;
+  return fits && KeepsAccuracy(problem, *call) ? call : std::nullopt;
 }
 
 // Rows of whole 256-byte lines keep every part of the workspace aligned.
@@ -226,19 +237,22 @@ int64_t WorkspaceBytes(const Problem& problem, int64_t limit) {
   // cuBLASLt's own use is for the partial sums of a split K, which small problems do not need.
   double bytes = Min(0x1p20 + 16 * staged + inputs, static_cast<double>(kLtWorkspaceBytes));
   // A fused call that finds no algorithm is staged in several steps instead.
-  if (!FusedCall(problem, false)) bytes += 2 * staged;
+  if (!FusedCall(problem, false) || problem.epilogue.derivative) bytes += 2 * staged;
   return static_cast<int64_t>(Min(bytes + kWorkspaceAlignment, static_cast<double>(limit)));
 }
 
 std::string Describe(const Problem& problem, int64_t workspace_bytes) {
   const bool sums_operand = problem.sums_operand();
-  if (FusedCall(problem, sums_operand)) return "cuBLASLt";
+  const int64_t usable = workspace_bytes - kWorkspaceAlignment;
+  const auto plan = hopper::MakePlan(problem, usable);
+  const std::string on_sm90 = plan ? hopper::Describe(*plan) : "";
+  if (FusedCall(problem, sums_operand)) {
+    return "cuBLASLt" + (problem.epilogue.derivative ? on_sm90 : "");
+  }
   const std::string sum = sums_operand ? " + sum kernel" : "";
   if (FusedCall(problem, false)) return "cuBLASLt" + sum;
-  const int64_t usable = workspace_bytes - kWorkspaceAlignment;
-  std::string name = PlanStaging(problem, usable) ? "cuBLASLt + epilogue kernel" : "tiled kernel";
-  if (const auto plan = hopper::MakePlan(problem, usable)) name += hopper::Describe(*plan);
-  return name + sum;
+  return (PlanStaging(problem, usable) ? "cuBLASLt + epilogue kernel" : "tiled kernel") + on_sm90 +
+         sum;
 }
 
 }  // namespace jax_gemm::cuda

@@ -20,6 +20,9 @@ struct HostLoops {
 
 HostLoops SplitBatch(const Problem& problem);
 
+// The smallest 16-bit result for which cuBLASLt gets an epilogue. The host's double takes any.
+int64_t SmallestLtEpilogue();
+
 // The whole problem as one call per outer index, with the sum of an operand or without it.
 std::optional<LtProblem> FusedCall(const Problem& problem, bool with_operand_sum);
 

@@ -9,6 +9,7 @@
 
 #include "core/portability.h"
 #include "cuda/lt_matmul.h"
+#include "cuda/route.h"
 #include "testing/host_cutlass.h"
 #include "testing/host_hopper.h"
 #include "testing/host_lt.h"
@@ -63,6 +64,8 @@ cuda::Vendor MakeVendor() {
 }
 
 }  // namespace
+
+int64_t cuda::SmallestLtEpilogue() { return 0; }
 
 bool cuda::HasCutlassInstances() { return true; }
 

@@ -18,9 +18,11 @@ constexpr int64_t kMaxExtent = INT32_MAX - (1 << 16);
 constexpr int64_t kMaxStride = (int64_t{1} << 40) / kElementBytes;
 
 constexpr int64_t kShallow = 2048;
+constexpr int64_t kFewRows = 8;
+constexpr int64_t kManyWaves = 16;
 constexpr int64_t kCounterBytes = sizeof(int32_t);
 
-std::atomic<bool> is_enabled = false;
+std::atomic<bool> is_enabled = true;
 
 constexpr Axis kOneMatrix{.size = 1, .stride = {}};
 
@@ -139,12 +141,17 @@ std::optional<Plan> MakePlan(const Problem& problem, int64_t workspace_bytes) {
     return std::nullopt;
   }
 
+  // Tiny groups are bound by memory, which the smaller tiles of mma.sync keep busier.
+  if (problem.ragged == Ragged::kM && average.m <= kFewRows) return std::nullopt;
+
+  const bool draws = problem.ragged == Ragged::kK || tiles(plan.tile_cols) >= kManyWaves * sms;
   if (sums) {
     plan.workspace_bytes =
         problem.outputs() * Slices(problem) * problem.n.size * SizeOf(DType::kF32);
     if (plan.workspace_bytes > workspace_bytes) return std::nullopt;
-  } else if (problem.ragged == Ragged::kK && workspace_bytes >= kCounterBytes) {
-    // Tiles of a ragged K differ so much that the clusters do better to draw them as they go.
+  } else if (draws && workspace_bytes >= kCounterBytes) {
+    // Tiles of a ragged K differ, and over many waves so do the multiprocessors. The clusters
+    // then do better to draw their tiles as they go.
     plan.workspace_bytes = kCounterBytes;
   }
   return plan;

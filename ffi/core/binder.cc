@@ -35,10 +35,6 @@ void CheckDType(const char* name, DType dtype, Binder::DTypes allowed) {
 
 }  // namespace
 
-void Require(bool condition, const char* message) {
-  if (!condition) throw InvalidCall(message);
-}
-
 std::span<const Buffer> Binder::Take(const char* name, std::span<const Buffer>& buffers,
                                      size_t count) {
   if (buffers.size() < count) throw InvalidCall(std::string("too few buffers: none for ") + name);

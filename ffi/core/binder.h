@@ -9,7 +9,9 @@
 
 namespace jax_gemm {
 
-void Require(bool condition, const char* message);
+inline void Require(bool condition, const char* message) {
+  if (!condition) throw InvalidCall(message);
+}
 
 // Every method throws InvalidCall, with the shapes, if a buffer does not fit.
 class Binder {

@@ -147,13 +147,16 @@ void FinishIntegersAs(const Problem& problem, const FinishArgs& args) {
     auto* out = reinterpret_cast<Out*>(t.out[0].At(row[kOut]));
     for (int64_t col = 0; col < cols; ++col) {
       const auto offset = static_cast<uint32_t>(bias ? bias[col * step[kBias]] : 0);
-      auto x = static_cast<int32_t>(sums[col] + offset);
-      if constexpr (!std::is_same_v<Out, int32_t>) {
+      const auto x = static_cast<int32_t>(sums[col] + offset);
+      if constexpr (std::is_same_v<Out, int32_t>) {
+        out[col * step[kOut]] = x;
+      } else {
         const int64_t at = col * step[kBParams];
-        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): validation asks for all three.
-        x = Requantize(x, multiplier[at], exponent[at], zero_point[at], encoding.lo, encoding.hi);
+        // NOLINTBEGIN(clang-analyzer-core.NullDereference): validation asks for all three.
+        out[col * step[kOut]] = static_cast<Out>(
+            Requantize(x, multiplier[at], exponent[at], zero_point[at], encoding.lo, encoding.hi));
+        // NOLINTEND(clang-analyzer-core.NullDereference)
       }
-      out[col * step[kOut]] = static_cast<Out>(x);
     }
   }
 }

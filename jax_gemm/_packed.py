@@ -133,11 +133,8 @@ def _pack_part(w: Any, transposed: bool) -> tuple[Any, ...]:
     # With all the leading axes and all the columns, so that every leaf is sliced and split alike.
     shape = (*values.shape[:-1], max(math.lcm(*(x.shape[-1] for x in params)), 1))
     params = [_codec.to_panels(_codec.spread(x, shape), as_bits=False) for x in params]
-    return _codec.to_panels(without_derivative("pack", values), as_bits=True), *(
-        *params,
-        None,
-        None,
-    )[:2]
+    scale, zero_point, *_ = *params, None, None
+    return _codec.to_panels(without_derivative("pack", values), as_bits=True), scale, zero_point
 
 
 def _check_part(w: Any, transposed: bool, activations: str | None) -> None:

@@ -4,8 +4,8 @@
 #   scripts/gpu.sh fetch [3.12]   on a machine with a network; name the GPU machine's Python
 #   scripts/gpu.sh build test bench   on the GPU machine, after copying build/offline to it
 #
-# The GPU machine needs nvcc, a C++ compiler, CMake, and a Python with JAX for CUDA. Nothing is
-# installed into that Python. Reports go to $OUT, by default build/gpu.
+# The GPU machine needs nvcc, a C++ compiler, CMake, and a Python with JAX for CUDA and onnx.
+# Nothing is installed into that Python. Reports go to $OUT, by default build/gpu.
 # JAX_GEMM_CUTLASS=1 adds the CUTLASS instances to the build.
 set -euo pipefail
 cd "$(dirname "$0")/.."

@@ -138,8 +138,8 @@ class EpilogueMapper {
   LtProblem& call_;
 };
 
-// Its GELU is too coarse for float32. And its kernels for small or unaligned problems round the
-// product to 16 bits before they apply an epilogue, so the result would be rounded twice.
+// Its GELU is too coarse for float32. And on some small, unaligned problems, a 16-bit result with
+// an epilogue is off by as much as a second rounding.
 bool KeepsAccuracy(const Problem& problem, const LtProblem& call) {
   if (call.d.type == CUDA_R_32F) return problem.epilogue.activation == Activation::kNone;
   const auto is_aligned = [](const LtMatrix& matrix) {

@@ -37,8 +37,9 @@ if(NOT cublas_include)
   without_cuda("cublasLt.h was found neither in the CUDA toolkit nor in the nvidia-cublas wheel")
 endif()
 
-add_library(cuda_backend OBJECT cuda/gemm.cc cuda/gpu.cc cuda/grouped.cc cuda/grouped_route.cc
-                                cuda/hopper/plan.cc cuda/load_lt.cc cuda/lt_matmul.cc cuda/route.cc
+add_library(cuda_backend OBJECT cuda/encoded.cc cuda/encoded_route.cc cuda/gemm.cc cuda/gpu.cc
+                                cuda/grouped.cc cuda/grouped_route.cc cuda/hopper/plan.cc
+                                cuda/load_lt.cc cuda/lt_descriptors.cc cuda/lt_matmul.cc cuda/route.cc
                                 cuda/sums.cc xla/cuda_handler.cc)
 target_link_libraries(cuda_backend PUBLIC xla_glue ${CMAKE_DL_LIBS})
 target_include_directories(cuda_backend SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}
@@ -52,7 +53,7 @@ set_target_properties(hopper_kernel PROPERTIES CUDA_ARCHITECTURES 90a-real)
 
 # The runtime is linked statically and cuBLASLt is found on first use, so this loads anywhere.
 add_native_module(cuda xla/cuda_module.cc cuda/device_vendor.cc cuda/kernels.cu
-                  cuda/grouped_kernels.cu)
+                  cuda/encoded_kernels.cu cuda/grouped_kernels.cu)
 target_link_libraries(cuda PRIVATE cuda_backend hopper_kernel)
 foreach(target cuda hopper_kernel)
   set_target_properties(${target} PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static
@@ -71,7 +72,8 @@ if(JAX_GEMM_TESTING)
   add_native_module(cuda_host testing/cuda_host_module.cc testing/host_kernels.cc
                     testing/host_grouped_kernels.cc testing/host_hopper.cc
                     testing/host_hopper_kernel.cc testing/host_instructions.cc testing/host_lt.cc
-                    testing/host_cutlass.cc testing/host_threads.cc)
+                    testing/host_lt_call.cc testing/host_cutlass.cc testing/host_encoded_kernels.cc
+                    testing/host_threads.cc)
   target_link_libraries(cuda_host PRIVATE cuda_backend)
   # Kernels reuse shared memory under another type, as CUDA allows between two barriers.
   target_compile_options(cuda_host PRIVATE -fno-strict-aliasing)

@@ -4,8 +4,10 @@ from jax_gemm import _version
 from jax_gemm._activation import Clamp
 from jax_gemm._api import matmul, matmul_aux, matmul_dact, mlp
 from jax_gemm._config import Config
+from jax_gemm._dot_general import dot_general
 from jax_gemm._explain import explain
 from jax_gemm._gated import Gated
+from jax_gemm._gemm import gemm
 from jax_gemm._integer import Requantize, integer_matmul
 from jax_gemm._moe import moe
 from jax_gemm._native import disabled_checks
@@ -13,6 +15,7 @@ from jax_gemm._packed import Packed, pack
 from jax_gemm._primitive import gemms_saveable
 from jax_gemm._qarray import QArray, quantize
 from jax_gemm._ragged import ragged_dot, ragged_dot_general
+from jax_gemm._view import view
 
 __version__ = _version.VERSION
 
@@ -24,7 +27,9 @@ __all__ = [
     "QArray",
     "Requantize",
     "disabled_checks",
+    "dot_general",
     "explain",
+    "gemm",
     "gemms_saveable",
     "integer_matmul",
     "matmul",
@@ -36,4 +41,5 @@ __all__ = [
     "quantize",
     "ragged_dot",
     "ragged_dot_general",
+    "view",
 ]

@@ -33,7 +33,9 @@ def _layer(options: Options, x: Any, w: Any, bias: Any, residual: Any) -> tuple[
     layers = Layers(options, x=x, w=w)
     rows = layers.input("x")
     weight = layers.weight("w", rows, K, N, options.transpose_b)
-    return layers.layer(rows, weight, ("bias", bias), residual, activation=options.activation)
+    return layers.layer(
+        rows, weight, ("bias", bias), ("residual", residual), activation=options.activation
+    )
 
 
 @compiled
@@ -71,6 +73,7 @@ def matmul(
 
     Returns:
       `[..., M, N]`, in the dtype to which `x` and `w` promote, whatever `bias` and `residual` are.
+      Two operands of int8 or uint8 give int32.
 
     >>> x, w = jnp.array([[1.0, 2.0]]), jnp.array([[1.0, -1.0], [1.0, -1.0]])
     >>> jg.matmul(x, w, jnp.array([0.5, 0.5]), activation="relu").tolist()
@@ -216,7 +219,7 @@ def _mlp(options: Options, function: Any, *arrays: Any) -> Any:
     )
     hidden = layers.result("the hidden layer", first)
     weight = layers.weight("w_out", hidden, HIDDEN, N, options.transpose_b)
-    second, outer = layers.layer(hidden, weight, ("b_out", b_out), residual)
+    second, outer = layers.layer(hidden, weight, ("b_out", b_out), ("residual", residual))
     if second.out_sharding is not None:
         first = first.replace(out_sharding=_hidden_sharding(first, second, inner.b[0]))
     return two_layers(first, second, inner, outer, function)

@@ -40,7 +40,7 @@ _MAY_BE = {QArray: ("x", "w", "w_in", "w_out"), Packed: ("w", "w_in", "w_out", "
 def check_arrays(caller: str, **arguments: Any) -> None:
     for name, value in arguments.items():
         is_gated = isinstance(getattr(value, "panels_v1", value), Gated)
-        if is_gated and name not in _MAY_BE_GATED:
+        if is_gated and (name not in _MAY_BE_GATED or caller == "gemm"):
             raise TypeError(f"{caller}: {name} cannot be Gated. Pass an array.")
         for part in split(value):
             if type(part) in _MAY_BE and name not in _MAY_BE[type(part)]:
@@ -69,7 +69,8 @@ def make_options(
         raise TypeError(f"{caller}: config must be a jax_gemm.Config or None, but is {config!r}.")
     if dtype is not None:
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
-        check_dtype(dtype, f"{caller}: preferred_element_type")
+        if dtype != np.int32:
+            check_dtype(dtype, f"{caller}: preferred_element_type")
     known = canonicalize(activation, caller)
     options = Options(
         caller=caller,

@@ -176,9 +176,11 @@ def _broadcast_cotangent(ct: jax.Array, axes: Axes, kept: Axes, aval: Any) -> ja
     return cast_like(ct, aval)
 
 
-def _transpose_unfused(cts: Sequence[Any], flat: Sequence[Any], spec: GemmSpec) -> list[Any]:
+def transpose_through(
+    whole: Callable[..., Any], cts: Sequence[Any], flat: Sequence[Any]
+) -> list[Any]:
+    """A transpose rule from a function that equals the primitive."""
     linear = [ad.is_undefined_primal(x) for x in flat]
-    whole = functools.partial(unfused if spec.encoding is None else _on_decoded, spec=spec)
     function = _as_function_of(whole, flat, linear)
     types = [x.aval for x in flat if ad.is_undefined_primal(x)]
     found = iter(jax.linear_transpose(function, *types)([ad.instantiate_zeros(ct) for ct in cts]))
@@ -189,7 +191,8 @@ def _transpose(cts: Sequence[Any], *flat: Any, spec: GemmSpec) -> list[Any]:
     if all(ct is None for ct in nonzero(cts)):
         return [None] * len(flat)
     if spec.nonlinear or spec.derivative or spec.encoding or len(cts) > 1:
-        return _transpose_unfused(cts, flat, spec)
+        whole = unfused if spec.encoding is None else _on_decoded
+        return transpose_through(functools.partial(whole, spec=spec), cts, flat)
 
     (ct,) = cts
     operands = spec.operands(flat)

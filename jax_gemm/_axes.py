@@ -75,6 +75,12 @@ def align_to(x: jax.Array, axes: Axes, result: jax.Array, result_axes: Axes) -> 
     return align(x, axes, result_axes)
 
 
+def unsplit(x: jax.Array) -> jax.Array:
+    """x on every device, if its type has a sharding."""
+    sharding = explicit_sharding(jax.typeof(x))
+    return x if sharding is None else jax.sharding.reshard(x, sharding.update(spec=jax.P()))
+
+
 def cast_like(x: jax.Array, aval: Any) -> jax.Array:
     """Gives x the dtype and the explicit sharding of `aval`."""
     sharding = explicit_sharding(aval)

@@ -2,15 +2,22 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jax._src.core import get_axis_env
 
 # `precision` and `out_sharding` must mean exactly what they mean to lax.dot_general, ambient
 # defaults and errors included. JAX has no public way to resolve either.
-from jax._src.lax.lax import canonicalize_precision
+from jax._src.lax.lax import _convert_element_type, canonicalize_precision
 from jax._src.sharding_impls import canonicalize_sharding
 
-__all__ = ["canonicalize_precision", "canonicalize_sharding", "tiling", "vmapped_mesh_axes"]
+__all__ = [
+    "canonicalize_precision",
+    "canonicalize_sharding",
+    "tiling",
+    "vmapped_mesh_axes",
+    "weakly_typed",
+]
 
 
 def tiling(sharding: Any, rank: int, count: int) -> np.ndarray[Any, Any]:
@@ -22,6 +29,12 @@ def tiling(sharding: Any, rank: int, count: int) -> np.ndarray[Any, Any]:
     if not hlo.is_tiled():
         return np.arange(count).reshape(*(1,) * rank, count)
     return np.reshape(hlo.tile_assignment_devices(), (*hlo.tile_assignment_dimensions()[:rank], -1))
+
+
+def weakly_typed(x: jax.Array) -> jax.Array:
+    """lax's dot of weakly typed operands is weakly typed. JAX has no public way to make one so."""
+    weak: jax.Array = _convert_element_type(x, x.dtype, weak_type=True)
+    return weak
 
 
 def vmapped_mesh_axes() -> frozenset[Any]:

@@ -21,7 +21,8 @@ class Config:
         mean all.
       split_accumulator: `False` permits cuBLASLt's fast accumulation, which only fp8 has.
       max_workspace: the most workspace, in bytes, that one call on a GPU asks XLA for.
-      autotune: permits timing candidate kernels. No back end does so at present.
+      autotune: on CUDA, times cuBLASLt's candidates on the first call of each problem, and keeps
+        the fastest for the process. A result's last bits may then differ between processes.
 
     >>> jg.matmul(jnp.ones(3), jnp.ones((3, 2)), config=jg.Config(sm_count=1)).tolist()
     [3.0, 3.0]

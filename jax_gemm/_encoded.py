@@ -39,9 +39,10 @@ def plain_products(spec: GemmSpec, operands: Operands) -> tuple[GemmSpec, list[l
     if encoding is not None and encoding.is_integer:
         wide, operands = np.dtype(np.int32), operands._replace(a_scale=(), b_scale=())
         encoding = encoding._replace(a_scale=False, b_scale=False, clamp=None)
+    of_a = (operands.a_scale, operands.a_zero_point)
     per_part = (operands.b, operands.b_scale, operands.b_zero_point)
     return spec.product(out_dtype=wide, encoding=encoding), [
-        flatten((operands.a, b, operands.a_zero_point, scale, zero_point, operands.groups))
+        flatten((operands.a, b, *of_a, scale, zero_point, operands.groups))
         for b, scale, zero_point in (
             [x[i : i + 1] for x in per_part] for i in range(len(operands.b))
         )
@@ -62,7 +63,7 @@ def decode(spec: GemmSpec, operands: Operands) -> tuple[GemmSpec, Operands]:
     assert encoding is not None
     dtype = np.int32 if spec.out_dtype.kind in "iu" else np.float32
     (a,), parts = operands.a, []
-    if encoding.is_integer and not encoding.quantize_a:
+    if encoding.a_scale or (encoding.is_integer and not encoding.quantize_a):
         a = _decode(a, spec.a, [operands.a_scale, operands.a_zero_point], encoding.a_axes, dtype)
     for i, stored in enumerate(operands.b):
         b, params = stored, [x[i : i + 1] for x in (operands.b_scale, operands.b_zero_point)]

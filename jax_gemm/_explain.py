@@ -1,15 +1,15 @@
 """Reports where each GEMM of a function runs."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jax_gemm import _partition
-from jax_gemm._lowering import choose, splits_itself
+from jax_gemm import _blas, _partition
+from jax_gemm._lowering import Choice, choose, splits_itself
 from jax_gemm._primitive import gemm_p
 from jax_gemm._two_layers import chain_p, chain_product
 
@@ -41,10 +41,18 @@ class Explanation(tuple[Explained, ...]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def _entry(avals: Sequence[Any], choice: Choice) -> Explained:
+    operands = " x ".join(aval.str_short(short_dtypes=True) for aval in avals[:2])
+    return Explained(operands, choice.backend, choice.kernel, choice.fused, choice.reason)
+
+
 def _explain(equation: Any, platform: str) -> list[Explained]:
     spec, avals = equation.params["spec"], [var.aval for var in equation.invars]
     if equation.primitive is chain_p:
         spec, avals = chain_product(spec, avals)
+    if equation.primitive is _blas.blas_p:
+        blas = equation.params["blas"]
+        return [_entry(_blas.tensor_types(blas, avals), _blas.choose(spec, blas, avals, platform))]
     choice = choose(spec, avals, platform)
     results = [var.aval for var in equation.outvars]
     mesh = _partition.explicit_mesh((*avals, *results))
@@ -52,21 +60,20 @@ def _explain(equation: Any, platform: str) -> list[Explained]:
         split = _partition.on_explicit_axes(spec, mesh, avals, results)
         with jax.sharding.use_abstract_mesh(mesh):
             return list(_walk(jax.make_jaxpr(split)(*avals).jaxpr, platform))
-    operands = " x ".join(aval.str_short(short_dtypes=True) for aval in avals[:2])
-    return [Explained(operands, choice.backend, choice.kernel, choice.fused, choice.reason)]
+    return [_entry(avals, choice)]
 
 
 def _walk(jaxpr: Any, platform: str) -> Iterator[Explained]:
     for equation in jaxpr.eqns:
         for inner in jaxprs_in_params(equation.params):
             yield from _walk(inner, platform)
-        if equation.primitive in (gemm_p, chain_p):
+        if equation.primitive in (gemm_p, chain_p, _blas.blas_p):
             with equation.ctx.manager:  # Its mesh, which inside a shard_map is not the caller's.
                 found = _explain(equation, platform)
             yield from found
 
 
-def _default_platform() -> str:
+def default_platform() -> str:
     device = jax.default_device.value or jax.default_backend()
     platform: str = getattr(device, "platform", device)
     if platform != "gpu":
@@ -93,7 +100,7 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
     ('cpu', ('bias', 'gelu'))
     """
     if platform is None:
-        platform = _default_platform()
+        platform = default_platform()
     elif platform not in _PLATFORMS:
         raise ValueError(f"explain: unknown platform {platform!r}. Use one of {_PLATFORMS}.")
     jaxpr = jax.make_jaxpr(fn)(*args).jaxpr

@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
 
-from jax_gemm import _activation
+from jax_gemm import _activation, _kernel_types
 from jax_gemm._native import SCHEMA_VERSION, Library
 from jax_gemm._primitive import result_types
-from jax_gemm._spec import A_PARAMS, B_PARAMS, GemmSpec, accumulator, flatten
+from jax_gemm._spec import A_PARAMS, B_PARAMS, GemmSpec
 
 _ACTIVATIONS = {None: 0, "relu": 1, "gelu": 2, "gelu_erf": 3, "silu": 4, "clamp": 5}
 _B_DTYPES = (
@@ -33,12 +32,11 @@ _SYMBOLIC_BITS, _ALL_SYMBOLIC_BITS = 10, 30
 class Call(NamedTuple):
     """One call of a handler."""
 
-    target: str
-    kernel: str
     attributes: dict[str, Any]
-    operand_dtypes: list[Any]
+    operands: list[jax.ShapeDtypeStruct]
     results: list[jax.ShapeDtypeStruct]
-    workspace: int | None
+    passed: Sequence[int]  # Which of a primitive's operands each of those is.
+    updated: int | None = None  # The operand whose memory the first result takes over.
 
 
 def _attributes(spec: GemmSpec) -> dict[str, Any]:
@@ -56,9 +54,11 @@ def _attributes(spec: GemmSpec) -> dict[str, Any]:
             "derivative": spec.derivative,
             "sum_of": np.int32(_SUMS[spec.sum_of]),
         },
-        "allow_tf32": lax.Precision.HIGHEST not in (spec.precision or ()),
+        "allow_tf32": _kernel_types.allows_tf32(spec),
         "split_accumulator": spec.config.split_accumulator,
     }
+    if spec.config.autotune:
+        attributes["autotune"] = True
     labelled = {name: getattr(spec, name) for name in ("a", "b", "out", "bias", "residual", "z")}
     labelled["sum"] = spec.sum
     if (encoding := spec.encoding) is not None:
@@ -86,36 +86,36 @@ def _attributes(spec: GemmSpec) -> dict[str, Any]:
     return attributes
 
 
-def prepare(library: Library, spec: GemmSpec, avals: Sequence[Any]) -> Call:
-    dtypes = spec.operands([aval.dtype for aval in avals])
-    if library.name == "cuda" and dtypes.a[0] != dtypes.b[0]:
-        # cuBLASLt multiplies like with like. The CPU kernels convert as they read.
-        wide = (accumulator(*dtypes.a, *dtypes.b),)
-        dtypes = dtypes._replace(a=wide, b=wide * len(dtypes.b))
-    if library.name == "cpu" and spec.sum is not None:
-        spec = spec.replace(sum_dtype=np.dtype(np.float32))
-    results = [jax.ShapeDtypeStruct(r.shape, r.dtype) for r in result_types(*avals, spec=spec)]
+def describe(library: Library, spec: GemmSpec, avals: Sequence[Any]) -> Call:
+    spec, dtypes = _kernel_types.for_kernels(library.name, spec, avals)
+    return Call(
+        _attributes(spec),
+        [jax.ShapeDtypeStruct(x.shape, dtype) for x, dtype in zip(avals, dtypes, strict=True)],
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in result_types(*avals, spec=spec)],
+        range(len(avals)),
+    )
 
-    symbolic = sum(jax.export.is_symbolic_dim(d) for aval in avals[:2] for d in aval.shape)
+
+def plan(library: Library, call: Call, max_workspace: int) -> tuple[int | None, str]:
+    """The bytes of workspace, if the handler takes any, and the kernel's description."""
+    symbolic = sum(jax.export.is_symbolic_dim(d) for x in call.operands[:2] for d in x.shape)
     stand_in = 1 << max(min(_SYMBOLIC_BITS, _ALL_SYMBOLIC_BITS // max(symbolic, 1)), 1)
-
-    def describe(dtype: Any, shape: Sequence[Any]) -> tuple[str, list[int]]:
-        return dtype.name, [stand_in if jax.export.is_symbolic_dim(d) else d for d in shape]
-
-    attributes = _attributes(spec)
+    operands, results = (
+        [
+            (x.dtype.name, [stand_in if jax.export.is_symbolic_dim(d) else d for d in x.shape])
+            for x in types
+        ]
+        for types in (call.operands, call.results)
+    )
     workspace, kernel = library.module.plan(
-        attributes,
-        [describe(dtype, aval.shape) for dtype, aval in zip(flatten(dtypes), avals, strict=True)],
-        [describe(result.dtype, result.shape) for result in results],
-        min(spec.config.max_workspace, 2**62),
+        call.attributes, operands, results, min(max_workspace, 2**62)
     )
-    return Call(library.target, kernel, attributes, flatten(dtypes), results, workspace)
+    return workspace, kernel
 
 
-def run(call: Call, *flat: jax.Array) -> list[jax.Array]:
-    operands = [x.astype(dtype) for x, dtype in zip(flat, call.operand_dtypes, strict=True)]
-    workspace = (
-        [] if call.workspace is None else [jax.ShapeDtypeStruct((call.workspace,), np.uint8)]
-    )
-    handler = jax.ffi.ffi_call(call.target, call.results + workspace)
+def run(library: Library, call: Call, workspace: int | None, *flat: jax.Array) -> list[jax.Array]:
+    operands = [flat[i].astype(x.dtype) for i, x in zip(call.passed, call.operands, strict=True)]
+    scratch = [] if workspace is None else [jax.ShapeDtypeStruct((workspace,), np.uint8)]
+    aliases = {} if call.updated is None else {call.updated: 0}
+    handler = jax.ffi.ffi_call(library.target, call.results + scratch, input_output_aliases=aliases)
     return list(handler(*operands, **call.attributes))[: len(call.results)]

@@ -11,7 +11,7 @@ import numpy as np
 from jax_gemm._activation import Fused
 from jax_gemm._axes import Axes, Labelled
 from jax_gemm._config import Config
-from jax_gemm._dtypes import as_addend, describe
+from jax_gemm._dtypes import as_addend, check_result, describe, readable_as
 from jax_gemm._gated import Gated, split
 from jax_gemm._spec import GemmSpec, Operands, Parts, accumulator, flatten
 from jax_gemm._stored import Stored, encode, stored_parts
@@ -90,8 +90,8 @@ class Layers:
         dropped = [i for i, label in enumerate(batch) if shape[i] != self._sizes[label]]
         return Labelled(name, *_squeeze(parts, axes, dropped), describe(name, parts[0]))
 
-    def input(self, name: str) -> Labelled:
-        x = self._matrix(name, (M, K), K)
+    def input(self, name: str, transposed: bool = False) -> Labelled:
+        x = self._matrix(name, (K, M) if transposed else (M, K), K)
         self._sizes.update(zip(x.axes, x.parts[0].shape, strict=True))
         return x
 
@@ -191,12 +191,12 @@ class Layers:
         parts, axes = fitted
         return _squeeze(parts, axes, [i for i, label in enumerate(axes) if label == M])
 
-    def _residual(self, value: Any, out: Axes) -> tuple[Parts, Axes | None]:
+    def _residual(self, name: str, value: Any, out: Axes) -> tuple[Parts, Axes | None]:
         if value is None:
             return (), None
         if (fitted := self._broadcast((value,), out)) is None:
             raise self.error(
-                f"{describe('residual', value)} does not broadcast to the result's shape "
+                f"{describe(name, value)} does not broadcast to the result's shape "
                 f"{list(self.shape(out))}. It may not widen the result; add it afterwards for that."
             )
         return fitted
@@ -206,7 +206,7 @@ class Layers:
         x: Labelled,
         w: Labelled,
         bias: tuple[str, Any] = ("bias", None),
-        residual: Any = None,
+        residual: tuple[str, Any] = ("residual", None),
         *,
         activation: Fused = None,
         last: bool = True,
@@ -214,13 +214,15 @@ class Layers:
         """The spec and operands of `act(x @ w + bias) + residual`."""
         options = self.options
         labels = dict.fromkeys(x.axes + w.axes)
-        dtype, encoding, operands = encode(options.caller, x, w, self._params_keep)
+        k = next(label for label in x.axes if label in w.axes and label < BATCH)
+        dtype, encoding, operands = encode(options.caller, x, w, k, self._params_keep)
         out_dtype = options.dtype if last and options.dtype is not None else dtype
-        if (out_dtype.kind == "c") != (dtype.kind == "c") or (activation and dtype.kind == "c"):
-            raise TypeError(
-                f"{options.caller}: the product of {x.text} and {w.text} is {dtype.name}. Real and "
-                "complex do not mix in preferred_element_type, and the activations are real."
-            )
+        if dtype == np.int32 and out_dtype != dtype and encoding is None:
+            dtype = accumulator(out_dtype)
+            operands = Operands(readable_as(operands.a, dtype), readable_as(operands.b, dtype))
+        check_result(
+            f"{options.caller}: the product of {x.text} and {w.text}", dtype, out_dtype, activation
+        )
         out = (
             *sorted((label for label in labels if label >= BATCH), reverse=True),
             *(
@@ -230,7 +232,7 @@ class Layers:
             ),
         )
         bias_parts, bias_axes = self._bias(*bias, w, out)
-        residual_parts, residual_axes = self._residual(residual, out)
+        residual_parts, residual_axes = self._residual(*residual, out)
         spec = GemmSpec(
             a=x.axes,
             b=w.axes,
@@ -247,5 +249,5 @@ class Layers:
         )
         wide = accumulator(dtype, out_dtype)
         bias_parts = as_addend(self.options.caller, bias[0], bias_parts, wide)
-        residual_parts = as_addend(options.caller, "residual", residual_parts, wide)
+        residual_parts = as_addend(options.caller, residual[0], residual_parts, wide)
         return spec, operands._replace(bias=bias_parts, residual=residual_parts)

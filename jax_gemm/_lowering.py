@@ -2,19 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.interpreters import mlir
 
-from jax_gemm import _ffi, _grouped_loop, _native, _partition, _reference
+from jax_gemm import _encoded, _ffi, _grouped_loop, _kernel_types, _native, _partition, _reference
 from jax_gemm._axes import cast_like
+from jax_gemm._partition import Run
 from jax_gemm._primitive import gemm_p, unfused
-from jax_gemm._spec import GemmSpec, flatten, steps_per_word
-
-_NATIVE_DTYPES = ("float32", "bfloat16", "float16")
+from jax_gemm._spec import GemmSpec, flatten
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,16 +21,13 @@ class Choice:
     kernel: str
     fused: tuple[str, ...]
     reason: str
-    run: Callable[..., list[jax.Array]]
-
-
-def _names_algorithm(spec: GemmSpec) -> bool:
-    return spec.precision is not None and not isinstance(spec.precision, tuple)
+    run: Run
+    call: _ffi.Call | None = None  # If `run` is just that.
 
 
 def _on_xla(spec: GemmSpec, avals: Sequence[Any], platform: str, reason: str) -> Choice:
     # On a CPU, XLA fails at run time on some products of bfloat16 with a float32 result.
-    widen = platform == "cpu" and not _names_algorithm(spec)
+    widen = platform == "cpu" and not _kernel_types.names_algorithm(spec)
     product = functools.partial(_reference.lax_product, widen=widen)
 
     def run(*flat: jax.Array) -> list[jax.Array]:
@@ -44,19 +39,6 @@ def _on_xla(spec: GemmSpec, avals: Sequence[Any], platform: str, reason: str) ->
     return Choice("xla", kernel, (), reason, run)
 
 
-def _encoding_objection(library: _native.Library, spec: GemmSpec, avals: Sequence[Any]) -> str:
-    assert spec.encoding is not None
-    if library.name == "cuda":
-        return "the CUDA kernels take no quantised or packed operands"
-    operands, steps = spec.operands(avals), steps_per_word(spec.encoding.b_dtype)
-    for x in operands.b_scale + operands.b_zero_point:
-        for label, count in zip(spec.encoding.b_axes, x.shape, strict=False):
-            is_k = label in spec.a and label not in spec.out
-            if is_k and spec.sizes(avals)[label] // count % steps != 0:
-                return f"the kernels take blocks that are multiples of {steps}"
-    return ""
-
-
 def _objection(
     library: _native.Library, spec: GemmSpec, avals: Sequence[Any], platform: str
 ) -> str:
@@ -65,15 +47,8 @@ def _objection(
         return f"the program is for the {platform} platform"
     if library.module is None:
         return library.problem
-    operands = spec.operands(avals)
-    if spec.encoding is not None and (objection := _encoding_objection(library, spec, avals)):
+    if objection := _kernel_types.objection(spec, avals):
         return objection
-    dtypes = [x.dtype for x in flatten(operands[:5])] + [spec.out_dtype]
-    for dtype in (d for d in dtypes if spec.encoding is None or d == np.float64):
-        if dtype.name not in _NATIVE_DTYPES:
-            return f"the kernels take {', '.join(_NATIVE_DTYPES)}, and not {dtype.name}"
-    if _names_algorithm(spec):
-        return f"the kernels do not implement the dot algorithm {spec.precision}"
     if len(spec.labels) > library.module.MAX_AXES:
         return f"it has {len(spec.labels)} axes, and the kernels take {library.module.MAX_AXES}"
     return ""
@@ -84,6 +59,21 @@ def _unsplit(spec: GemmSpec, avals: Sequence[Any], platform: str, choice: Choice
     if spec.config.backend is None and spec.ragged is None:
         return _on_xla(spec, avals, platform, "our call would gather its operands here")
     return choice
+
+
+def native(
+    library: _native.Library, spec: GemmSpec, call: _ffi.Call, fused: tuple[str, ...]
+) -> Choice:
+    workspace, kernel = _ffi.plan(library, call, spec.config.max_workspace)
+    reason = "requested" if spec.config.backend else "native"
+    run = functools.partial(_ffi.run, library, call, workspace)
+    return Choice(library.name, kernel, fused, reason, run, call)
+
+
+def _product_alone(spec: GemmSpec, avals: Sequence[Any], platform: str, reason: str) -> Choice:
+    plain, (operands, *_) = _encoded.plain_products(spec, spec.operands(avals))
+    run = functools.partial(unfused, spec=spec)
+    return dataclasses.replace(choose(plain, operands, platform), reason=reason, run=run, call=None)
 
 
 def choose(spec: GemmSpec, avals: Sequence[Any], platform: str) -> Choice:
@@ -102,22 +92,21 @@ def choose(spec: GemmSpec, avals: Sequence[Any], platform: str) -> Choice:
             f"{avals[1].str_short()}: {objection.rstrip('.')}. With backend=None, XLA would."
         )
     if spec.sum_of == "b" and 0 in avals[0].shape:
-        product = choose(spec.product(), avals, platform)
         reason = "an empty product does not read the operand that dbias sums"
-        return dataclasses.replace(
-            product, reason=reason, run=functools.partial(unfused, spec=spec)
-        )
-    call = _ffi.prepare(library, spec, avals)
-    reason = "requested" if wanted else "native"
-    choice = Choice(
-        library.name, call.kernel, spec.fused, reason, functools.partial(_ffi.run, call)
-    )
+        return _product_alone(spec, avals, platform, reason)
+    if _kernel_types.lacks_epilogue(spec, avals):
+        return _product_alone(spec, avals, platform, "for this dtype, the epilogue runs in JAX")
+    choice = native(library, spec, _ffi.describe(library, spec, avals), spec.fused)
     return _unsplit(spec, avals, platform, choice) if _partition.is_out_of_reach(avals) else choice
 
 
 def splits_itself(spec: GemmSpec, choice: Choice) -> bool:
     """XLA can partition its own dots, but neither our calls nor a loop over groups."""
     return choice.backend == "xla" and spec.ragged is None
+
+
+def with_types(run: Run, types: Sequence[Any]) -> Run:
+    return lambda *flat: list(map(cast_like, run(*flat), types))
 
 
 def _lower(

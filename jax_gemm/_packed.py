@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemm import _codec
-from jax_gemm._axes import explicit_sharding
+from jax_gemm._axes import unsplit
 from jax_gemm._dtypes import describe
 from jax_gemm._gated import Gated, join, split
 from jax_gemm._qarray import QArray, check_blocks
@@ -109,11 +109,6 @@ def parts_of(w: Packed) -> list[tuple[Any, Any, Any]]:
     return list(zip(panels, *params, strict=True))
 
 
-def _whole(x: jax.Array) -> jax.Array:
-    sharding = explicit_sharding(jax.typeof(x))
-    return x if sharding is None else jax.sharding.reshard(x, sharding.update(spec=jax.P()))
-
-
 @jax.jit
 def _unpack(w: Packed) -> Any:
     parts: list[Any] = []
@@ -121,7 +116,7 @@ def _unpack(w: Packed) -> Any:
         arrays = [_codec.from_panels(panels, w.dtype, w.format.padding)]
         for x, columns in zip(packed, w.format.columns, strict=False):
             x = _codec.params_from_panels(x, w.format.padding)  # noqa: PLW2901
-            arrays.append(x if columns == 1 else _whole(x)[..., ::columns, :])
+            arrays.append(x if columns == 1 else unsplit(x)[..., ::columns, :])
         values, *params = (x if w.format.transposed else x.mT for x in arrays)
         parts.append(QArray.unchecked(values, *(*params, None)[:2]) if params else values)
     return join(parts)

@@ -12,8 +12,29 @@ from jax_gemm import _reference
 from jax_gemm._axes import explicit_sharding, select, select_sharding, select_type, vary_alike
 from jax_gemm._spec import LANE, GemmSpec, Operands, Results, flatten
 
-gemm_p = Primitive("jax_gemm")
-gemm_p.multiple_results = True
+_PRIMITIVES: list[Primitive] = []
+
+
+def make_gemm_primitive(name: str) -> Primitive:
+    """One that runs eagerly through jit, and that `gemms_saveable` saves."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def compiled(params: Any, *flat: jax.Array) -> Any:
+        return primitive.bind(*flat, **dict(params))
+
+    @primitive.def_impl
+    def run_eagerly(*flat: jax.Array, **params: Any) -> Any:
+        # Under disable_jit the call would come straight back here.
+        with jax.disable_jit(False):
+            return compiled(tuple(params.items()), *flat)
+
+    _PRIMITIVES.append(primitive)
+    return primitive
+
+
+gemm_p = make_gemm_primitive("jax_gemm")
 
 
 def gemm(spec: GemmSpec, operands: Operands, function: Any = None) -> Results:
@@ -79,18 +100,6 @@ def result_types(*avals: Any, spec: GemmSpec) -> list[Any]:
     return [out] * len(axes.out + axes.aux) + sums
 
 
-@functools.partial(jax.jit, static_argnames="spec")
-def _compiled(*flat: jax.Array, spec: GemmSpec) -> Any:
-    return gemm_p.bind(*flat, spec=spec)
-
-
-@gemm_p.def_impl
-def _run_eagerly(*flat: jax.Array, spec: GemmSpec) -> Any:
-    # Under disable_jit the call would come straight back here.
-    with jax.disable_jit(False):
-        return _compiled(*flat, spec=spec)
-
-
 def gemms_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
     """A `jax.checkpoint` policy that saves the results of our GEMMs and of stock dots.
 
@@ -101,4 +110,4 @@ def gemms_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
     [4.0, 4.0]
     """
     dots_saveable: Callable[..., bool] = jax.checkpoint_policies.dots_saveable
-    return primitive is gemm_p or dots_saveable(primitive, *args, **params)
+    return primitive in _PRIMITIVES or dots_saveable(primitive, *args, **params)

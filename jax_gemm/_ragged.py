@@ -1,7 +1,6 @@
 """The public grouped products."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_gemm import _counts, _experts
+from jax_gemm import _counts, _dot_general, _experts
 from jax_gemm._activation import Activation
 from jax_gemm._arguments import (
     Bias,
@@ -111,19 +110,16 @@ def ragged_dot(
     return y
 
 
-def _label(
+def label(
     numbers: lax.RaggedDotDimensionNumbers, lhs_rank: int, rhs_rank: int, sizes_rank: int
 ) -> tuple[Axes, Axes, Axes, Ragged | None]:
     """The axes of a, b and out, with a's numbered in order."""
-    (a_k, b_k), (a_batch, b_batch) = (map(tuple, pair) for pair in numbers.dot_dimension_numbers)
-    (axis,) = numbers.lhs_ragged_dimensions
+    (a_k, _), (a_batch, _) = (map(tuple, pair) for pair in numbers.dot_dimension_numbers)
+    (axis,), of_groups = numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
+    a, b, out = _dot_general.label(numbers.dot_dimension_numbers, lhs_rank, rhs_rank, of_groups)
     group = lhs_rank + rhs_rank
-    shared = dict(zip(b_k + b_batch, a_k + a_batch, strict=True))
-    shared.update(dict.fromkeys(numbers.rhs_group_dimensions, group))
-    a = tuple(range(lhs_rank))
-    b = tuple(shared.get(i, lhs_rank + i) for i in range(rhs_rank))
-    m = tuple(label for label in a if label not in b)
-    out = (*a_batch, *m, *(label for label in b if lhs_rank <= label < group))
+    b = tuple(group if i in of_groups else x for i, x in enumerate(b))
+    m = tuple(x for x in a if x not in b)
     if axis in a_batch:
         return a, b, out, None
     kind = a_k if axis in a_k else m
@@ -133,6 +129,7 @@ def _label(
 
 @compiled
 def _general(spec: GemmSpec, _: None, lhs: Any, rhs: Any, sizes: Any, offset: Any) -> jax.Array:
+    lhs, rhs = _dot_general.factors(spec, lhs, rhs)
     if spec.ragged is None:
         return product(spec, lhs, rhs)
     experts = None if offset is None else rhs.shape[spec.b.index(spec.ragged.group)]
@@ -140,19 +137,6 @@ def _general(spec: GemmSpec, _: None, lhs: Any, rhs: Any, sizes: Any, offset: An
     if offset is not None:
         spec = _among_all_groups(spec, lhs.shape[spec.ragged.axis], sizes)
     return product(spec, lhs, rhs, *groups)
-
-
-@functools.lru_cache(maxsize=256)
-def _result_dtype(numbers: Any, precision: Any, dtype: Any, x64: bool, *types: Any) -> Any:
-    """Asks lax, which also raises its own errors. Its answer depends on the `x64` mode."""
-    stock = functools.partial(
-        lax.ragged_dot_general,
-        ragged_dot_dimension_numbers=numbers,
-        precision=precision,
-        preferred_element_type=dtype,
-    )
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return jax.eval_shape(stock, *(jax.ShapeDtypeStruct(*pair) for pair in types)).dtype
 
 
 def ragged_dot_general(
@@ -183,8 +167,7 @@ def ragged_dot_general(
     options, _ = make_options(caller, None, False, precision, None, out_sharding, config)
     sizes = _counts.integers(caller, "group_sizes", group_sizes)
     if reduction_order is not None:
-        if options.config.backend not in (None, "xla"):
-            raise ValueError(f"{caller}: only XLA has a reduction_order. Use backend=None.")
+        _dot_general.require_xla(caller, options.config)
         stock: Any = lax.ragged_dot_general
         rest = (precision, preferred_element_type, group_offset, out_sharding)
         y: jax.Array = stock(lhs, rhs, sizes, numbers, *rest, reduction_order=reduction_order)
@@ -198,12 +181,13 @@ def ragged_dot_general(
     if group_offset is not None and experts and sizes.ndim:
         offset = _counts.group_offset(caller, group_offset, experts[0], sizes.shape[-1])
         sizes_shape = (*sizes.shape[:-1], experts[0])
-    types = ((lhs.shape, lhs.dtype), (rhs.shape, rhs.dtype), (sizes_shape, np.int32))
-    x64 = jax.config.read("jax_enable_x64")
-    preferred = None if preferred_element_type is None else jnp.dtype(preferred_element_type)
-    dtype = _result_dtype(numbers, options.precision, preferred, x64, *types)
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (lhs, rhs)]
+    types.append(jax.ShapeDtypeStruct(sizes_shape, np.int32))
+    dtype = _dot_general.stock_type(
+        lax.ragged_dot_general, types, numbers, options.precision, preferred_element_type
+    ).dtype
 
-    a, b, out, ragged = _label(numbers, lhs.ndim, rhs.ndim, sizes.ndim)
+    a, b, out, ragged = label(numbers, lhs.ndim, rhs.ndim, sizes.ndim)
     sizes = _counts.group_sizes(caller, sizes, lhs.shape[numbers.lhs_ragged_dimensions[0]])
     ragged = ragged and ragged._replace(has_start=offset is not None)
     spec = GemmSpec(

@@ -35,7 +35,7 @@ def lax_product(spec: GemmSpec, *flat: jax.Array, widen: bool = False) -> Any:
             spec, functools.partial(lax_product, widen=widen), a, b, groups
         )
     # On a GPU, XLA fails on some products of integers with a float result.
-    if widen or (a.dtype.kind in "iub" and spec.out_dtype.kind == "f"):
+    if widen or (a.dtype.kind in "iub" and (spec.out_dtype.kind == "f" or a.dtype != b.dtype)):
         a, b = a.astype(spec.out_dtype), b.astype(spec.out_dtype)
     sharding = spec.out_sharding and select_sharding(spec.out_sharding, spec.out, spec.dot_axes)
     product = lax.dot_general(

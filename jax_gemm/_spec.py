@@ -95,7 +95,7 @@ class Encoding(NamedTuple):
 
     b_dtype: np.dtype[Any]
     padding: tuple[int, int] | None = None  # If b is packed, that of N and of K.
-    is_integer: bool = False  # Whether integers are multiplied. Only then has a any parameters.
+    is_integer: bool = False  # Whether integers are multiplied. Otherwise only fp8 a has a scale.
     quantize_a: bool = False  # Each row of a float a, which ends in K, is first quantised.
     a_axes: Axes = ()
     a_scale: bool = False

@@ -12,7 +12,7 @@ from jax import lax
 
 from jax_gemm import _codec
 from jax_gemm._axes import Axes, Labelled
-from jax_gemm._dtypes import check_dtype, promote, readable_as
+from jax_gemm._dtypes import BYTES, check_dtype, promote, readable_as
 from jax_gemm._packed import Format, Packed, parts_of
 from jax_gemm._qarray import QArray, check_blocks
 from jax_gemm._record import without_derivative
@@ -108,25 +108,29 @@ def _lay_out(parts: Sequence[Stored], axes: Axes, k: int, kept: Axes = ()) -> tu
     return tuple(label for i, label in enumerate(axes) if i not in dropped), params
 
 
-def _is_whole_bytes(caller: str, operand: Labelled, k: int) -> bool:
-    """Whether it holds int8 or uint8 with no blocks along K, as integer products need."""
+def _unblocked_dtype(caller: str, operand: Labelled, k: int) -> str:
+    """The name of its stored dtype, if it has no blocks along K, so that a sum can be scaled."""
     axis, part = operand.axes.index(k), operand.parts[0]
+    if not isinstance(part, Stored):
+        return ""
     blocks = set().union(*(p.sizes_of_params(axis) for p in operand.parts))
     check_blocks(caller, operand.text, blocks, part.shape[axis], axis - part.ndim)
-    return part.dtype.name in ("int8", "uint8") and not blocks
+    return "" if blocks else part.dtype.name
 
 
 def encode(
-    caller: str, x: Labelled, w: Labelled, kept: Axes
+    caller: str, x: Labelled, w: Labelled, k: int, kept: Axes
 ) -> tuple[Any, Encoding | None, Operands]:
     """The dtype of `x @ w`, and its encoding and operands. `kept` is as for `_lay_out`."""
-    k, (a,), b = x.axes[-1], x.parts, w.parts[0]
-    a_is_bytes = isinstance(a, Stored) and _is_whole_bytes(caller, x, k)
-    b_is_bytes = isinstance(b, Stored) and _is_whole_bytes(caller, w, k)
-    if isinstance(a, Stored) and not (a_is_bytes and b_is_bytes):
+    (a,), b = x.parts, w.parts[0]
+    names = [_unblocked_dtype(caller, operand, k) for operand in (x, w)]
+    is_integer = all(name in BYTES for name in names)
+    if isinstance(a, Stored) and not (is_integer or all("float8" in name for name in names)):
         a = a.dequantize()
     if not isinstance(b, Stored):
         dtype = promote(caller, (x.text, (a,)), (w.text, w.parts))
+        if dtype == np.int32:
+            return dtype, None, Operands((a,), w.parts)
         return dtype, None, Operands(readable_as((a,), dtype), readable_as(w.parts, dtype))
 
     a_axes: Axes = ()
@@ -142,9 +146,8 @@ def encode(
             "QArray. For exact integers, use integer_matmul."
         )
     b_axes, b_params = _lay_out(w.parts, w.axes, k, kept)
-    is_integer = a_is_bytes and b_is_bytes
     quantize_a = not is_integer and b.format is not None and b.format.activations is not None
-    names = ("multiplier", "exponent", "out_zero_point")
+    rule = ("multiplier", "exponent", "out_zero_point")
     operands = Operands(
         (a,),
         tuple(part.values for part in w.parts),
@@ -152,7 +155,7 @@ def encode(
         a_zero_point=a_params.get("zero_point", ()),
         b_scale=b_params.get("scale", ()),
         b_zero_point=b_params.get("zero_point", ()),
-        requantize=tuple(b_params[name][0] for name in names if name in b_params),
+        requantize=tuple(b_params[name][0] for name in rule if name in b_params),
     )
     encoding = Encoding(
         b_dtype=b.dtype,

@@ -25,13 +25,14 @@ GROUPED_HOST = ("host-sm75", "host-sm80", "host-sm90", "host-cutlass")
 # A GPU also runs the kernels of the older ones.
 GROUPED_CUDA = ("cuda-sm75", "cuda-sm80", "cuda", "cuda-cutlass")
 GROUPED = (*CPU, *GROUPED_HOST, *GROUPED_CUDA, "xla")
-# The CUDA kernels take no quantised or packed operands.
-ENCODED = (*CPU, "xla")
+ENCODED = (*CPU, "host-nothing", "host-everything", "cuda", "xla")
 # For tests of the rules in Python, which are the same for every instruction set.
 ONE_OF_EACH = ("cpu", "host-nothing", "cuda", "xla")
 
 FUNCTIONS = (
     "matmul",
+    "gemm",
+    "dot_general",
     "mlp",
     "matmul_aux",
     "matmul_dact",
@@ -136,7 +137,7 @@ class BackendTest(parameterized.TestCase):
         self.enter_context(mock.patch.dict(_native.LIBRARIES, cuda=library))
         self.host = library.module
         self._enable_wgmma(self.host, variant != "cutlass")
-        sm = {"sm75": 75, "sm90": 90, "cutlass": 90}.get(variant, 80)
+        sm = {"sm75": 75, "sm89": 89, "sm90": 90, "cutlass": 90}.get(variant, 80)
         refusal = variant if backend in HOST else "nothing"
         # Between them, the variants that launch each of our kernels run both orders of threads.
         self.host.configure(

@@ -164,6 +164,55 @@ class RouteTest(backends.BackendTest):
         self.assertBetween(record["heuristic"], 1, 3)
         self.assertEqual(self.host.cached_plans(), record["heuristic"])
 
+    def test_autotuning_times_the_candidates_once_and_outside_a_capture(self):
+        self.use("host-nothing")
+        self.addCleanup(self.host.set_capturing, False)
+        config = jg.Config("cuda", autotune=True)
+        update = jax.jit(functools.partial(jg.gemm, config=config), donate_argnums=2)
+        x, w, c = map(jnp.array, (self.x, self.w, self.y))
+        for capturing, timed, algorithm in (
+            (True, 0, 1),
+            (False, 9, 2),
+            (False, 0, 2),
+            (True, 0, 2),
+        ):
+            self.host.set_capturing(capturing)
+            expected = oracle.gemm(x, w, np.array(c + 0))
+            c = update(x, w, c)
+            assert_accurate(c + 0, expected)
+            record = self.record()
+            self.assertEqual((record["timed"], record["algorithm"]), (timed, algorithm))
+
+    @parameterized.parameters("float32", "bfloat16", "complex64")
+    def test_autotuning_on_a_gpu(self, dtype):
+        self.use("cuda")
+        x, w, c = (Random()(*shape, dtype=dtype) for shape in ((96, 4096), (4096, 80), (96, 80)))
+        tuned = functools.partial(jg.gemm, x, w, c, config=jg.Config("cuda", autotune=True))
+        first = tuned()
+        assert_accurate(first, oracle.gemm(x, w, c))
+        np.testing.assert_array_equal(tuned(), first)
+
+    @parameterized.parameters(
+        ("float64", "bias", {"lt BIAS": 1}),
+        ("complex64", "c", {"lt DEFAULT": 1}),
+        ("complex128", "bias", {"lt DEFAULT": 1, "epilogue kernel": 1}),
+        ("float32", "alpha", {"lt DEFAULT": 1, "epilogue kernel": 1}),
+        ("float32", "padded", {"lt DEFAULT": 1}),
+        ("float32", "overlapping", {"tiled kernel": 1}),
+        ("float64", "overlapping", {"wide tiled kernel": 1}),
+    )
+    def test_blas(self, dtype, extra, expected):
+        self.use("host-nothing")
+        self.enter_context(jax.enable_x64())
+        x, w, y, bias = (a.astype(dtype) for a in (self.x, self.w, self.y, self.bias))
+        options = {name: v for name, v in (("bias", bias), ("c", y), ("alpha", 2)) if name == extra}
+        a, stride = x, {"padded": 32, "overlapping": 3}.get(extra)
+        if stride:
+            a = jg.view(x.ravel(), (20, 16), (stride, 1))
+            x = x.ravel()[np.arange(20)[:, None] * stride + np.arange(16)]
+        assert_accurate(self.gemm(a, w, **options), oracle.gemm(x, w, **options))
+        self.assertEqual(launches(self.record()), expected)
+
     def test_hints_and_precision_reach_cublaslt(self):
         self.use("host-nothing")
         x, w = self.x.astype("float32"), self.w.astype("float32")

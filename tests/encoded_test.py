@@ -31,7 +31,7 @@ KINDS = (
 FEW_KINDS = ("bfloat16", "int4 zero blocks", "dynamic")
 
 every_backend = parameterized.parameters(*backends.ENCODED)
-few_kinds = parameterized.product(backend=("cpu", "xla"), kind=FEW_KINDS)
+few_kinds = parameterized.product(backend=backends.ONE_OF_EACH, kind=FEW_KINDS)
 
 
 def weights(kind, *shape, gated=False, seed=1):
@@ -142,7 +142,7 @@ class EncodedTest(backends.BackendTest):
         self.assertEqual(np.isnan(y).all(1).nonzero()[0].tolist(), [4, 5, 6, 7])
         np.testing.assert_array_equal(y, (values - zero_point) * scale)
 
-    @parameterized.parameters(*backends.CPU)
+    @parameterized.parameters(*backends.ENCODED[:-1])
     def test_the_vectors_of_xnnpack(self, backend):
         cases = exact.vectors("xnnpack_qd8_vectors.json")
         self.use(backend)
@@ -162,7 +162,6 @@ class EncodedTest(backends.BackendTest):
             ({"axis": None}, "int8 tensor"),
             ({"axis": -1, "block": 8}, "int8"),
             ({"axis": -1}, "int4 blocks"),
-            ({"axis": -1, "dtype": "float8_e5m2"}, "float8_e4m3fn"),
             ({"axis": -1}, "bfloat16"),
         ):
             x, w = jg.quantize(floats, **options), weights(kind, 48, 19)
@@ -171,6 +170,31 @@ class EncodedTest(backends.BackendTest):
                 assert_accurate(
                     y, oracle.matmul(dequantize(x), dequantize(w), None, "gelu"), "float32"
                 )
+
+    @parameterized.product(backend=backends.ENCODED, dtype=("float8_e4m3fn", "float8_e5m2"))
+    def test_an_fp8_x_stays_encoded(self, backend, dtype):
+        self.use(backend)
+        # The tensor cores sum fp8 with fewer bits.
+        threshold = 16 * 2**10 if backend == "cuda" else 16
+        for m, k, axis, kind in (
+            (3, 531, -1, "float8_e4m3fn"),
+            (37, 48, None, "float8_e5m2 tensor"),
+        ):
+            x, w = jg.quantize(Random()(m, k), dtype, axis=axis), weights(kind, k, 19)
+            expected = oracle.matmul(dequantize(x), dequantize(w), None, "gelu")
+            for stored, options in forms(kind, w):
+                layer = functools.partial(self.matmul, activation="gelu", **options)
+                assert_accurate(layer(x, stored), expected, "float32", threshold)
+                self.assertStartsWith(jg.explain(layer, x, stored)[0].operands, "f8")
+        values = np.arange(256, dtype=np.uint8).view(jnp.dtype(dtype))[:, None]
+        y = self.matmul(jg.QArray(values, 2.0), jg.QArray(values[60:61], 1 / float(values[60, 0])))
+        assert_accurate(y, oracle.matmul(values, np.array([[2.0]])), threshold=threshold)
+
+        def loss(scale):
+            return self.matmul(jg.QArray(x.values, scale), w).sum()
+
+        expected = [part.sum(keepdims=True) for part in oracle.matmul(x.values, dequantize(w))]
+        assert_accurate(jax.grad(loss)(x.scale), expected, threshold=threshold)
 
     def test_moe_does_not_quantise_an_x_twice(self):
         self.use("cpu")

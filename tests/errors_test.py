@@ -92,8 +92,7 @@ class ErrorsTest(parameterized.TestCase):
 
     @parameterized.parameters(
         ("cuda", X, {}, "for the cpu platform"),
-        ("cpu", COMPLEX, {}, "not complex64"),
-        ("cpu", X, {"precision": "F32_F32_F32"}, "dot algorithm"),
+        ("cpu", X, {"precision": "BF16_BF16_F32"}, "dot algorithm"),
         ("cpu", ones(*[1] * 14, 4, 5), {}, "17 axes"),
     )
     def test_a_forced_backend_says_why_it_cannot_run(self, backend, x, options, reason):

@@ -21,15 +21,18 @@ def lowered_for(platform, fn, *args):
 
 
 class ExplainTest(parameterized.TestCase):
-    @parameterized.product(platform=("cpu", "cuda", "rocm", "tpu"), dtype=("bfloat16", "complex64"))
+    @parameterized.product(
+        platform=("cpu", "cuda", "rocm", "tpu"), dtype=("bfloat16", "complex64", "int16")
+    )
     def test_agrees_with_the_lowered_program(self, platform, dtype):
         self.enter_context(mock.patch.object(_native, "warn_if_missing"))
         x = jax.ShapeDtypeStruct((8, 8), dtype)
+        dot = functools.partial(jnp.einsum, "mk,kn", _dot_general=jg.dot_general)
         library = _native.LIBRARIES.get(platform)
-        native = dtype == "bfloat16" and library is not None and library.module is not None
-        (gemm,) = jg.explain(jg.matmul, x, x, platform=platform)
+        native = dtype != "int16" and library is not None and library.module is not None
+        (gemm,) = jg.explain(dot, x, x, platform=platform)
         self.assertEqual(gemm.backend, platform if native else "xla")
-        text = lowered_for(platform, jg.matmul, x, x)
+        text = lowered_for(platform, dot, x, x)
         self.assertEqual(f"@jax_gemm_{platform}" in text, native)
         self.assertEqual("stablehlo.dot_general" in text, not native)
 

@@ -187,11 +187,55 @@ MALFORMED_ENCODINGS = {
     "integer_a_float_b": (encoded(A8, PANELS, packed=True, b_dtype=np.int32(1)), "int8 or uint8 b"),
     "float_result": (encoded(A8, B8), "out must be int32"),
     "integer_result": ({**encoded(A, B8), **INT32_OUT}, "out must be float32"),
-    "activation": ({**encoded(A8, B8), **INT32_OUT, **epilogue(activation=np.int32(1))}, "no epi"),
+    "activation": ({**encoded(A8, B8), **INT32_OUT, **epilogue(activation=np.int32(1))}, "no act"),
     "quantised_twice": (encoded(A8, B8, quantize_a=True), "a must be float32"),
     "k_first": ({**encoded(A.T, B8, quantize_a=True), "a_axes": axes(1, 0)}, "must end in K"),
     "sum": ({**encoded(A, B8), **SUM_OF_B}, "no derivative, sum"),
     "ragged_k": ({**RAGGED_K, **encoded(A, B8, s32(2, 1))}, "ragged K"),
+}
+
+
+def view(shape, strides, offset=0):
+    return np.int64([offset, *shape, *strides])
+
+
+def blas(*operands, **fields):
+    flags = dict.fromkeys(("alpha", "beta", "a_in_out", "b_in_out", "residual_in_out"), False)
+    views = {f"{name}_view": fields.pop(name, None) for name in ("a", "residual", "out")}
+    return {"operands": operands, "blas": flags | fields, **views}
+
+
+def with_view(*layout, **flags):
+    return blas(f32(6), B, a=view(*layout), **flags)
+
+
+def into(*layout):
+    return {**blas(A, B, f32(8), out=view(*layout)), "results": (f32(8),), "aliases": {2: 0}}
+
+
+MALFORMED |= {
+    "no_alpha": (blas(A, B, alpha=True), "none for alpha"),
+    "vector_alpha": (blas(A, B, f32(0), alpha=True), "must be a scalar"),
+    "narrow_alpha": (blas(A, B, np.float16(1), alpha=True), "alpha must be float32"),
+    "beta_alone": (blas(A, B, f32(), beta=True), "need a residual"),
+    "blas_with_groups": ({**blas(), **RAGGED_M}, "blas takes no"),
+    "view_of_a_matrix": (blas(A, B, a=view((2, 3), (3, 1))), "needs a vector"),
+    "few_strides": (with_view((2, 3), (3,)), "a stride for each"),
+    "view_without_blas": ({"a_view": view((2, 3), (3, 1))}, "unknown attribute"),
+    "past_the_end": (with_view((2, 3), (3, 1), 1), "leaves that buffer"),
+    "before_the_start": (with_view((2, 3), (-3, 1), 2), "leaves that buffer"),
+    "negative_offset": (with_view((2, 3), (0, 0), -1), "leaves that buffer"),
+    "overflowing_stride": (with_view((2, 3), (1, -(2**63))), "leaves that buffer"),
+    "negative_size": (with_view((-2, 3), (3, 1)), "too large"),
+    "in_no_out": (with_view((2, 3), (3, 1), a_in_out=True), "needs a view of out"),
+    "repeating_out": (into((2, 4), (0, 1)), "overlap"),
+    "out_past_the_end": (into((2, 4), (5, 1)), "leaves that buffer"),
+    "unaliased_out": ({**into((2, 4), (4, 1)), "aliases": {}}, "must be aliased"),
+    "mixed_complex": ({"operands": (A.astype("complex64"), B)}, "b must be complex64"),
+    "complex_activation": (
+        {"operands": (A.astype("complex64"), B), **epilogue(activation=np.int32(1))},
+        "no activation",
+    ),
 }
 
 
@@ -201,7 +245,10 @@ class HandlerTest(backends.BackendTest):
         operands, results = attributes.pop("operands"), list(attributes.pop("results"))
         if self.backend == "cuda" and workspace is not None:
             results.append(np.zeros(workspace, np.uint8))
-        handler = jax.ffi.ffi_call(f"jax_gemm_{self.backend}", results)
+        aliases = attributes.pop("aliases", {})
+        handler = jax.ffi.ffi_call(
+            f"jax_gemm_{self.backend}", results, input_output_aliases=aliases
+        )
         # Traced afresh, because an eager call's cache takes 1 and np.int32(1) for the same value.
         return jax.device_get(jax.jit(lambda *xs: handler(*xs, **attributes))(*operands))
 
@@ -216,8 +263,9 @@ class HandlerTest(backends.BackendTest):
                 self.call(**changes)
         np.testing.assert_array_equal(self.call()[0], f32(2, 4) * 3)
 
-    def test_a_malformed_encoding_is_an_error(self):
-        self.use("cpu")
+    @parameterized.parameters(*HANDLERS)
+    def test_a_malformed_encoding_is_an_error(self, backend):
+        self.use(backend)
         for name, (changes, message) in MALFORMED_ENCODINGS.items():
             with self.assertRaisesRegex(
                 (jax.errors.JaxRuntimeError, ValueError), f"(?s)jax_gemm: .*{message}", msg=name
@@ -225,14 +273,9 @@ class HandlerTest(backends.BackendTest):
                 self.call(**changes)
         np.testing.assert_array_equal(self.call(**scaled(A, f32(4) * 2, 2))[0], f32(2, 4) * 6)
 
-    @parameterized.parameters(*HANDLERS[1:])
-    def test_cuda_refuses_an_encoding(self, backend):
-        self.use(backend, must_run=False)
-        with self.assertRaisesRegex((jax.errors.JaxRuntimeError, ValueError), "no encoded"):
-            self.call(**encoded(A, B8))
-
-    def test_the_numbers_of_the_packed_dtypes_are_permanent(self):
-        self.use("cpu")
+    @parameterized.parameters(*HANDLERS)
+    def test_the_numbers_of_the_packed_dtypes_are_permanent(self, backend):
+        self.use(backend)
         panels = np.full((1, 1, 16), 0x4000C4BE, np.uint32)
         firsts = (2.012008, -1520, -4.742188, -66, 190, -2, -1.75, -1.5)
         for number, expected in enumerate(firsts):
@@ -263,6 +306,19 @@ class HandlerTest(backends.BackendTest):
             self.assertEqual(y[:, 0].tolist(), rows)
             y = self.call(**{**RAGGED_K, "operands": (A, B, *groups)}, start_axes=axes())[0]
             self.assertEqual(y[:, 0, 0].tolist(), depths)
+
+    @parameterized.parameters(*HANDLERS)
+    def test_the_operands_of_blas_have_a_permanent_order(self, backend):
+        self.use(backend)
+        views = {
+            "a": view((2, 3), (0, -1), 2),
+            "residual": view((2, 4), (5, 1)),
+            "residual_in_out": True,
+        }
+        operands = np.float32([1, 2, 3]), B, f32() * 10, f32() * 2, np.arange(9, dtype="float32")
+        call = blas(*operands, alpha=True, beta=True, out=view((2, 4), (5, 1)), **views)
+        y = self.call(**call, residual_axes=axes(0, 2), results=(f32(9),), aliases={4: 0})[0]
+        self.assertEqual(y.tolist(), [60, 62, 64, 66, 4, 70, 72, 74, 76])
 
     @parameterized.parameters(*HANDLERS[1:])
     def test_cuda_takes_any_workspace_but_needs_one(self, backend):

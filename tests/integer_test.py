@@ -26,7 +26,7 @@ def forms(b):
 
 
 class IntegerTest(backends.BackendTest):
-    @parameterized.product(backend=backends.CPU, pair=PAIRS)
+    @parameterized.product(backend=backends.ENCODED[:-1], pair=PAIRS)
     def test_edges_of_every_block(self, backend, pair):
         self.use(backend)
         random, shift = Random(), PAIRS.index(pair)
@@ -41,7 +41,9 @@ class IntegerTest(backends.BackendTest):
                 y = self.integer_matmul(a, stored, bias, **zeros, **options)
                 assert_same_bits(y, exact.integer_matmul(a, b, bias, **zeros))
 
-    @parameterized.product(backend=backends.ENCODED, shape=((300, 2100, 530), (3, 17000, 700)))
+    @parameterized.product(
+        backend=(*backends.CPU, "cuda", "xla"), shape=((300, 2100, 530), (3, 17000, 700))
+    )
     def test_several_tiles_and_chunks(self, backend, shape):
         self.use(backend)
         (m, k, n), random = shape, Random()
@@ -158,6 +160,7 @@ def onnx_cases():
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        import onnx.backend.test.case.node.gemm
         import onnx.backend.test.case.node.matmul
         import onnx.backend.test.case.node.matmulinteger
         import onnx.backend.test.case.node.qlinearmatmul  # noqa: F401

@@ -308,13 +308,6 @@ class OtherTypesTest(parameterized.TestCase):
             narrow = jg.matmul(x.astype("float32"), w.astype("float32"), bias, precision="highest")
             self.assertEqual(narrow.dtype, "float32")
 
-    def test_complex_values_and_gradients(self):
-        random = Random()
-        x, w, ct = ((random(4, 4) + 1j * random(4, 4)).astype("complex64") for _ in range(3))
-        y, pull = jax.vjp(functools.partial(jg.matmul, precision="highest"), x, w)
-        assert_accurate(y, oracle.matmul(x, w), "complex64")
-        oracle.assert_close(pull(ct), (oracle.wide(ct) @ w.T, oracle.wide(x).T @ ct))
-
     def test_a_weakly_typed_operand_does_not_widen(self):
         y = jg.matmul(jnp.full((2, 3), 1.5), jnp.ones((3, 2), "bfloat16"), residual=1)
         self.assertEqual((y.dtype, y.tolist()), (jnp.bfloat16, [[5.5, 5.5]] * 2))

@@ -17,6 +17,7 @@ LIMITS = {
     "bfloat16": (2.0**-23, 2.0**-8, 2.0**-126),
     "float16": (2.0**-23, 2.0**-11, 2.0**-14),
     "complex64": (2.0**-23, 2.0**-24, 2.0**-126),
+    "complex128": (2.0**-52, 2.0**-53, 2.0**-1022),
 }
 
 
@@ -25,7 +26,10 @@ class Random:
         self.generator = np.random.default_rng(seed)
 
     def __call__(self, *shape, dtype="float32", scale=1.0):
-        return np.asarray(self.generator.standard_normal(shape) * scale).astype(jnp.dtype(dtype))
+        dtype, values = jnp.dtype(dtype), self.generator.standard_normal(shape)
+        if dtype.kind == "c":
+            values = values + 1j * self.generator.standard_normal(shape)
+        return np.asarray(values * scale).astype(dtype)
 
     def maybe_gated(self, gated, *shape, **options):
         first = self(*shape, **options)
@@ -83,6 +87,21 @@ def matmul(x, w, bias=None, activation=None, residual=None):
     elif activation is not None:
         gauge = gauge + 1
     return (y, gauge) if residual is None else (y + wide(residual), gauge + abs(wide(residual)))
+
+
+@np.errstate(all="ignore")
+def gemm(a, b, c=None, alpha=1, beta=1, bias=None, activation=None):
+    z, gauge = matmul(a, b)
+    is_read = alpha != 0 and np.shape(a)[-1] > 0
+    z, gauge = (
+        (alpha * z, abs(alpha) * gauge) if is_read else (np.zeros_like(z), np.zeros_like(gauge))
+    )
+    if bias is not None:
+        z, gauge = z + wide(bias), gauge + abs(wide(bias))
+    y, gauge = value_and_slope(activation, z)[0], gauge + (activation is not None)
+    return (
+        (y, gauge) if c is None or beta == 0 else (y + beta * wide(c), gauge + abs(beta * wide(c)))
+    )
 
 
 def matmul_dact(dy, w, z, activation):

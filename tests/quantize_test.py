@@ -176,12 +176,6 @@ BAD_VALUES = {
     "clamp": (lambda: jg.Requantize(1, 0, clamp=(5, 4)), "lo <= hi"),
     "large_scale": (lambda: jg.Requantize.from_scale(128), r"\[0, 128\)"),
     "nan_multiplier": (lambda: jg.Requantize.from_scale(np.nan), r"\[0, 128\)"),
-    "on_cuda": (
-        lambda: jg.explain(
-            functools.partial(jg.matmul, config=jg.Config("cuda")), X, jg.pack(W), platform="cuda"
-        ),
-        "backend=None",
-    ),
 }
 
 BAD_TYPES = {

@@ -79,7 +79,7 @@ def quantized_rows(x):
     return oracle.wide(values - zero) * scale
 
 
-def random_weights(random, kind, *shape):
+def random_weights(random, kind, *shape, block=24):
     """`kind` is a dtype, with any of "zero", "blocks" and "tensor"; or "dynamic"."""
     dtype = "int8" if kind.startswith("dynamic") else kind.split()[0]
     if dtype in oracle.DTYPES:
@@ -90,7 +90,7 @@ def random_weights(random, kind, *shape):
     params = (
         (1,) * len(shape)
         if "tensor" in kind
-        else (*leading, max(k // 24, 1) if "blocks" in kind else 1, n)
+        else (*leading, max(k // block, 1) if "blocks" in kind else 1, n)
     )
     scale = (abs(random(*params)) + 0.1) * (0.05 if dtype == "int4" else 0.003)
     return jg.QArray(values, scale, integers(random, dtype, *params) if "zero" in kind else None)

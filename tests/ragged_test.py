@@ -183,14 +183,6 @@ class RaggedTest(backends.BackendTest):
         self.use(backend)
         self.check(1900, 600, 530, [1100, 0, 1, 8, 9, 530, 40, 100], transpose_b=transpose_b)
 
-    @parameterized.parameters("float64", "complex64")
-    def test_other_dtypes_run_on_xla(self, dtype):
-        self.use("xla")
-        self.enter_context(jax.enable_x64(True))
-        x, w = Random()(9, 3, dtype=dtype), Random()(2, 3, 4, dtype=dtype)
-        x = x * (1 + 2j) if dtype == "complex64" else x
-        assert_accurate(jg.ragged_dot(x, w, [2, 5]), oracle.ragged_dot(x, w, [2, 5]), dtype)
-
     def test_new_sizes_do_not_recompile(self):
         self.use("cpu")
         x, w = Random()(9, 3), Random()(2, 3, 4)

@@ -1,6 +1,7 @@
 #include "core/binder.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <string>
 #include <vector>
 
@@ -54,6 +55,42 @@ void Binder::Bind(const char* name, Slot slot, Labels labels, std::span<const Bu
     }
     BindAxes(name, slot, labels, buffer.shape);
   }
+}
+
+void Binder::BindView(const char* name, Slot slot, Labels labels, const View& view,
+                      const Buffer& buffer, Tensor& tensor, DTypes dtypes) {
+  CheckDType(name, buffer.dtype, dtypes);
+  const auto error = [&](const std::string& what) {
+    return BadShape(name, view.shape, labels,
+                    "with strides " + ToString(view.strides) + " and offset " +
+                        std::to_string(view.offset) + " in a buffer " + ToString(buffer.shape) +
+                        ", " + what);
+  };
+  if (buffer.shape.size() != 1) throw error("a view needs a vector");
+  BindAxes(name, slot, labels, view.shape);
+  tensor = {.data = buffer.data, .dtype = buffer.dtype, .present = true};
+  if (std::ranges::count(view.shape, 0) > 0) return;
+
+  if (view.offset < 0 || view.offset >= buffer.shape[0]) throw error("it leaves that buffer");
+  int64_t before = view.offset;
+  int64_t after = buffer.shape[0] - 1 - view.offset;
+  for (size_t i = 0; i < labels.size(); ++i) {
+    const int64_t steps = view.shape[i] - 1;
+    const int64_t stride = view.strides[i];
+    if (steps == 0) continue;
+    if (stride < -(before / steps) || stride > after / steps) throw error("it leaves that buffer");
+    if (stride == 0 && slot == kOut) throw error("its elements overlap");
+    (stride < 0 ? before : after) -= steps * std::abs(stride);
+    call_.axes[labels[i]].stride.of[slot] = stride;
+  }
+  if (tensor.data != nullptr) tensor.data = tensor.At(view.offset);
+}
+
+Tensor Binder::Scalar(const char* name, std::span<const Buffer>& buffers, DType dtype) {
+  const Buffer& buffer = Take(name, buffers, 1).front();
+  CheckDType(name, buffer.dtype, {dtype});
+  if (!buffer.shape.empty()) throw BadShape(name, buffer.shape, {}, "it must be a scalar");
+  return {.data = buffer.data, .dtype = dtype, .present = true};
 }
 
 void Binder::BindPanels(const char* name, Slot slot, Labels labels, std::span<const Buffer> buffers,

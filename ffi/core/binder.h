@@ -27,6 +27,12 @@ class Binder {
   void Bind(const char* name, Slot slot, Labels labels, std::span<const Buffer>& buffers,
             std::span<Tensor> parts, DTypes dtypes);
 
+  // Like Bind for one part, which lies inside the buffer.
+  void BindView(const char* name, Slot slot, Labels labels, const View& view, const Buffer& buffer,
+                Tensor& tensor, DTypes dtypes);
+
+  static Tensor Scalar(const char* name, std::span<const Buffer>& buffers, DType dtype);
+
   // For a packed b, or for its parameters, whose words are blocks. The last two labels are N and K,
   // whose sizes must be known.
   void BindPanels(const char* name, Slot slot, Labels labels, std::span<const Buffer> buffers,

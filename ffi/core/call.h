@@ -37,16 +37,19 @@ enum class DType : int32_t {
   kS16 = 8,
   kS32 = 9,
   kU32 = 10,
-  kOther = 11,
+  kF64 = 11,
+  kC64 = 12,
+  kC128 = 13,
+  kOther = 14,
 };
 
 inline constexpr std::string_view kDTypeNames[] = {
-    "float32",       "bfloat16",    "float16", "int8",  "uint8", "int4",
-    "float8_e4m3fn", "float8_e5m2", "int16",   "int32", "uint32"};
+    "float32",     "bfloat16", "float16", "int8",   "uint8",   "int4",      "float8_e4m3fn",
+    "float8_e5m2", "int16",    "int32",   "uint32", "float64", "complex64", "complex128"};
 
 JG_INLINE constexpr int64_t SizeOf(DType dtype) {
-  constexpr uint64_t kSizes = 0x444211111224;  // One digit each, from the right.
-  return static_cast<int64_t>(kSizes >> 4 * static_cast<int>(dtype) & 0xF);
+  constexpr uint64_t kLogs = 0x43322100000112;  // One digit each, from the right.
+  return int64_t{1} << (kLogs >> 4 * static_cast<int>(dtype) & 0xF);
 }
 
 JG_INLINE constexpr int StepsPerWord(DType dtype) {
@@ -54,6 +57,11 @@ JG_INLINE constexpr int StepsPerWord(DType dtype) {
 }
 
 JG_INLINE constexpr bool IsFloat(DType dtype) { return dtype <= DType::kF16; }
+JG_INLINE constexpr bool IsWide(DType dtype) { return dtype >= DType::kF64; }
+JG_INLINE constexpr bool IsComplex(DType dtype) { return dtype >= DType::kC64; }
+JG_INLINE constexpr bool IsFp8(DType dtype) {
+  return dtype == DType::kE4M3 || dtype == DType::kE5M2;
+}
 JG_INLINE constexpr bool IsByte(DType dtype) { return dtype == DType::kS8 || dtype == DType::kU8; }
 
 // NOLINTBEGIN(performance-enum-size): these cross the FFI as int32.
@@ -103,6 +111,7 @@ struct Encoding {
 struct Hints {
   std::optional<int32_t> sm_count;
   bool split_accumulator = true;
+  bool autotune = false;
   // The sizes of an average group.
   std::optional<int32_t> avg_m;
   std::optional<int32_t> avg_n;
@@ -111,6 +120,24 @@ struct Hints {
 
 // Each tensor labels its axes, as in einsum. A label in a and b but not in out is summed over.
 using Labels = std::span<const int32_t>;
+
+// A tensor anywhere inside a vector, in elements.
+struct View {
+  int64_t offset;
+  std::span<const int64_t> shape;
+  std::span<const int64_t> strides;
+  bool in_out;  // It lies in the result's vector, and has no operand of its own.
+};
+
+// What BLAS has and layers lack. Each of the two flags adds a scalar to the operands.
+struct Blas {
+  bool alpha;
+  bool beta;
+  std::optional<View> a;
+  std::optional<View> b;
+  std::optional<View> residual;
+  std::optional<View> out;  // The last operand is then the result's own vector.
+};
 
 struct Attributes {
   Labels a_axes;
@@ -127,6 +154,7 @@ struct Attributes {
   std::optional<Labels> b_params_axes;  // Also those of the requantisation.
   std::optional<int32_t> ragged_axis;
   std::optional<Encoding> encoding;
+  std::optional<Blas> blas;
   Epilogue epilogue{};
   bool allow_tf32 = false;
   Hints hints;
@@ -141,8 +169,9 @@ struct Buffer {
 
 struct Call {
   Attributes attributes;
-  std::vector<Buffer> operands;  // a, b..., bias..., residual, z..., parameters, sizes, start
-  std::vector<Buffer> results;   // out..., aux..., sum...
+  // a, b..., bias..., residual, z..., parameters, sizes, start, alpha, beta, the vector of out
+  std::vector<Buffer> operands;
+  std::vector<Buffer> results;  // out..., aux..., sum...
 };
 
 // The caller's mistake, as opposed to a failure of the device.

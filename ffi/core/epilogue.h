@@ -16,7 +16,8 @@ struct Parts {
 
 // Finishes the elements at one position of the output, and returns what it stored there before
 // narrowing. `at` has Load(tensor, slot) and Store(tensor, value) for that position.
-template <typename Math, typename Position>
+// Kernels that never get alpha or beta leave out kScalars, and save the registers.
+template <typename Math, bool kScalars = false, typename Position>
 JG_INLINE Parts<Math> ApplyEpilogue(const Epilogue& epilogue, const Tensors& tensors,
                                     const Position& at, Parts<Math> product) {
   using F = typename Math::F;
@@ -31,6 +32,10 @@ JG_INLINE Parts<Math> ApplyEpilogue(const Epilogue& epilogue, const Tensors& ten
       at.Store(tensors.out[1], y.second);
     }
   } else {
+    if (kScalars && tensors.alpha.present) {
+      const float alpha = tensors.alpha.Get<float>(0);
+      y.first = alpha == 0 ? Math::Splat(0) : y.first * Math::Splat(alpha);
+    }
     if (tensors.bias[0].present) y.first = y.first + at.Load(tensors.bias[0], kBias);
     if (epilogue.aux) at.Store(tensors.aux[0], y.first);
     y.first = Act::Value(epilogue, y.first);
@@ -39,7 +44,12 @@ JG_INLINE Parts<Math> ApplyEpilogue(const Epilogue& epilogue, const Tensors& ten
       if (epilogue.aux) at.Store(tensors.aux[1], y.second);
       y.first = y.first * y.second;
     }
-    if (tensors.residual.present) y.first = y.first + at.Load(tensors.residual, kResidual);
+    if (kScalars && tensors.beta.present) {
+      const float beta = tensors.beta.Get<float>(0);
+      if (beta != 0) y.first = y.first + at.Load(tensors.residual, kResidual) * Math::Splat(beta);
+    } else if (tensors.residual.present) {
+      y.first = y.first + at.Load(tensors.residual, kResidual);
+    }
   }
   at.Store(tensors.out[0], y.first);
   return y;

@@ -10,8 +10,6 @@
 namespace jax_gemm {
 namespace {
 
-constexpr Axis kUnitAxis{.size = 1, .stride = {}};
-
 std::span<Axis> AxesOf(Loops& loops) { return {loops.axes, static_cast<size_t>(loops.rank)}; }
 
 bool Merges(const Axis& outer, const Axis& inner) {
@@ -59,6 +57,7 @@ Problem MakeProblem(const Call& call) {
   problem.tensors = valid.tensors;
   problem.epilogue = attributes.epilogue;
   problem.allow_tf32 = attributes.allow_tf32;
+  problem.out_is_view = attributes.blas && attributes.blas->out;
   problem.hints = attributes.hints;
 
   // The ragged axis and that of the groups merge with no other.

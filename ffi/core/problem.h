@@ -34,13 +34,15 @@ struct Offsets {
 
 struct Axis {
   int64_t size;
-  Offsets stride;  // 0 for a tensor that lacks the axis.
+  Offsets stride;  // 0 for a tensor that lacks the axis, or a view that repeats along it.
 
   JG_INLINE constexpr Offsets Advance(Offsets at, int64_t steps) const {
     for (int slot = 0; slot < kSlots; ++slot) at.of[slot] += steps * stride.of[slot];
     return at;
   }
 };
+
+inline constexpr Axis kUnitAxis{.size = 1, .stride = {}};
 
 // Nested loops, outermost first, that are addressed by one flat index.
 struct Loops {
@@ -81,6 +83,11 @@ struct Tensor {
   bool present;  // An empty tensor is present, but may have no address.
 
   JG_INLINE constexpr std::byte* At(int64_t offset) const { return data + offset * SizeOf(dtype); }
+
+  template <typename T>
+  JG_INLINE T Get(int64_t offset) const {
+    return reinterpret_cast<const T*>(data)[offset];
+  }
 };
 
 // Index 0 of a pair is the gate, or the only part; index 1 is up.
@@ -100,6 +107,8 @@ struct Tensors {
   Tensor multiplier;
   Tensor exponent;
   Tensor out_zero_point;
+  Tensor alpha;
+  Tensor beta;
 };
 
 // Which of Problem::m and Problem::k is cut into groups.
@@ -131,6 +140,7 @@ struct Problem {
   int64_t block_stride;
   Ragged ragged;
   bool allow_tf32;
+  bool out_is_view;
   Hints hints;
 
   JG_INLINE constexpr int64_t depth() const { return outer_k.size() * k.size; }
@@ -154,7 +164,16 @@ struct Problem {
   JG_INLINE constexpr bool sums_operand() const {
     return epilogue.sum_of == SumOf::kA || epilogue.sum_of == SumOf::kB;
   }
-  JG_INLINE constexpr bool is_encoded() const { return !IsFloat(tensors.b[0].dtype); }
+  JG_INLINE constexpr bool is_encoded() const { return !IsFloat(tensors.b[0].dtype) && !is_wide(); }
+  // Whether all its tensors are of one type: double or complex.
+  JG_INLINE constexpr bool is_wide() const { return IsWide(tensors.a.dtype); }
+  JG_INLINE constexpr bool has_scalars() const {
+    return tensors.alpha.present || tensors.beta.present;
+  }
+  // Whether writing an element of out destroys that of the residual.
+  JG_INLINE constexpr bool is_in_place() const {
+    return tensors.residual.present && tensors.residual.data == tensors.out[0].data;
+  }
   // Whether it multiplies and sums integers.
   JG_INLINE constexpr bool is_integer() const {
     return IsByte(tensors.a.dtype) || encoding.quantize_a;
@@ -166,7 +185,8 @@ struct Problem {
   // Whether anything but a conversion stands between the product and the result.
   JG_INLINE constexpr bool has_epilogue() const {
     return epilogue.activation != Activation::kNone || epilogue.gated || epilogue.aux ||
-           epilogue.derivative || tensors.bias[0].present || tensors.residual.present;
+           epilogue.derivative || tensors.bias[0].present || tensors.residual.present ||
+           has_scalars();
   }
 };
 

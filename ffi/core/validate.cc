@@ -45,6 +45,18 @@ void CheckAttributes(const Attributes& attributes) {
           "start_axes must be all but the last of sizes_axes");
 }
 
+void CheckBlas(const Attributes& at, const Blas& blas) {
+  const Epilogue& e = at.epilogue;
+  const bool is_plain = !at.a_params_axes && !at.b_params_axes &&
+                        !(at.encoding && (at.encoding->packed || at.encoding->quantize_a));
+  Require(is_plain && !(e.gated || e.aux || e.derivative || at.sum_axes || at.ragged_axis),
+          "blas takes no gating, aux, derivative, sum, groups, parameters or packing");
+  Require(at.residual_axes || !(blas.beta || blas.residual), "beta and its view need a residual");
+  for (const std::optional<View>& view : {blas.a, blas.b, blas.residual}) {
+    Require(!view || !view->in_out || blas.out, "in_out needs a view of out");
+  }
+}
+
 // Returns the label of K.
 int32_t CheckEncoding(const Attributes& at, const Encoding& e) {
   const auto is_summed = [&](int32_t label) { return std::ranges::count(at.out_axes, label) == 0; };
@@ -69,16 +81,20 @@ int32_t CheckEncoding(const Attributes& at, const Encoding& e) {
   return k;
 }
 
+bool IsLinear(const Attributes& at) {
+  const Epilogue& e = at.epilogue;
+  return e.activation == Activation::kNone && !(e.gated || e.aux || e.derivative || at.sum_axes);
+}
+
 // Whether the result is an integer, as opposed to a scaled integer or a product of floats.
 bool CheckIntegers(const Attributes& at, const Encoding& e, DType a) {
   const bool is_integer = IsByte(a) || e.quantize_a;
   Require(!is_integer || IsByte(e.b_dtype), "an integer a needs an int8 or uint8 b");
-  Require(IsByte(a) || !at.a_params_axes, "a float a has no parameters");
+  Require(!IsFloat(a) || !at.a_params_axes, "a float a has no parameters");
+  Require(!IsFp8(a) || !e.a_zero_point, "an fp8 a has no zero point");
   const bool is_exact = IsByte(a) && !e.a_scale && !e.b_scale;
-  const Epilogue& epilogue = at.epilogue;
-  Require(!is_exact || !(epilogue.activation != Activation::kNone || epilogue.gated ||
-                         epilogue.aux || at.residual_axes),
-          "an integer result takes no epilogue but a bias and requantisation");
+  Require(!is_exact || IsLinear(at), "an integer result takes no activation, gating or aux");
+  Require(is_exact || !at.encoding || !at.blas, "with an encoding, blas needs an integer result");
   Require(!e.requantize || (is_exact && e.lo <= e.hi),
           "requantisation needs integers without scales, and lo <= hi");
   return is_exact;
@@ -127,32 +143,54 @@ void BindBuffers(const Call& call, ValidCall& valid) {
   Binder binder(valid);
 
   std::span<const Buffer> operands = call.operands;
-  const Binder::DTypes floats_or_bytes = {kF32, kBF16, kF16, kS8, kU8};
-  binder.Bind("a", kA, at.a_axes, operands, {&t.a, 1},
-              at.encoding && !encoding.quantize_a ? floats_or_bytes : kFloats);
+  std::span<const Buffer> results = call.results;
+  const Blas blas = at.blas.value_or(Blas{});
+  if (at.blas) CheckBlas(at, blas);
+  const auto bind = [&](const char* name, Slot slot, Labels labels, const std::optional<View>& view,
+                        std::span<Tensor> tensors, Binder::DTypes dtypes) {
+    std::span<const Buffer>& own = slot == kOut ? results : operands;
+    if (!view) return binder.Bind(name, slot, labels, own, tensors, dtypes);
+    std::span<const Buffer> of_out = call.results;
+    const Buffer& buffer = Binder::Take(name, view->in_out ? of_out : own, 1).front();
+    binder.BindView(name, slot, labels, *view, buffer, tensors.front(), dtypes);
+  };
+
+  const Binder::DTypes plain_a = {kF32, kBF16, kF16, kF64, kC64, kC128};
+  const Binder::DTypes encoded_a = {kF32, kBF16, kF16, kS8, kU8, kE4M3, kE5M2};
+  bind("a", kA, at.a_axes, blas.a, {&t.a, 1},
+       encoding.quantize_a ? kFloats : (at.encoding ? encoded_a : plain_a));
   const bool is_exact = CheckIntegers(at, encoding, t.a.dtype);
-  const Binder::DTypes int32 = {kS32};
-  const Binder::DTypes sums = is_exact ? int32 : kFloats;
+  const bool is_wide = IsWide(t.a.dtype);
+  Require(!is_wide || IsLinear(at),
+          "float64 and complex products take no activation, gating, aux, derivative or sum");
+  const DType accumulator = is_exact ? kS32 : (is_wide ? t.a.dtype : kF32);
+  const Binder::DTypes only_that = {accumulator};
+  const Binder::DTypes sums = accumulator == kF32 ? kFloats : only_that;
   const std::span<const Buffer> packed = Binder::Take("b", operands, encoding.packed ? parts : 0);
   if (!encoding.packed) {
     const Binder::DTypes named = {encoding.b_dtype};
-    binder.Bind("b", kB, at.b_axes, operands, {t.b, e.derivative ? 1 : parts},
-                at.encoding ? named : kFloats);
+    bind("b", kB, at.b_axes, blas.b, {t.b, e.derivative ? 1 : parts}, at.encoding ? named : sums);
   }
   if (at.bias_axes) binder.Bind("bias", kBias, *at.bias_axes, operands, {t.bias, parts}, sums);
   if (at.residual_axes) {
-    binder.Bind("residual", kResidual, *at.residual_axes, operands, {&t.residual, 1}, kFloats);
+    bind("residual", kResidual, *at.residual_axes, blas.residual, {&t.residual, 1}, sums);
   }
   if (at.z_axes) binder.Bind("z", kZ, *at.z_axes, operands, {t.z, parts}, kFloats);
   const std::span<const Buffer> parameters =
       Binder::Take("the parameters", operands, CountParameters(encoding, parts));
   if (at.sizes_axes) binder.BindGroups(*at.sizes_axes, at.start_axes.has_value(), operands);
+  if (blas.alpha) t.alpha = Binder::Scalar("alpha", operands, accumulator);
+  if (blas.beta) t.beta = Binder::Scalar("beta", operands, accumulator);
+  if (blas.out) {
+    const Buffer& vector = Binder::Take("the vector of out", operands, 1).front();
+    Require(!results.empty() && results[0].data == vector.data,
+            "the vector of out must be aliased to the result");
+  }
   Require(operands.empty(), "more operands than the attributes call for");
 
-  std::span<const Buffer> results = call.results;
   const Binder::DTypes requantized = {kS8, kU8, kS16};
-  binder.Bind("out", kOut, at.out_axes, results, {t.out, outputs},
-              encoding.requantize ? requantized : sums);
+  bind("out", kOut, at.out_axes, blas.out, {t.out, outputs},
+       encoding.requantize ? requantized : sums);
   if (e.aux) binder.Bind("aux", kOut, at.out_axes, results, {t.aux, parts}, kFloats);
   if (at.sum_axes) binder.Bind("sum", kSum, *at.sum_axes, results, {t.sum, outputs}, kFloats);
   Require(results.empty(), "more results than the attributes call for");
@@ -163,7 +201,7 @@ void BindBuffers(const Call& call, ValidCall& valid) {
     binder.BindPanels("b", kB, at.b_axes, packed, t.b, kU32, StepsPerWord(encoding.b_dtype));
   }
   BindParameters(binder, at, encoding, k, parameters, t);
-  Require(valid.block == 0 || (IsFloat(t.a.dtype) && !encoding.quantize_a &&
+  Require(valid.block == 0 || (!IsByte(t.a.dtype) && !encoding.quantize_a &&
                                valid.block % StepsPerWord(encoding.b_dtype) == 0),
           "blocks of K need a product of floats, and must be whole words of b");
 }

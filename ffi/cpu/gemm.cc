@@ -44,7 +44,8 @@ void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool) {
   const int64_t elements = OutSize(problem);
   const Tensors& t = problem.tensors;
   for (const Tensor& result : {t.out[0], t.out[1], t.aux[0], t.aux[1]}) {
-    if (result.present) PreferHugePages(result.data, elements * SizeOf(result.dtype));
+    if (result.present && !problem.out_is_view)
+      PreferHugePages(result.data, elements * SizeOf(result.dtype));
   }
 
   const Resources resources{.threads = pool.threads, .l2_bytes = L2CacheBytes()};
@@ -74,6 +75,7 @@ void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool) {
 
 std::string Describe(Problem problem, const Kernels& kernels) {
   std::string name = kernels.name;
+  if (problem.is_wide()) name += IsComplex(problem.tensors.a.dtype) ? " complex" : " double";
   if (problem.is_integer()) name += " integer";
   if (problem.encoding.packed) name += " packed";
   if (problem.ragged != Ragged::kNone)
@@ -83,7 +85,7 @@ std::string Describe(Problem problem, const Kernels& kernels) {
     return name + " few-row " + (problem.n.stride[kB] == 1 ? "[K,N]" : "[N,K]");
   }
   return name + " blocked " + std::to_string(kernels.tile_rows) + "x" +
-         std::to_string(kernels.tile_cols);
+         std::to_string(kernels.tile_cols / ElementFloats(problem));
 }
 
 }  // namespace jax_gemm::cpu

@@ -9,12 +9,15 @@
 #include <cstdint>
 
 #include "core/problem.h"
+#include "core/quantize.h"
 
 namespace jax_gemm::cpu {
 
 // Packed B is a sequence of [depth][kPanel] float panels. Wide kernels read several at once. For
 // the integer kernels, each float of A and B instead holds two steps as int16, and each sum an
-// int32.
+// int32. A double takes two floats, and the sizes and strides of all scratch count floats. Complex
+// products are real ones of twice the depth and width: A alternates re and im, as it does in
+// memory, and each element of B is packed as the rows (re, im) and (-im, re).
 
 // A strip of A this deep stays in the first-level cache while the panels of B stream past it.
 inline constexpr int64_t kMaxChunk = 512;
@@ -40,6 +43,7 @@ struct PackArgs {
 };
 
 // c[rows][cols] (+)= a[rows][depth] * b, for one chunk of K and at most Kernels::tile_rows rows.
+// `cols` and `depth` count floats.
 struct StripArgs {
   int64_t rows;
   int64_t cols;
@@ -121,11 +125,6 @@ struct WidenArgs {
   int64_t row_stride;
 };
 
-struct RowParams {
-  float scale;
-  int32_t zero_point;
-};
-
 // Applies the problem's epilogue to the finished products of a tile whose corner is at `at`.
 struct FinishArgs {
   int64_t rows;
@@ -149,14 +148,18 @@ struct Kernels {
   int64_t tile_cols;
   int64_t lanes;  // Floats in a vector.
   void (*pack)(const PackArgs&);
+  // For doubles and complex numbers. `rows` and `cols` count elements.
+  void (*pack_wide_a)(const PackArgs&);
+  void (*pack_wide_b)(const PackArgs&);
   void (*widen)(const WidenArgs&);
-  RowParams (*quantize_row)(const std::byte* from, DType dtype, int64_t size, int8_t* to);
+  RowQuantizer (*quantize_row)(const std::byte* from, DType dtype, int64_t size, int8_t* to);
   Arithmetic floats;
   Arithmetic integers;
+  void (*multiply_doubles)(const StripArgs&);
   void (*multiply_few_rows)(const FewRowsArgs&);
   void (*rescale)(const Problem&, const FinishArgs&);  // In place, before `finish`.
   void (*finish)(const Problem&, const FinishArgs&);
-  void (*finish_integers)(const Problem&, const FinishArgs&);
+  void (*finish_linear)(const Problem&, const FinishArgs&);
 };
 
 extern const Kernels kPortableKernels;

@@ -32,7 +32,7 @@ QuantizedRows::QuantizedRows(Problem& problem, const Kernels& kernels, const Res
   const int64_t per_task = CeilDiv(kElementsPerTask, Max<int64_t>(size, 1));
   const auto run = [&](int64_t task) {
     for (int64_t row = task * per_task; row < Min((task + 1) * per_task, rows); ++row) {
-      const RowParams params =
+      const RowQuantizer params =
           kernels.quantize_row(t.a.At(row * size), t.a.dtype, size, values_.get() + row * size);
       scales_[row] = params.scale;
       zero_points_[row] = params.zero_point;

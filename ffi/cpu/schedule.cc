@@ -52,7 +52,7 @@ int64_t EvenPartSize(int64_t size, int64_t limit, int64_t multiple) {
 // Every six rows decode a packed b anew. Beyond so many, decoding it once into a block is cheaper.
 int64_t MaxPackedRows(const Problem& problem) {
   const DType dtype = problem.encoding.b_dtype;
-  if (dtype == DType::kE4M3 || dtype == DType::kE5M2) return 6;
+  if (IsFp8(dtype)) return 6;
   if (problem.is_integer()) return 36;
   if (problem.dequantizes_b()) return 12;
   return SizeOf(dtype) == 2 ? 16 : 24;
@@ -61,6 +61,7 @@ int64_t MaxPackedRows(const Problem& problem) {
 bool SuitsFewRows(const Problem& problem, const Axis& rows, const Axis& cols, Slot streamed,
                   int64_t max_rows = kMaxFewRows) {
   if (problem.outer_k.rank > 0 || problem.k.size == 0 || problem.sums_operand()) return false;
+  if (problem.is_wide()) return false;
   if (problem.encoding.packed) return rows.size <= MaxPackedRows(problem);
   // Of the quantised forms, the other few-row kernels read only int8 that is scaled afterwards.
   if (problem.is_encoded() &&
@@ -80,9 +81,12 @@ int64_t ChunkOf(int64_t depth, int64_t most = kMaxChunk) {
   return Min(EvenPartSize(depth, most, kPanel), depth);
 }
 
+bool IsAccumulator(const Tensor& tensor) {
+  return tensor.dtype == DType::kF32 || IsWide(tensor.dtype);
+}
+
 bool PacksA(const Problem& problem) {
-  return problem.tensors.a.dtype != DType::kF32 || problem.k.stride[kA] != 1 ||
-         problem.outer_k.rank > 0;
+  return !IsAccumulator(problem.tensors.a) || problem.k.stride[kA] != 1 || problem.outer_k.rank > 0;
 }
 
 class Scheduler {
@@ -91,7 +95,7 @@ class Scheduler {
       : problem_(problem),
         kernels_(kernels),
         resources_(resources),
-        col_multiple_(Max(kernels.tile_cols, kPanel)) {
+        col_multiple_(Max(kernels.tile_cols / ElementFloats(problem), kPanel)) {
     s_.path = path;
   }
 
@@ -139,18 +143,21 @@ class Scheduler {
     const Tensors& tensors = problem_.tensors;
     const int64_t depth = Max<int64_t>(problem_.depth(), 1);
     s_.is_integer = problem_.is_integer();
-    s_.chunk = ChunkOf(depth, s_.is_integer ? kMaxChunkSteps : kMaxChunk);
+    s_.is_complex = IsComplex(tensors.a.dtype);
+    s_.width = ElementFloats(problem_);
+    s_.chunk = ChunkOf(depth, s_.is_integer ? kMaxChunkSteps : kMaxChunk / s_.width);
     const int64_t span_chunks =
         problem_.encoding.packed ? CeilDiv(kPackedSpanRows, problem_.m.size) : kFewRowsSpanChunks;
     s_.span = blocked() ? s_.chunk : Min(s_.chunk * span_chunks, depth);
-    s_.sums_in_output = blocked() && tensors.out[0].dtype == DType::kF32 &&
+    s_.sums_in_output = blocked() && IsAccumulator(tensors.out[0]) && !problem_.is_in_place() &&
                         problem_.products() == 1 && IsFloat(problem_.encoding.b_dtype) &&
+                        !tensors.a_scale.present &&
                         (problem_.n.stride[kOut] == 1 || problem_.n.size == 1);
     s_.rows = problem_.folded.size() * problem_.m.size;
     s_.cols = problem_.n.size;
 
     const int64_t cols = block_cols.value_or(
-        Min(BlockFloats(resources_.l2_bytes) / s_.Floats(s_.chunk), kMaxGroupCols) /
+        Min(BlockFloats(resources_.l2_bytes) / (s_.PanelRows(s_.chunk) * s_.width), kMaxGroupCols) /
         problem_.products());
     const int64_t few_rows_cols = kFewRowsFloats / problem_.m.size / problem_.products();
     s_.group_cols = EvenPartSize(s_.cols, blocked() ? cols : few_rows_cols, col_multiple_);
@@ -196,10 +203,11 @@ class Scheduler {
       a_rows = s_.pass_rows;
       product_rows = s_.pass_rows * (products + 1);
     }
-    s_.worker = {.a = s_.packs_a ? a_rows * s_.a_stride() : 0,
-                 .b = blocked() ? s_.group_cols / kPanel * s_.panel_stride() * products : 0,
-                 .products = product_rows * s_.product_stride(),
-                 .sums = problem_.tensors.sum[0].present ? problem_.outputs() * s_.group_cols : 0};
+    s_.worker = {
+        .a = s_.packs_a ? a_rows * s_.a_stride() : 0,
+        .b = blocked() ? s_.group_cols * s_.width / kPanel * s_.panel_stride() * products : 0,
+        .products = product_rows * s_.product_stride(),
+        .sums = problem_.tensors.sum[0].present ? problem_.outputs() * s_.group_cols : 0};
   }
 
   // Halves the longer side of a tile, but not below these sizes. Returns whether it could.
@@ -292,6 +300,12 @@ Tile Schedule::TileAt(int64_t index) const {
 }
 
 Path ChoosePath(Problem& problem) {
+  // Doubles have no few-row kernel, but the blocked one reads an A with contiguous rows in place.
+  // For complex numbers, transposing would change the order of the sum.
+  if (problem.tensors.a.dtype == DType::kF64 && problem.m.size <= kMaxFewCols &&
+      problem.m.size < problem.n.size && problem.k.stride[kB] == 1) {
+    Transpose(problem);
+  }
   if (problem.n.size <= kMaxFewCols && problem.n.size < problem.m.size && CanTranspose(problem) &&
       SuitsFewRows(problem, problem.n, problem.m, kA)) {
     Transpose(problem);
@@ -302,7 +316,9 @@ Path ChoosePath(Problem& problem) {
 double Cycles(const Problem& problem, const Kernels& kernels, int64_t rows, int64_t cols,
               int64_t depth) {
   const auto m = static_cast<double>(rows);
-  const auto n = static_cast<double>(RoundUp(cols, kernels.lanes) * problem.products());
+  const auto n = static_cast<double>(RoundUp(cols * ElementFloats(problem), kernels.lanes) *
+                                     problem.products());
+  if (IsComplex(problem.tensors.a.dtype)) depth *= 2;
   const double multiply = m * n / static_cast<double>(2 * kernels.lanes);
   const double read = 0.5 * n + (PacksA(problem) ? 0.5 : 0.25) * m;
   return (multiply + read) * static_cast<double>(depth) + m * n + 200;
@@ -317,7 +333,10 @@ int64_t Workers(const Problem& problem, const Resources& resources, double cycle
 
 GroupTile ChooseGroupTile(const Problem& grouped, const Kernels& kernels, int64_t l2_bytes) {
   const AverageGroup average = Average(grouped);
-  const int64_t block_cols = BlockFloats(l2_bytes) / ChunkOf(average.k);
+  const int64_t width = ElementFloats(grouped);
+  const int64_t step_floats = width * (IsComplex(grouped.tensors.a.dtype) ? 2 : 1);
+  const int64_t block_cols =
+      BlockFloats(l2_bytes) / ChunkOf(average.k, kMaxChunk / width) / step_floats;
   const bool streams = grouped.n.stride[kB] == 1 && average.m <= kMaxWideBlockRows &&
                        average.n * grouped.products() > block_cols;
   const int64_t cols = Min(block_cols * (streams ? kWideBlocks : 1), kMaxGroupCols);

@@ -34,11 +34,18 @@ struct Tile {
   int64_t col_end;
 };
 
+// The floats that one element of a product takes.
+inline int64_t ElementFloats(const Problem& problem) {
+  return problem.is_wide() ? SizeOf(problem.tensors.a.dtype) / SizeOf(DType::kF32) : 1;
+}
+
 struct Schedule {
   Path path;
   int64_t chunk;  // Steps of K that are summed from zero. Only this affects the product's bits.
   int64_t span;   // Steps of K per pass: a chunk when blocked, several for few rows.
+  int64_t width;  // ElementFloats.
   bool is_integer;
+  bool is_complex;
   bool packs_a;         // Otherwise A is read in place.
   bool sums_in_output;  // The chunks are added up in the result itself, not in scratch.
 
@@ -66,14 +73,17 @@ struct Schedule {
   int64_t tail_parts() const { return CeilDiv(group_cols, tail_cols); }
   int64_t tasks() const { return head_tasks() + tail_tiles * tail_parts(); }
 
-  // What so many steps of K take in a packed row of A or column of B.
-  int64_t Floats(int64_t steps) const { return is_integer ? 2 * CeilDiv(steps, 4) : steps; }
+  // What so many steps of K take: floats in a packed row of A, and rows in a panel of B.
+  int64_t Floats(int64_t steps) const { return is_integer ? 2 * CeilDiv(steps, 4) : steps * width; }
+  int64_t PanelRows(int64_t steps) const {
+    return is_integer ? Floats(steps) : steps * (is_complex ? 2 : 1);
+  }
 
   // Strides of the scratch arrays. Their extra line keeps power-of-two sizes from crowding into a
   // few cache sets.
   int64_t a_stride() const { return RoundUp(Floats(span), kPanel) + kPanel; }
-  int64_t panel_stride() const { return (RoundUp(Floats(chunk), 8) + 1) * kPanel; }
-  int64_t product_stride() const { return group_cols + kPanel; }
+  int64_t panel_stride() const { return (RoundUp(PanelRows(chunk), 8) + 1) * kPanel; }
+  int64_t product_stride() const { return group_cols * width + kPanel; }
   int64_t share_stride() const { return RoundUp(cols, kPanel) + kPanel; }
 
   Tile TileAt(int64_t index) const;

@@ -17,6 +17,10 @@ float* Floats(const Tensor& tensor, int64_t offset) {
   return reinterpret_cast<float*>(tensor.At(offset));
 }
 
+bool HoldsDoubles(const Tensor& tensor) {
+  return tensor.dtype == DType::kF64 || tensor.dtype == DType::kC128;
+}
+
 template <typename T>
 const T* IfPresent(const Tensor& tensor, int64_t offset) {
   return tensor.present ? reinterpret_cast<const T*>(tensor.At(offset)) : nullptr;
@@ -30,6 +34,8 @@ Worker::Worker(const Problem& problem, const Schedule& schedule, const Kernels& 
       schedule_(schedule),
       kernels_(kernels),
       arithmetic_(schedule.is_integer ? kernels.integers : kernels.floats),
+      multiply_strip_(HoldsDoubles(problem.tensors.a) ? kernels.multiply_doubles
+                                                      : arithmetic_.multiply_strip),
       a_(scratch),
       b_(a_ + schedule.worker.a),
       products_(b_ + schedule.worker.b),
@@ -78,16 +84,16 @@ void Worker::RunBlocked(const Pass& pass) const {
 void Worker::RunChunk(const Pass& pass, Steps steps) const {
   PackB(pass, steps);
   if (pass.sums_b) {
-    arithmetic_.multiply_strip({.rows = 1,
-                                .cols = pass.cols,
-                                .depth = steps.size,
-                                .a = kOnes.data(),
-                                .a_stride = 0,
-                                .b = b_,
-                                .panel_stride = schedule_.panel_stride(),
-                                .c = sums_,
-                                .c_stride = 0,
-                                .accumulate = steps.begin > 0});
+    multiply_strip_({.rows = 1,
+                     .cols = pass.cols,
+                     .depth = steps.size,
+                     .a = kOnes.data(),
+                     .a_stride = 0,
+                     .b = b_,
+                     .panel_stride = schedule_.panel_stride(),
+                     .c = sums_,
+                     .c_stride = 0,
+                     .accumulate = steps.begin > 0});
   }
   for (int64_t slab = 0; slab < pass.rows; slab += schedule_.slab_rows) {
     const int64_t rows = Min(schedule_.slab_rows, pass.rows - slab);
@@ -109,14 +115,14 @@ void Worker::RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, 
   int64_t c_stride = schedule_.product_stride() * problem_.products();
   if (schedule_.sums_in_output) {
     c = Floats(tensors.out[0], part.at[kOut]);
-    c_stride = problem_.m.stride[kOut];
+    c_stride = problem_.m.stride[kOut] * schedule_.width;
   } else if (steps.size < problem_.depth()) {
     c += row * c_stride;
   }
 
   StripArgs strip{
       .rows = rows,
-      .cols = pass.cols,
+      .cols = pass.cols * schedule_.width,
       .depth = schedule_.Floats(steps.size),
       .a = a.data,
       .a_stride = a.stride,
@@ -129,14 +135,14 @@ void Worker::RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, 
     strip.b =
         ReadsBInPlace() ? Floats(tensors.b[i], pass.at[kB] + steps.begin * kPanel) : PackedB(i);
     strip.c = c + i * (c_stride / 2);
-    arithmetic_.multiply_strip(strip);
+    multiply_strip_(strip);
   }
   if (pass.sums_a) {
     strip.cols = 1;
     strip.b = kOnes.data();
     strip.c = Floats(tensors.sum[0], part.at[kSum]);
     strip.c_stride = problem_.m.stride[kSum];
-    arithmetic_.multiply_strip(strip);
+    multiply_strip_(strip);
   }
   // Only after the last chunk: an activation of a partial sum would be wrong.
   const bool is_last = steps.begin + steps.size == problem_.depth();
@@ -246,7 +252,8 @@ Encoded Worker::EncodedB(const Pass& pass, Steps steps, int part) const {
 
 Worker::Rows Worker::LoadA(const Offsets& at, int64_t rows, Steps steps) const {
   const Tensor& a = problem_.tensors.a;
-  if (!schedule_.packs_a) return {Floats(a, at[kA] + steps.begin), problem_.m.stride[kA]};
+  if (!schedule_.packs_a)
+    return {Floats(a, at[kA] + steps.begin), problem_.m.stride[kA] * schedule_.width};
   // Each run overwrites the padding of the one before it.
   ForEachRun(at, steps, [&](const Offsets& run, int64_t done, int64_t size) {
     const Matrix source{a.At(run[kA]), a.dtype, problem_.m.stride[kA], problem_.k.stride[kA]};
@@ -260,12 +267,13 @@ Worker::Rows Worker::LoadA(const Offsets& at, int64_t rows, Steps steps) const {
            .packed = a_,
            .row_stride = schedule_.a_stride()});
     }
-    kernels_.pack({.source = source,
-                   .rows = rows,
-                   .cols = size,
-                   .packed = a_ + done,
-                   .row_stride = schedule_.a_stride(),
-                   .panel_stride = kPanel});
+    const auto pack = problem_.is_wide() ? kernels_.pack_wide_a : kernels_.pack;
+    pack({.source = source,
+          .rows = rows,
+          .cols = size,
+          .packed = a_ + schedule_.Floats(done),
+          .row_stride = schedule_.a_stride(),
+          .panel_stride = kPanel});
   });
   return {a_, schedule_.a_stride()};
 }
@@ -282,14 +290,14 @@ void Worker::PackB(const Pass& pass, Steps steps) const {
       continue;
     }
     const Tensor& b = problem_.tensors.b[part];
+    const auto pack = problem_.is_wide() ? kernels_.pack_wide_b : kernels_.pack;
     ForEachRun(pass.at, steps, [&](const Offsets& run, int64_t done, int64_t size) {
-      kernels_.pack(
-          {.source = {b.At(run[kB]), b.dtype, problem_.k.stride[kB], problem_.n.stride[kB]},
-           .rows = size,
-           .cols = pass.cols,
-           .packed = PackedB(part) + done * kPanel,
-           .row_stride = kPanel,
-           .panel_stride = schedule_.panel_stride()});
+      pack({.source = {b.At(run[kB]), b.dtype, problem_.k.stride[kB], problem_.n.stride[kB]},
+            .rows = size,
+            .cols = pass.cols,
+            .packed = PackedB(part) + schedule_.PanelRows(done) * kPanel,
+            .row_stride = kPanel,
+            .panel_stride = schedule_.panel_stride()});
     });
   }
 }
@@ -306,8 +314,9 @@ void Worker::Finish(const Pass& part, float* products, int64_t stride) const {
   if (problem_.epilogue.sum_of == SumOf::kOutput) {
     for (int i = 0; i < problem_.outputs(); ++i) args.sums[i] = Sums(i);
   }
-  if (!IsFloat(problem_.tensors.out[0].dtype)) return kernels_.finish_integers(problem_, args);
-  if (!IsFloat(problem_.encoding.b_dtype)) kernels_.rescale(problem_, args);
+  if (!IsFloat(problem_.tensors.out[0].dtype)) return kernels_.finish_linear(problem_, args);
+  if (!IsFloat(problem_.encoding.b_dtype) || problem_.tensors.a_scale.present)
+    kernels_.rescale(problem_, args);
   kernels_.finish(problem_, args);
 }
 

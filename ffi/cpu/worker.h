@@ -74,6 +74,7 @@ class Worker {
   const Schedule& schedule_;
   const Kernels& kernels_;
   const Arithmetic& arithmetic_;
+  void (*multiply_strip_)(const StripArgs&);
   float* a_;
   float* b_;
   float* products_;

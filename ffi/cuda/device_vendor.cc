@@ -1,4 +1,5 @@
 // The vendor table of a real GPU.
+#include <memory>
 #include <stdexcept>
 #include <string>
 
@@ -44,6 +45,23 @@ CUtensorMap EncodeMap(const TensorMapShape& shape) {
     throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(result));
   }
   return map;
+}
+
+float Milliseconds(const std::function<void()>& enqueue, cudaStream_t stream) {
+  const auto make_event = [] {
+    cudaEvent_t event = nullptr;
+    Check(cudaEventCreate(&event), "cudaEventCreate");
+    return std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>(event, &cudaEventDestroy);
+  };
+  const auto start = make_event();
+  const auto stop = make_event();
+  Check(cudaEventRecord(start.get(), stream), "cudaEventRecord");
+  enqueue();
+  Check(cudaEventRecord(stop.get(), stream), "cudaEventRecord");
+  Check(cudaEventSynchronize(stop.get()), "cudaEventSynchronize");
+  float elapsed = 0;
+  Check(cudaEventElapsedTime(&elapsed, start.get(), stop.get()), "cudaEventElapsedTime");
+  return elapsed;
 }
 
 #if JAX_GEMM_CUTLASS
@@ -97,6 +115,20 @@ Vendor MakeVendor() {
           kernel.name);
   };
   vendor.encode_map = &EncodeMap;
+  vendor.is_capturing = [](cudaStream_t stream) {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    Check(cudaStreamIsCapturing(stream, &status), "cudaStreamIsCapturing");
+    return status != cudaStreamCaptureStatusNone;
+  };
+  // In stream order, because cudaFree would wait for the whole device, collectives included.
+  vendor.allocate = [](size_t bytes, cudaStream_t stream) -> void* {
+    void* data = nullptr;
+    if (cudaMallocAsync(&data, bytes, stream) == cudaSuccess) return data;
+    cudaGetLastError();
+    return nullptr;
+  };
+  vendor.release = [](void* data, cudaStream_t stream) { cudaFreeAsync(data, stream); };
+  vendor.time = &Milliseconds;
 #if JAX_GEMM_CUTLASS
   vendor.grouped_cutlass = &RunCutlass;
 #endif

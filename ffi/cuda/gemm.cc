@@ -4,7 +4,11 @@
 
 #include <cstdint>
 
+#include "cuda/attempt.h"
+#include "cuda/encoded.h"
+#include "cuda/gpu.h"
 #include "cuda/grouped.h"
+#include "cuda/grouped_kernels.h"
 #include "cuda/hopper/plan.h"
 #include "cuda/kernels.h"
 #include "cuda/lt_matmul.h"
@@ -29,7 +33,7 @@ std::byte* AddressIn(const Tensor& tensor, int64_t offset) {
 }
 
 bool RunFused(const Problem& problem, bool with_operand_sum, std::span<std::byte> workspace,
-              cudaStream_t stream) {
+              const Attempt& attempt) {
   const auto call = FusedCall(problem, with_operand_sum);
   if (!call) return false;
   const Tensors& t = problem.tensors;
@@ -45,27 +49,27 @@ bool RunFused(const Problem& problem, bool with_operand_sum, std::span<std::byte
         .bias = derivative || with_operand_sum ? AddressIn(t.sum[0], 0)
                                                : AddressIn(t.bias[0], at[kBias]),
         .aux = derivative ? t.z[0].At(at[kZ]) : AddressIn(t.aux[0], at[kOut])};
-    if (!LtMatmul(*call, pointers, workspace, stream)) return false;
+    if (!attempt.Multiply(*call, pointers, workspace)) return false;
   }
   return true;
 }
 
-// cuBLASLt writes float products to the workspace, a piece at a time, and our kernel finishes them.
+// cuBLASLt writes unrounded products to the workspace, a piece at a time, and our kernel finishes
+// them.
 class StagedRun {
  public:
   StagedRun(const Problem& problem, const Staging& staging, std::span<std::byte> workspace,
-            cudaStream_t stream)
+            const Attempt& attempt)
       : problem_(problem),
         staging_(staging),
         loops_(SplitBatch(problem)),
         lt_workspace_(workspace.first(staging.lt_bytes)),
         partials_(reinterpret_cast<float*>(workspace.data() + staging.lt_bytes)),
-        products_(
-            reinterpret_cast<float*>(workspace.data() + staging.lt_bytes + staging.partial_bytes)),
-        stream_(stream) {}
+        products_(workspace.data() + staging.lt_bytes + staging.partial_bytes),
+        attempt_(attempt) {}
 
   bool Run() const {
-    if (staging_.slices > 0) GetVendor().zero(partials_, staging_.partial_bytes, stream_);
+    if (staging_.slices > 0) GetVendor().zero(partials_, staging_.partial_bytes, attempt_.stream());
     for (int64_t index = 0; index < loops_.outer.size(); ++index) {
       for (int64_t first = 0; first < loops_.batch.size; first += staging_.count) {
         const Offsets matrix = loops_.batch.Advance(loops_.outer.Advance({}, index), first);
@@ -77,7 +81,7 @@ class StagedRun {
         }
       }
     }
-    if (staging_.slices > 0) SumPartials(problem_, partials_, staging_.slices, stream_);
+    if (staging_.slices > 0) SumPartials(problem_, partials_, staging_.slices, attempt_.stream());
     return true;
   }
 
@@ -87,7 +91,7 @@ class StagedRun {
     const int64_t ld = StagedLd(problem_);
     auto call = StagedCall(problem_, count, rows);
     if (!call) return false;
-    // cuBLASLt sums over one axis. Each index of the others adds to the floats that are there.
+    // cuBLASLt sums over one axis. Each index of the others adds to the sums that are there.
     for (int64_t index = 0; index < problem_.outer_k.size(); ++index) {
       const Offsets at = problem_.outer_k.Advance(corner, index);
       call->adds_c = index > 0;
@@ -95,23 +99,27 @@ class StagedRun {
         LtPointers pointers{};
         pointers.a = t.b[part].At(at[kB]);
         pointers.b = t.a.At(at[kA]);
-        pointers.c = pointers.d = products_ + part * count * rows * ld;
-        if (!LtMatmul(*call, pointers, lt_workspace_, stream_)) return false;
+        pointers.c = pointers.d = products_ + part * count * rows * ld * SizeOf(SumType(problem_));
+        if (!attempt_.Multiply(*call, pointers, lt_workspace_)) return false;
       }
     }
+    if (problem_.is_wide()) {
+      attempt_.Launch(
+          WideEpilogueParams{problem_, corner, {count, loops_.batch.stride}, rows, products_, ld});
+      return true;
+    }
     const bool sums = staging_.slices > 0;
-    Launch(EpilogueParams{.epilogue = problem_.epilogue,
-                          .tensors = t,
-                          .corner = corner,
-                          .batch = {count, loops_.batch.stride},
-                          .m = {rows, problem_.m.stride},
-                          .n = problem_.n,
-                          .products = products_,
-                          .ld = ld,
-                          .slices = sums ? staging_.slices : CeilDiv(rows, kRowsPerSlice),
-                          .partials = sums ? partials_ : nullptr,
-                          .sum_size = SumSize(problem_)},
-           stream_);
+    attempt_.Launch(EpilogueParams{.epilogue = problem_.epilogue,
+                                   .tensors = t,
+                                   .corner = corner,
+                                   .batch = {count, loops_.batch.stride},
+                                   .m = {rows, problem_.m.stride},
+                                   .n = problem_.n,
+                                   .products = reinterpret_cast<const float*>(products_),
+                                   .ld = ld,
+                                   .slices = sums ? staging_.slices : CeilDiv(rows, kRowsPerSlice),
+                                   .partials = sums ? partials_ : nullptr,
+                                   .sum_size = SumSize(problem_)});
     return true;
   }
 
@@ -120,8 +128,8 @@ class StagedRun {
   HostLoops loops_;
   std::span<std::byte> lt_workspace_;
   float* partials_;
-  float* products_;
-  cudaStream_t stream_;
+  std::byte* products_;
+  const Attempt& attempt_;
 };
 
 }  // namespace
@@ -135,9 +143,15 @@ void Gemm(const Problem& problem, std::span<std::byte> workspace, cudaStream_t s
     return;
   }
   workspace = Aligned(workspace);
+  if (problem.is_encoded()) return EncodedGemm(problem, workspace, stream);
   if (problem.ragged != Ragged::kNone) return GroupedGemm(problem, workspace, stream);
+  const auto run_fused = [&](bool with_operand_sum) {
+    return Attempt::Run(problem, stream, [&](const Attempt& attempt) {
+      return RunFused(problem, with_operand_sum, workspace, attempt);
+    });
+  };
   if (problem.sums_operand()) {
-    if (RunFused(problem, true, workspace, stream)) return;
+    if (run_fused(true)) return;
     SumOperand(problem, stream);
   }
   const auto run_wgmma = [&] {
@@ -146,9 +160,13 @@ void Gemm(const Problem& problem, std::span<std::byte> workspace, cudaStream_t s
   };
   // On sm_90, cuBLASLt's derivative with a bias gradient takes half as long again as ours.
   if (problem.epilogue.derivative && run_wgmma()) return;
-  if (RunFused(problem, false, workspace, stream) || run_wgmma()) return;
+  if (run_fused(false) || run_wgmma()) return;
   const auto staging = PlanStaging(problem, static_cast<int64_t>(workspace.size()));
-  if (staging && StagedRun(problem, *staging, workspace, stream).Run()) return;
+  const auto staged = [&](const Attempt& attempt) {
+    return staging && StagedRun(problem, *staging, workspace, attempt).Run();
+  };
+  if (Attempt::Run(problem, stream, staged)) return;
+  if (problem.is_wide()) return LaunchOnEverySm(GroupedPlainKernel(problem), problem, stream);
   Launch(TiledParams{problem}, stream);
 }
 

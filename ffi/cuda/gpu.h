@@ -3,7 +3,8 @@
 
 #include <cstdint>
 
-#include "core/call.h"
+#include "core/problem.h"
+#include "cuda/vendor.h"
 
 namespace jax_gemm::cuda {
 
@@ -17,5 +18,12 @@ int Capability();
 void LimitCapability(int most);
 
 int UsableSms(const Hints& hints);
+
+// Whether this kernel may use the instructions of sm_80.
+bool HasTensorCores(const Kernel& kernel);
+
+// For the kernels that take a Problem. Their blocks stay until no tile is left, since with groups
+// only the device knows how many there are.
+void LaunchOnEverySm(const Kernel& kernel, const Problem& problem, cudaStream_t stream);
 
 }  // namespace jax_gemm::cuda

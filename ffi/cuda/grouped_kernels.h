@@ -24,7 +24,7 @@ inline constexpr int64_t kMaxLineBytes = int64_t{1} << 24;
 
 // These take a Problem. All but the last leave out the sum of an operand.
 const Kernel& GroupedTensorCoreKernel(int tile_rows);
-const Kernel& GroupedPlainKernel(int products);
+const Kernel& GroupedPlainKernel(const Problem& problem);  // A wide problem may be dense too.
 const Kernel& GroupedZeroKernel();  // Only what no group's product writes. Aligned like the first.
 const Kernel& GroupedSumKernel(bool in_quads);
 

@@ -33,7 +33,8 @@ constexpr int64_t kCutlassBytes =
 bool SuitsTensorCores(const Problem& problem) {
   const Tensors& t = problem.tensors;
   const DType dtype = t.a.dtype;
-  if (t.b[0].dtype != dtype || (dtype == DType::kF32 && !problem.allow_tf32)) return false;
+  if (problem.is_wide() || t.b[0].dtype != dtype || (dtype == DType::kF32 && !problem.allow_tf32))
+    return false;
   const int64_t longest = std::max(
       {problem.m.stride[kA], problem.k.stride[kA], problem.n.stride[kB], problem.k.stride[kB]});
   if (longest >= kMaxLineBytes / SizeOf(dtype) || problem.k.size > INT32_MAX) return false;
@@ -101,7 +102,7 @@ int64_t GroupedWorkspaceBytes(const Problem& problem, int64_t limit) {
 
 std::string DescribeGrouped(const Problem& problem, int64_t workspace_bytes) {
   std::string name = problem.empty() || !SuitsTensorCores(problem)
-                         ? GroupedPlainKernel(problem.products()).name
+                         ? GroupedPlainKernel(problem).name
                          : GroupedTensorCoreKernel(TensorCoreTileRows(problem)).name;
   const int64_t usable = workspace_bytes - kWorkspaceAlignment;
   if (const auto own = hopper::MakePlan(problem, usable)) {

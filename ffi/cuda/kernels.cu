@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       const int64_t row = tile % row_tiles * kTile;
       const Patch patch{problem.n.Advance(problem.m.Advance(matrix, row), col),
                         static_cast<int>(Min<int64_t>(problem.m.size - row, kTile)),
-                        static_cast<int>(Min<int64_t>(problem.n.size - col, kTile))};
+                        static_cast<int>(Min<int64_t>(problem.n.size - col, kTile)), col};
       Tile sum;
       for (int64_t i = 0; i < problem.outer_k.size(); ++i) {
         const Offsets at = problem.outer_k.Advance(patch.at, i);
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       const float* product = params.products + (batch * params.m.size + m) * params.ld + n;
       const Element at{params.m.Advance(column, m)};
       const Parts<Math> y =
-          ApplyEpilogue<Math>(params.epilogue, params.tensors, at, {product[0], product[up]});
+          ApplyEpilogue<Math, true>(params.epilogue, params.tensors, at, {product[0], product[up]});
       total.first += y.first;
       total.second += y.second;
     }
@@ -78,6 +78,20 @@ __global__ void __launch_bounds__(kBlockThreads)
         params.partials[(part * params.slices + slice) * params.sum_size + column[kSum]] += sum;
       }
     }
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kBlockThreads)
+    FinishWide(const __grid_constant__ WideEpilogueParams params) {
+  const Problem& problem = params.problem;
+  for (int64_t i = int64_t{blockIdx.x} * kBlockThreads + Thread(); i < params.elements();
+       i += int64_t{gridDim.x} * kBlockThreads) {
+    const int64_t line = i / problem.n.size;
+    const int64_t col = i % problem.n.size;
+    const Offsets matrix = params.batch.Advance(params.corner, line / params.rows);
+    LinearEpilogue<T>(problem, problem.m.Advance(matrix, line % params.rows))
+        .Finish(col, static_cast<const T*>(params.products)[line * params.ld + col]);
   }
 }
 
@@ -105,6 +119,12 @@ const Kernel& KernelFor(const TiledParams& params) {
 
 const Kernel& KernelFor(const EpilogueParams& /*params*/) {
   return Named<EpilogueParams, Finish>("epilogue kernel");
+}
+
+const Kernel& KernelFor(const WideEpilogueParams& params) {
+  return WithWideType(params.problem.tensors.a.dtype, []<typename T>(T) -> const Kernel& {
+    return Named<WideEpilogueParams, FinishWide<T>>("epilogue kernel");
+  });
 }
 
 const Kernel& KernelFor(const SumParams& params) {

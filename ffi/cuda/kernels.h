@@ -44,6 +44,19 @@ struct EpilogueParams {
   JG_INLINE int64_t items() const { return batch.size * slices * CeilDiv(n.size, kTile); }
 };
 
+// The same for doubles and complex numbers.
+struct WideEpilogueParams {
+  Problem problem;
+  Offsets corner;
+  Axis batch;
+  int64_t rows;
+  const void* products;
+  int64_t ld;
+
+  JG_INLINE int64_t elements() const { return batch.size * rows * problem.n.size; }
+  JG_INLINE int64_t items() const { return CeilDiv(elements(), kBlockThreads); }
+};
+
 inline constexpr int kSumColumns = 32;
 
 // sum[kept, column] = the sum of source[kept, outer line, line, column] over all the lines.
@@ -62,6 +75,7 @@ struct SumParams {
 
 const Kernel& KernelFor(const TiledParams& params);
 const Kernel& KernelFor(const EpilogueParams& params);
+const Kernel& KernelFor(const WideEpilogueParams& params);
 const Kernel& KernelFor(const SumParams& params);
 
 template <typename Params>

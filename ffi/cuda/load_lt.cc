@@ -65,7 +65,11 @@ Vendor LoadLtEntries() {
           .zero = nullptr,
           .launch = nullptr,
           .encode_map = nullptr,
-          .grouped_cutlass = nullptr};
+          .grouped_cutlass = nullptr,
+          .is_capturing = nullptr,
+          .allocate = nullptr,
+          .release = nullptr,
+          .time = nullptr};
 #undef JG_SYMBOL
 }
 

@@ -1,76 +1,28 @@
 #include "cuda/lt_matmul.h"
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 #include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <stdexcept>
-#include <string>
-#include <type_traits>
+#include <vector>
+
+#include "cuda/lt_descriptors.h"
 
 namespace jax_gemm::cuda {
 namespace {
 
 constexpr size_t kMaxPlans = 4096;
 constexpr int kCandidates = 8;
-
-void Check(cublasStatus_t status, const char* what) {
-  if (status == CUBLAS_STATUS_SUCCESS) return;
-  throw std::runtime_error(std::string("cuBLASLt failed to ") + what + ": " +
-                           GetVendor().status_string(status));
-}
-
-template <typename Handle>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;
-
-// The attribute's type is spelled out at each call, because cuBLASLt checks nothing but its size.
-template <typename T, typename Setter, typename Object, typename Attribute>
-void Set(Setter setter, const Object& object, Attribute attribute, std::type_identity_t<T> value) {
-  // NOLINTNEXTLINE(bugprone-sizeof-expression): some attributes are pointers.
-  Check(setter(object.get(), attribute, static_cast<const void*>(&value), sizeof value),
-        "set an attribute");
-}
-
-Owned<cublasLtMatrixLayout_t> MakeLayout(const LtMatrix& matrix, int32_t batch) {
-  const Vendor& lt = GetVendor();
-  cublasLtMatrixLayout_t raw = nullptr;
-  Check(lt.layout_create(&raw, matrix.type, matrix.rows, matrix.cols, matrix.ld), "make a layout");
-  Owned<cublasLtMatrixLayout_t> layout(raw, lt.layout_destroy);
-  Set<int32_t>(lt.layout_set, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
-  Set<int64_t>(lt.layout_set, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
-               matrix.batch_stride);
-  return layout;
-}
-
-// A descriptor holds pointers, so each call makes its own and none is shared between threads.
-Owned<cublasLtMatmulDesc_t> MakeDescriptor(const LtProblem& problem, const LtPointers& pointers) {
-  const Vendor& lt = GetVendor();
-  cublasLtMatmulDesc_t raw = nullptr;
-  Check(lt.desc_create(&raw, problem.compute, CUDA_R_32F), "make a descriptor");
-  Owned<cublasLtMatmulDesc_t> desc(raw, lt.desc_destroy);
-  const auto operation = [](const LtMatrix& m) { return m.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
-  Set<int32_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_TRANSA, operation(problem.a));
-  Set<int32_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_TRANSB, operation(problem.b));
-  Set<uint32_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_EPILOGUE, problem.epilogue);
-  Set<int32_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, problem.sm_count);
-  if (pointers.bias != nullptr) {
-    Set<void*>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointers.bias);
-  }
-  if (pointers.aux != nullptr) {
-    Set<void*>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, pointers.aux);
-    Set<int64_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, problem.aux_ld);
-    Set<int64_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_BATCH_STRIDE,
-                 problem.aux_batch_stride);
-  }
-  return desc;
-}
+constexpr int kTimedRuns = 3;
 
 // All that the heuristic looks at.
 struct PlanKey {
   LtProblem problem;
-  std::array<uint32_t, 6> alignments;  // In the order of LtPointers.
+  std::array<uint32_t, 8> alignments;  // In the order of LtPointers.
   uint64_t workspace_bytes;
   int device;
 
@@ -84,6 +36,24 @@ struct Plan {
   Owned<cublasLtMatrixLayout_t> c;
   Owned<cublasLtMatrixLayout_t> d;
   std::optional<cublasLtMatmulAlgo_t> algorithm;  // A refusal is remembered too.
+};
+
+// One call, with all that may differ between two calls that share a plan.
+struct Request {
+  PlanKey key;
+  Owned<cublasLtMatmulDesc_t> desc;
+  LtPointers pointers;
+  std::span<std::byte> workspace;
+  cudaStream_t stream;
+
+  cublasStatus_t Run(const Plan& plan, const cublasLtMatmulAlgo_t& algorithm, void* d) const {
+    const LtProblem& problem = key.problem;
+    return GetVendor().matmul(
+        plan.handle, desc.get(), Constant(problem, true), pointers.a, plan.a.get(), pointers.b,
+        plan.b.get(), Constant(problem, problem.adds_c), problem.adds_c ? pointers.c : d,
+        plan.c.get(), d, plan.d.get(), &algorithm, workspace.empty() ? nullptr : workspace.data(),
+        workspace.size(), stream);
+  }
 };
 
 uint32_t Alignment(const void* pointer) {
@@ -106,8 +76,39 @@ bool IsKnownWrong(const cublasLtMatmulAlgo_t& algorithm, const LtProblem& proble
   return get(CUBLASLT_ALGO_CONFIG_ID) == 66 && splits > 1 && k % splits != 0;
 }
 
-Plan MakePlan(const PlanKey& key, cublasLtHandle_t handle, cublasLtMatmulDesc_t desc) {
+int64_t ResultBytes(cudaDataType_t type) {
+  if (type == CUDA_C_64F) return 16;
+  if (type == CUDA_R_64F || type == CUDA_C_32F) return 8;
+  return type == CUDA_R_16F || type == CUDA_R_16BF ? 2 : 4;
+}
+
+// The products go to scratch, because d may be c. Without room for that, the first algorithm stays.
+cublasLtMatmulAlgo_t Fastest(const Request& request, const Plan& plan,
+                             std::span<const cublasLtMatmulAlgo_t> algorithms) {
+  const Vendor& vendor = GetVendor();
+  const LtProblem& problem = request.key.problem;
+  const LtMatrix& d = problem.d;
+  const int64_t elements = (problem.batch - 1) * d.batch_stride + (d.cols - 1) * d.ld + d.rows;
+  const auto release = [&](void* data) { vendor.release(data, request.stream); };
+  const std::unique_ptr<void, decltype(release)> scratch(
+      vendor.allocate(elements * ResultBytes(d.type), request.stream), release);
+  if (scratch == nullptr) return algorithms.front();
+  std::vector<float> times;
+  for (const cublasLtMatmulAlgo_t& algorithm : algorithms) {
+    const auto run = [&] { return request.Run(plan, algorithm, scratch.get()); };
+    // The first run also loads the kernel.
+    float& least = times.emplace_back(INFINITY);
+    if (run() != CUBLAS_STATUS_SUCCESS) continue;
+    for (int i = 0; i < kTimedRuns; ++i) {
+      least = std::min(least, vendor.time([&] { Check(run(), "multiply"); }, request.stream));
+    }
+  }
+  return algorithms[std::ranges::min_element(times) - times.begin()];
+}
+
+Plan MakePlan(const Request& request, cublasLtHandle_t handle) {
   const Vendor& lt = GetVendor();
+  const PlanKey& key = request.key;
   const LtProblem& problem = key.problem;
   Plan plan{handle,
             MakeLayout(problem.a, problem.batch),
@@ -132,21 +133,28 @@ Plan MakePlan(const PlanKey& key, cublasLtHandle_t handle, cublasLtMatmulDesc_t 
   std::array<cublasLtMatmulHeuristicResult_t, kCandidates> candidates{};
   int count = 0;
   const cublasStatus_t status =
-      lt.heuristic(handle, desc, plan.a.get(), plan.b.get(), plan.c.get(), plan.d.get(),
-                   preference.get(), kCandidates, candidates.data(), &count);
-  // An epilogue that a version of the library lacks for these types can show as an invalid value.
+      lt.heuristic(handle, request.desc.get(), plan.a.get(), plan.b.get(), plan.c.get(),
+                   plan.d.get(), preference.get(), kCandidates, candidates.data(), &count);
+  // An epilogue or an 8-bit type that the library or the GPU lacks can show in other ways too.
+  const bool is_optional = problem.epilogue != CUBLASLT_EPILOGUE_DEFAULT ||
+                           problem.a.type == CUDA_R_8I || problem.a.type == CUDA_R_8F_E4M3 ||
+                           problem.a.type == CUDA_R_8F_E5M2;
   if (status == CUBLAS_STATUS_NOT_SUPPORTED ||
-      (status == CUBLAS_STATUS_INVALID_VALUE && problem.epilogue != CUBLASLT_EPILOGUE_DEFAULT)) {
+      (is_optional &&
+       (status == CUBLAS_STATUS_INVALID_VALUE || status == CUBLAS_STATUS_ARCH_MISMATCH))) {
     return plan;
   }
   Check(status, "find an algorithm");
+  std::vector<cublasLtMatmulAlgo_t> usable;
   for (const cublasLtMatmulHeuristicResult_t& candidate : std::span(candidates).first(count)) {
     if (candidate.state == CUBLAS_STATUS_SUCCESS &&
         candidate.workspaceSize <= key.workspace_bytes && !IsKnownWrong(candidate.algo, problem)) {
-      plan.algorithm = candidate.algo;
-      break;
+      usable.push_back(candidate.algo);
     }
   }
+  if (usable.empty()) return plan;
+  plan.algorithm =
+      problem.autotune && usable.size() > 1 ? Fastest(request, plan, usable) : usable.front();
   return plan;
 }
 
@@ -154,21 +162,28 @@ Plan MakePlan(const PlanKey& key, cublasLtHandle_t handle, cublasLtMatmulDesc_t 
 // be in a collective with a device whose thread needs the lock.
 class PlanCache {
  public:
-  std::shared_ptr<const Plan> Get(const PlanKey& key, cublasLtMatmulDesc_t desc) {
+  std::shared_ptr<const Plan> Get(Request& request) {
+    PlanKey& key = request.key;
     std::unique_lock lock(mutex_);
     if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
+    if (key.problem.autotune && GetVendor().is_capturing(request.stream)) {
+      lock.unlock();
+      key.problem.autotune = false;
+      return Get(request);
+    }
     Device& device = devices_[key.device];
     lock.unlock();
     std::call_once(device.started, [&] { Check(GetVendor().create(&device.handle), "start"); });
-    auto plan = std::make_shared<const Plan>(MakePlan(key, device.handle, desc));
+    auto plan = std::make_shared<const Plan>(MakePlan(request, device.handle));
 
     lock.lock();
     const auto [entry, is_new] = plans_.emplace(key, plan);
-    if (is_new) by_age_.push_back(entry);
+    std::deque<Plans::iterator>& by_age = by_age_[key.problem.autotune];
+    if (is_new) by_age.push_back(entry);
     plan = entry->second;
-    if (by_age_.size() > kMaxPlans) {
-      plans_.erase(by_age_.front());
-      by_age_.pop_front();
+    if (by_age.size() > kMaxPlans) {
+      plans_.erase(by_age.front());
+      by_age.pop_front();
     }
     return plan;
   }
@@ -180,7 +195,7 @@ class PlanCache {
 
   void Clear() {
     const std::scoped_lock lock(mutex_);
-    by_age_.clear();
+    by_age_ = {};
     plans_.clear();
   }
 
@@ -194,7 +209,7 @@ class PlanCache {
 
   std::mutex mutex_;
   Plans plans_;
-  std::deque<Plans::iterator> by_age_;
+  std::array<std::deque<Plans::iterator>, 2> by_age_;  // Other plans never displace tuned ones.
   std::map<int, Device> devices_;
 };
 
@@ -204,33 +219,40 @@ PlanCache& Cache() {
   return cache;
 }
 
-}  // namespace
-
-bool LtMatmul(LtProblem problem, const LtPointers& pointers, std::span<std::byte> workspace,
-              cudaStream_t stream) {
+Request MakeRequest(LtProblem problem, const LtPointers& pointers, std::span<std::byte> workspace,
+                    cudaStream_t stream) {
   const Vendor& lt = GetVendor();
   const int device = lt.current_device();
   // cuBLAS may reject a target above the device's own count, and a hint must not become an error.
   if (problem.sm_count > 0 && problem.sm_count >= lt.multiprocessors(device)) problem.sm_count = 0;
-  const Owned<cublasLtMatmulDesc_t> desc = MakeDescriptor(problem, pointers);
-  const void* c = problem.adds_c ? pointers.c : pointers.d;
+  const auto of_scale = [](const void* scale) { return scale == nullptr ? 0 : Alignment(scale); };
   const PlanKey key{problem,
-                    {Alignment(pointers.a), Alignment(pointers.b), Alignment(c),
-                     Alignment(pointers.d), Alignment(pointers.bias), Alignment(pointers.aux)},
+                    {Alignment(pointers.a), Alignment(pointers.b),
+                     Alignment(problem.adds_c ? pointers.c : pointers.d), Alignment(pointers.d),
+                     Alignment(pointers.bias), Alignment(pointers.aux), of_scale(pointers.a_scale),
+                     of_scale(pointers.b_scale)},
                     workspace.size(),
                     device};
-  const std::shared_ptr<const Plan> plan = Cache().Get(key, desc.get());
-  if (!plan->algorithm) return false;
+  return {key, MakeDescriptor(problem, pointers), pointers, workspace, stream};
+}
 
-  const float alpha = 1;
-  const float beta = problem.adds_c ? 1 : 0;
-  const cublasStatus_t status = lt.matmul(
-      plan->handle, desc.get(), &alpha, pointers.a, plan->a.get(), pointers.b, plan->b.get(), &beta,
-      c, plan->c.get(), pointers.d, plan->d.get(), &*plan->algorithm,
-      workspace.empty() ? nullptr : workspace.data(), workspace.size(), stream);
+}  // namespace
+
+bool LtMatmul(const LtProblem& problem, const LtPointers& pointers, std::span<std::byte> workspace,
+              cudaStream_t stream) {
+  Request request = MakeRequest(problem, pointers, workspace, stream);
+  const std::shared_ptr<const Plan> plan = Cache().Get(request);
+  if (!plan->algorithm) return false;
+  const cublasStatus_t status = request.Run(*plan, *plan->algorithm, pointers.d);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
   Check(status, "multiply");
   return true;
+}
+
+bool LtAccepts(const LtProblem& problem, const LtPointers& pointers, std::span<std::byte> workspace,
+               cudaStream_t stream) {
+  Request request = MakeRequest(problem, pointers, workspace, stream);
+  return Cache().Get(request)->algorithm.has_value();
 }
 
 size_t CachedPlans() { return Cache().Size(); }

@@ -37,6 +37,9 @@ struct LtProblem {
   int64_t aux_ld;
   int64_t aux_batch_stride;
   int32_t sm_count;
+  bool fast_accumulation;
+  bool has_scale_vectors;  // One scale per row and per column of d, and not one per operand.
+  bool autotune;
 
   auto operator<=>(const LtProblem&) const = default;
 };
@@ -48,11 +51,19 @@ struct LtPointers {
   void* d;
   void* bias;  // Or the bias gradient.
   void* aux;
+  const void* a_scale = nullptr;  // For fp8.
+  const void* b_scale = nullptr;
 };
 
 // Returns false, having enqueued nothing, if cuBLASLt has no algorithm within the workspace.
-bool LtMatmul(LtProblem problem, const LtPointers& pointers, std::span<std::byte> workspace,
+bool LtMatmul(const LtProblem& problem, const LtPointers& pointers, std::span<std::byte> workspace,
               cudaStream_t stream);
+
+// Whether LtMatmul finds an algorithm. It writes no result.
+bool LtAccepts(const LtProblem& problem, const LtPointers& pointers, std::span<std::byte> workspace,
+               cudaStream_t stream);
+
+bool LtTakesScaleVectors();
 
 size_t CachedPlans();
 void ClearPlans();

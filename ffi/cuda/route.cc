@@ -4,31 +4,23 @@
 #include <array>
 
 #include "cuda/hopper/plan.h"
+#include "cuda/layout.h"
 
 namespace jax_gemm::cuda {
 namespace {
 
-// What NVIDIA recommends from Hopper on.
-constexpr int64_t kLtWorkspaceBytes = int64_t{32} << 20;
-
-// Beyond this many calls, one launch of our own kernel is faster.
-constexpr int64_t kMaxHostLoop = 1024;
 constexpr int64_t kMinStagedRows = 16;
 constexpr int64_t kMaxSlices = 64;
 constexpr int64_t kAuxMultiple = 8;
 constexpr int64_t kFloatBytes = sizeof(float);
-
-cudaDataType_t ToCuda(DType dtype) {
-  if (dtype == DType::kF32) return CUDA_R_32F;
-  return dtype == DType::kBF16 ? CUDA_R_16BF : CUDA_R_16F;
-}
 
 // A tensor as a column-major matrix, which it is if its rows are contiguous and do not overlap.
 std::optional<LtMatrix> Stored(DType dtype, Slot slot, const Axis& rows, const Axis& cols,
                                const Axis& batch) {
   const int64_t ld = cols.size == 1 ? rows.size : cols.stride[slot];
   if ((rows.size > 1 && rows.stride[slot] != 1) || ld < rows.size) return std::nullopt;
-  if (std::max({rows.size, cols.size, ld}) > INT32_MAX) return std::nullopt;
+  if (std::max({rows.size, cols.size, ld}) > INT32_MAX || batch.stride[slot] < 0)
+    return std::nullopt;
   return LtMatrix{ToCuda(dtype), rows.size, cols.size, ld, batch.stride[slot], false};
 }
 
@@ -50,12 +42,10 @@ std::optional<LtProblem> Product(const Problem& problem, const Axis& m, const Ax
   const auto a = Operand(dtype, kB, problem.n, problem.k, batch);
   const auto b = Operand(dtype, kA, problem.k, m, batch);
   if (!a || !b) return std::nullopt;
-  LtProblem call{};
+  LtProblem call = PlainCall(problem, dtype);
   call.a = *a;
   call.b = *b;
   call.batch = static_cast<int32_t>(batch.size);
-  if (dtype == DType::kF32 && problem.allow_tf32) call.compute = CUBLAS_COMPUTE_32F_FAST_TF32;
-  call.sm_count = problem.hints.sm_count.value_or(0);
   return call;
 }
 
@@ -82,7 +72,7 @@ class EpilogueMapper {
   bool Forward() {
     const bool bias = tensors_.bias[0].present;
     const Epilogue& epilogue = problem_.epilogue;
-    if (bias && !Bias()) return false;
+    if (problem_.has_scalars() || (bias && !Bias())) return false;
     if (epilogue.activation == Activation::kGelu && epilogue.aux) {
       call_.epilogue = bias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
       return !tensors_.residual.present && Aux(tensors_.aux[0], kOut);
@@ -107,7 +97,7 @@ class EpilogueMapper {
   }
 
   bool Bias() const {
-    return tensors_.bias[0].dtype == tensors_.out[0].dtype &&
+    return tensors_.bias[0].dtype == tensors_.out[0].dtype && !IsComplex(tensors_.a.dtype) &&
            (problem_.n.size == 1 || problem_.n.stride[kBias] == 1) &&
            problem_.m.stride[kBias] == 0 && batch_.stride[kBias] == 0;
   }
@@ -141,19 +131,24 @@ class EpilogueMapper {
 // Its GELU is too coarse for float32. And on some small, unaligned problems, a 16-bit result with
 // an epilogue is off by as much as a second rounding.
 bool KeepsAccuracy(const Problem& problem, const LtProblem& call) {
-  if (call.d.type == CUDA_R_32F) return problem.epilogue.activation == Activation::kNone;
+  const Tensors& t = problem.tensors;
+  if (SizeOf(t.out[0].dtype) > 2) return problem.epilogue.activation == Activation::kNone;
   const auto is_aligned = [](const LtMatrix& matrix) {
     return (matrix.rows | matrix.ld | matrix.batch_stride) % kAuxMultiple == 0;
+  };
+  const auto starts_aligned = [](const Tensor& tensor) {
+    return reinterpret_cast<uintptr_t>(tensor.data) % kChunkBytes == 0;
   };
   const int64_t least = SmallestLtEpilogue();
   const int64_t shorter = Min(problem.m.size, problem.n.size);
   return !problem.has_epilogue() ||
          (problem.m.size * problem.n.size >= least && (shorter >= 128 || least == 0) &&
-          std::ranges::all_of(std::array{call.a, call.b, call.c, call.d}, is_aligned));
+          std::ranges::all_of(std::array{call.a, call.b, call.c, call.d}, is_aligned) &&
+          std::ranges::all_of(std::array{t.a, t.b[0], t.residual, t.out[0]}, starts_aligned));
 }
 
 int64_t StagedRowBytes(const Problem& problem) {
-  return StagedLd(problem) * problem.products() * kFloatBytes;
+  return StagedLd(problem) * problem.products() * SizeOf(SumType(problem));
 }
 
 int64_t SliceBytes(const Problem& problem) {
@@ -163,8 +158,51 @@ int64_t SliceBytes(const Problem& problem) {
 
 }  // namespace
 
+cudaDataType_t ToCuda(DType dtype) {
+  switch (dtype) {
+    case DType::kBF16:
+      return CUDA_R_16BF;
+    case DType::kF16:
+      return CUDA_R_16F;
+    case DType::kS8:
+      return CUDA_R_8I;
+    case DType::kE4M3:
+      return CUDA_R_8F_E4M3;
+    case DType::kE5M2:
+      return CUDA_R_8F_E5M2;
+    case DType::kS32:
+      return CUDA_R_32I;
+    case DType::kF64:
+      return CUDA_R_64F;
+    case DType::kC64:
+      return CUDA_C_32F;
+    case DType::kC128:
+      return CUDA_C_64F;
+    default:
+      return CUDA_R_32F;
+  }
+}
+
+LtProblem PlainCall(const Problem& problem, DType dtype) {
+  LtProblem call{};
+  call.batch = 1;
+  if (dtype == DType::kS8) call.compute = CUBLAS_COMPUTE_32I;
+  if (dtype == DType::kF64 || dtype == DType::kC128) call.compute = CUBLAS_COMPUTE_64F;
+  if ((dtype == DType::kF32 || dtype == DType::kC64) && problem.allow_tf32) {
+    call.compute = CUBLAS_COMPUTE_32F_FAST_TF32;
+  }
+  call.fast_accumulation = IsFp8(dtype) && !problem.hints.split_accumulator;
+  call.sm_count = problem.hints.sm_count.value_or(0);
+  call.autotune = problem.hints.autotune;
+  return call;
+}
+
+DType SumType(const Problem& problem) {
+  return problem.is_wide() ? problem.tensors.a.dtype : DType::kF32;
+}
+
 HostLoops SplitBatch(const Problem& problem) {
-  HostLoops loops{.outer = problem.folded, .batch = {.size = 1, .stride = {}}};
+  HostLoops loops{.outer = problem.folded, .batch = kUnitAxis};
   for (int i = 0; i < problem.batch.rank; ++i) {
     Axis axis = problem.batch.axes[i];
     if (axis.size > loops.batch.size) std::swap(axis, loops.batch);
@@ -203,7 +241,7 @@ std::optional<LtProblem> StagedCall(const Problem& problem, int64_t count, int64
   const int64_t ld = StagedLd(problem);
   auto call = Product(problem, m, batch);
   if (!call || ld > INT32_MAX) return std::nullopt;
-  call->c = call->d = {CUDA_R_32F, problem.n.size, rows, ld, ld * rows, false};
+  call->c = call->d = {ToCuda(SumType(problem)), problem.n.size, rows, ld, ld * rows, false};
   return call;
 }
 

@@ -12,6 +12,17 @@
 
 namespace jax_gemm::cuda {
 
+// What NVIDIA recommends from Hopper on.
+inline constexpr int64_t kLtWorkspaceBytes = int64_t{32} << 20;
+
+// Beyond this many calls, one launch of our own kernel is faster.
+inline constexpr int64_t kMaxHostLoop = 1024;
+
+cudaDataType_t ToCuda(DType dtype);
+
+// A call for operands of this type, with the problem's hints but no matrices yet.
+LtProblem PlainCall(const Problem& problem, DType dtype);
+
 // cuBLASLt takes one batch axis. The host loops over the rest, folded axes included.
 struct HostLoops {
   Loops outer;
@@ -27,10 +38,11 @@ int64_t SmallestLtEpilogue();
 std::optional<LtProblem> FusedCall(const Problem& problem, bool with_operand_sum);
 
 // Only the product of `count` matrices of `rows` rows, for one index of Problem::outer_k, into
-// floats whose rows are StagedLd apart.
+// sums whose rows are StagedLd apart.
 std::optional<LtProblem> StagedCall(const Problem& problem, int64_t count, int64_t rows);
 
 int64_t StagedLd(const Problem& problem);
+DType SumType(const Problem& problem);
 
 // How the staged route uses a workspace.
 struct Staging {

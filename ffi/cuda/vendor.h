@@ -7,6 +7,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include "cuda/cutlass/call.h"
@@ -62,6 +63,13 @@ struct Vendor {
   CUtensorMap (*encode_map)(const TensorMapShape& shape);
   void (*grouped_cutlass)(const CutlassCall& call,
                           cudaStream_t stream);  // Only with HasCutlassInstances.
+
+  // For autotuning alone. `allocate` returns null if there is no room, and `time` waits for the
+  // work.
+  bool (*is_capturing)(cudaStream_t stream);
+  void* (*allocate)(size_t bytes, cudaStream_t stream);
+  void (*release)(void* data, cudaStream_t stream);
+  float (*time)(const std::function<void()>& enqueue, cudaStream_t stream);
 };
 
 // Loads cuBLASLt on first use, so that this library loads without it and without a driver.

@@ -27,11 +27,20 @@ constexpr unsigned kMaxBlocks = 3;
 std::atomic<bool> threads_run_backwards = false;
 std::atomic<int> capability = 80;
 
+bool IsOperand(ffi::RemainingArgs args, const void* data) {
+  for (size_t i = 0; i < args.size(); ++i) {
+    const auto operand = args.get<ffi::AnyBuffer>(i);
+    if (operand.has_value() && operand->untyped_data() == data) return true;
+  }
+  return false;
+}
+
 ffi::Error HostGemm(ffi::RemainingArgs args, ffi::RemainingRets rets, RawAttributes attributes) {
   // A result that is never written, or a workspace that is read first, then shows as NaN.
   for (size_t i = 0; i < rets.size(); ++i) {
     auto result = rets.get<ffi::AnyBuffer>(i);
-    if (result.has_value() && (*result)->size_bytes() > 0) {
+    if (result.has_value() && (*result)->size_bytes() > 0 &&
+        !IsOperand(args, (*result)->untyped_data())) {
       std::memset((*result)->untyped_data(), 0xFF, (*result)->size_bytes());
     }
   }
@@ -82,6 +91,7 @@ NB_MODULE(cuda_host, module) {
   nanobind::enum_<testing::Refuse>(module, "Refuse")
       .value("nothing", testing::Refuse::kNothing)
       .value("epilogues", testing::Refuse::kEpilogues)
+      .value("remainders", testing::Refuse::kRemainders)
       .value("everything", testing::Refuse::kEverything);
   module.def("configure", [](testing::Refuse refuse, bool backwards, int sm) {
     testing::SetRefusal(refuse);
@@ -89,5 +99,6 @@ NB_MODULE(cuda_host, module) {
     capability = sm;
     cuda::ClearPlans();
   });
+  module.def("set_capturing", &testing::SetCapturing);
   module.def("take_record", &testing::TakeRecord);
 }

@@ -13,13 +13,16 @@
 
 namespace jax_gemm::testing {
 
-enum class Refuse : uint8_t { kNothing, kEpilogues, kEverything };
+// Remainders are products whose rows of a are no multiple of 16, as in the last step of a route.
+enum class Refuse : uint8_t { kNothing, kEpilogues, kRemainders, kEverything };
 
 void InstallHostLt(cuda::Vendor& vendor);
 void SetRefusal(Refuse refuse);
+void SetCapturing(bool capturing);
 
 // Events by name, and the last value of some attributes.
 void Count(const std::string& event);
+void Note(const std::string& name, int64_t value);
 std::map<std::string, int64_t> TakeRecord();
 
 }  // namespace jax_gemm::testing

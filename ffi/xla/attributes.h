@@ -74,6 +74,40 @@ std::optional<Encoding> ReadEncoding(std::optional<Source> source) {
   return encoding;
 }
 
+// A view is its offset, its sizes and then its strides. JAX cannot put arrays inside a struct.
+template <typename Source>
+std::optional<View> ReadView(AttributeReader<Source>& reader, std::string_view name, bool in_out) {
+  const auto values = reader.template Optional<std::span<const int64_t>>(name);
+  if (!values && !in_out) return std::nullopt;
+  if (!values || values->size() % 2 == 0) {
+    throw InvalidCall("attribute " + std::string(name) +
+                      ": needs an offset, and a size and a stride for each axis");
+  }
+  const size_t rank = values->size() / 2;
+  return View{values->front(), values->subspan(1, rank), values->last(rank), in_out};
+}
+
+template <typename Source>
+std::optional<Blas> ReadBlas(AttributeReader<Source>& outer) {
+  std::optional<Source> source = outer.template Optional<Source>("blas");
+  if (!source) return std::nullopt;
+  AttributeReader reader(*std::move(source));
+  const Blas blas{.alpha = reader.template Required<bool>("alpha"),
+                  .beta = reader.template Required<bool>("beta"),
+                  .a = ReadView(outer, "a_view", reader.template Required<bool>("a_in_out")),
+                  .b = ReadView(outer, "b_view", reader.template Required<bool>("b_in_out")),
+                  .residual = ReadView(outer, "residual_view",
+                                       reader.template Required<bool>("residual_in_out")),
+                  .out = ReadView(outer, "out_view", false)};
+  reader.Finish();
+  return blas;
+}
+
+template <typename T>
+inline constexpr bool kIsSpan = false;
+template <typename T>
+inline constexpr bool kIsSpan<std::span<T>> = true;
+
 template <typename Source>
 Attributes ReadAttributes(Source source) {
   AttributeReader reader(std::move(source));
@@ -97,10 +131,12 @@ Attributes ReadAttributes(Source source) {
       .b_params_axes = reader.template Optional<Labels>("b_params_axes"),
       .ragged_axis = reader.template Optional<int32_t>("ragged_axis"),
       .encoding = ReadEncoding(reader.template Optional<Source>("encoding")),
+      .blas = ReadBlas(reader),
       .epilogue = ReadEpilogue(reader.template Required<Source>("epilogue")),
       .allow_tf32 = reader.template Required<bool>("allow_tf32"),
       .hints = {.sm_count = reader.template Optional<int32_t>("sm_count"),
                 .split_accumulator = reader.template Required<bool>("split_accumulator"),
+                .autotune = reader.template Optional<bool>("autotune").value_or(false),
                 .avg_m = reader.template Optional<int32_t>("avg_m"),
                 .avg_n = reader.template Optional<int32_t>("avg_n"),
                 .avg_k = reader.template Optional<int32_t>("avg_k")}};

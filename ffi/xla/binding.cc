@@ -19,7 +19,7 @@ namespace nb = nanobind;
 
 using BufferTypes = std::vector<std::pair<std::string, std::vector<int64_t>>>;
 
-// A source for AttributeReader. Labels are views of the NumPy arrays in the dict.
+// A source for AttributeReader. Spans are views of the NumPy arrays in the dict.
 class DictSource {
  public:
   explicit DictSource(nb::dict dict) : dict_(std::move(dict)) {}
@@ -33,10 +33,10 @@ class DictSource {
 
   template <typename T>
   T Get(const nb::object& entry, std::string_view /*name*/) const {
-    if constexpr (std::is_same_v<T, Labels>) {
-      const auto labels =
-          nb::cast<nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig>>(entry, false);
-      return {labels.data(), labels.size()};
+    if constexpr (kIsSpan<T>) {
+      const auto values =
+          nb::cast<nb::ndarray<typename T::element_type, nb::ndim<1>, nb::c_contig>>(entry, false);
+      return {values.data(), values.size()};
     } else if constexpr (std::is_same_v<T, DictSource>) {
       return DictSource(nb::cast<nb::dict>(entry));
     } else if constexpr (std::is_enum_v<T>) {

@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "cuda/encoded_route.h"
 #include "cuda/gemm.h"
 #include "cuda/gpu.h"
 #include "cuda/grouped_route.h"
@@ -18,6 +19,10 @@ namespace {
 std::atomic<int64_t> calls = 0;
 
 Plan PlanGemm(const Problem& problem, int64_t max_workspace) {
+  if (problem.is_encoded()) {
+    const int64_t bytes = cuda::EncodedWorkspaceBytes(problem, max_workspace);
+    return {bytes, cuda::DescribeEncoded(problem, bytes)};
+  }
   if (problem.ragged != Ragged::kNone) {
     const int64_t bytes = cuda::GroupedWorkspaceBytes(problem, max_workspace);
     return {bytes, cuda::DescribeGrouped(problem, bytes)};
@@ -32,7 +37,6 @@ xla::ffi::Error CudaGemm(cudaStream_t stream, xla::ffi::RemainingArgs args,
                          xla::ffi::RemainingRets rets, RawAttributes attributes) {
   return ReportErrors([&] {
     Call call = DecodeCall(args, rets, attributes);
-    if (call.attributes.encoding) throw InvalidCall("the CUDA kernels take no encoded operands");
     const std::span<std::byte> workspace = TakeWorkspace(rets, call);
     cuda::Gemm(MakeProblem(call), workspace, stream);
     calls.fetch_add(1, std::memory_order_relaxed);

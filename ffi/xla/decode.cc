@@ -33,9 +33,9 @@ class XlaSource {
 
   template <typename T>
   T Get(size_t entry, std::string_view name) const {
-    if constexpr (std::is_same_v<T, Labels>) {
-      const auto labels = Get<ffi::Span<const int32_t>>(entry, name);
-      return {labels.begin(), labels.size()};
+    if constexpr (kIsSpan<T>) {
+      const auto values = Get<ffi::Span<typename T::element_type>>(entry, name);
+      return {values.begin(), values.size()};
     } else if constexpr (std::is_same_v<T, XlaSource>) {
       return XlaSource(Get<RawAttributes>(entry, name));
     } else {
@@ -73,6 +73,12 @@ DType ToDType(ffi::DataType type) {
       return DType::kU32;
     case ffi::DataType::S32:
       return DType::kS32;
+    case ffi::DataType::F64:
+      return DType::kF64;
+    case ffi::DataType::C64:
+      return DType::kC64;
+    case ffi::DataType::C128:
+      return DType::kC128;
     default:
       return DType::kOther;
   }

@@ -17,6 +17,11 @@ struct Avx2 {
   static JG_INLINE F Splat(float x) { return _mm256_set1_ps(x); }
   static JG_INLINE F Fma(F x, F y, F z) { return _mm256_fmadd_ps(x, y, z); }
 
+  static JG_INLINE F SplatDouble(double x) { return F(_mm256_set1_pd(x)); }
+  static JG_INLINE F FmaDoubles(F x, F y, F z) {
+    return F(_mm256_fmadd_pd(__m256d(x), __m256d(y), __m256d(z)));
+  }
+
   static JG_INLINE F DotPairs(F x, F y, F z) {
     // As one statement, so that the compiler cannot put the additions off and run out of registers.
     F products;

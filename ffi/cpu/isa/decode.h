@@ -55,12 +55,6 @@ class Decoder {
  private:
   static JG_INLINE F ToFloats(S x) { return __builtin_convertvector(x, F); }
 
-  static JG_INLINE F Half(U word, int i) {
-    F halves[2];
-    V::SplitF16(word, halves[0], halves[1]);
-    return halves[i];
-  }
-
   static JG_INLINE F Stored(U word, int i) {
     constexpr int kBits = 32 / kSteps;
     const U top = word << (32 - kBits * (i + 1));
@@ -69,15 +63,9 @@ class Decoder {
     } else if constexpr (kType == DType::kBF16) {
       return V::Floats(i == 0 ? top : top & 0xFFFF0000U);
     } else if constexpr (kType == DType::kF16) {
-      return Half(word, i);
-    } else if constexpr (kType == DType::kE5M2) {
-      return Half(word << (i % 2 == 0 ? 8 : 0) & 0xFF00FF00U, i / 2);
-    } else if constexpr (kType == DType::kE4M3) {
-      // One place down it is a float16, 256 times too small. Only its NaN has to be made one.
-      const U bytes = word << (i % 2 == 0 ? 8 : 0);
-      const U magnitudes = bytes >> 1 & 0x3F803F80U;
-      const U nans = (magnitudes + 0x00800080U) & 0x40004000U;
-      return Half((bytes & 0x80008000U) | magnitudes | nans, i / 2) * V::Splat(256);
+      return V::FromF16Pairs(word, i);
+    } else if constexpr (IsFp8(kType)) {
+      return V::template FromFp8<kType>(word, i);
     } else if constexpr (kType == DType::kU8) {
       return ToFloats(S(top >> 24));
     } else {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/epilogue.h"
+#include "core/linear_epilogue.h"
 #include "cpu/isa/math.h"
 #include "cpu/isa/vector.h"
 #include "cpu/kernels.h"
@@ -84,7 +85,8 @@ template <typename L, Form kForm>
       if (epilogue.gated && !epilogue.derivative) {
         product.second = at.LoadFloats(args.products[1] + r * args.stride);
       }
-      const auto y = ApplyEpilogue(epilogue, problem.tensors, at, product);
+      const auto y =
+          ApplyEpilogue<typename L::M, kForm == Form::kAny>(epilogue, problem.tensors, at, product);
       if (epilogue.derivative && args.sums[0]) {
         at.AddTo(args.sums[0], y.first);
         if (epilogue.gated) at.AddTo(args.sums[1], y.second);
@@ -102,7 +104,7 @@ void Finish(const Problem& problem, const FinishArgs& args) {
                           (!tensors.z[0].present || step[kZ] == 1);
   using Dense = Lanes<V, true>;
   const int64_t dense = contiguous ? RoundDown(args.cols, Dense::kWidth) : 0;
-  if (dense > 0 && problem.epilogue.gated) {
+  if (dense > 0 && (problem.epilogue.gated || problem.has_scalars())) {
     FinishColumns<Dense, Form::kAny>(problem, args, 0, dense);
   } else if (dense > 0 && problem.epilogue.derivative) {
     FinishColumns<Dense, Form::kBackward>(problem, args, 0, dense);
@@ -111,6 +113,23 @@ void Finish(const Problem& problem, const FinishArgs& args) {
   }
   if (dense < args.cols)
     FinishColumns<Lanes<V, false>, Form::kAny>(problem, args, dense, args.cols);
+}
+
+template <typename V>
+void FinishLinear(const Problem& problem, const FinishArgs& args) {
+  const auto finish = [&]<typename T>(T) {
+    const int64_t cols = args.cols;
+    for (int64_t r = 0; r < args.rows; ++r) {
+      const LinearEpilogue<T> row(problem, problem.m.Advance(args.at, r));
+      const auto* sums = reinterpret_cast<const std::byte*>(args.products[0] + r * args.stride);
+      for (int64_t col = 0; col < cols; ++col) {
+        T sum;
+        __builtin_memcpy(&sum, sums + col * sizeof sum, sizeof sum);
+        row.Finish(col, sum);
+      }
+    }
+  };
+  problem.is_wide() ? WithWideType(problem.tensors.a.dtype, finish) : finish(Wrapping{});
 }
 
 }  // namespace jax_gemm::cpu

@@ -5,6 +5,7 @@
 #include "cpu/isa/finish.h"
 #include "cpu/isa/micro_kernel.h"
 #include "cpu/isa/pack.h"
+#include "cpu/isa/pack_wide.h"
 #include "cpu/isa/packed_rows.h"
 #include "cpu/isa/quantized.h"
 #include "cpu/isa/vector.h"
@@ -25,14 +26,17 @@ consteval Kernels MakeKernels(const char* name) {
           .tile_cols = int64_t{Isa::kTileVectors} * Isa::kLanes,
           .lanes = Isa::kLanes,
           .pack = &Pack<V>,
+          .pack_wide_a = &PackWideA<V>,
+          .pack_wide_b = &PackWideB<V>,
           .widen = &WidenRows<V>,
           .quantize_row = &QuantizeRow<V>,
           .floats = MakeArithmetic<V>(),
           .integers = MakeArithmetic<IntegerVector<Isa>>(),
+          .multiply_doubles = &MultiplyStrip<DoubleVector<Isa>>,
           .multiply_few_rows = &MultiplyFewRows<V>,
           .rescale = &Rescale<V>,
           .finish = &Finish<V>,
-          .finish_integers = &FinishIntegers<V>};
+          .finish_linear = &FinishLinear<V>};
 }
 
 }  // namespace jax_gemm::cpu

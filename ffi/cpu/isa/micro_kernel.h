@@ -29,7 +29,7 @@ JG_INLINE void MultiplyTile(const StripArgs& args, int64_t col, int64_t last) {
   const float* a_end[kRows];
   JG_UNROLL
   for (int r = 0; r < kRows; ++r) a_end[r] = Opaque(args.a + r * args.a_stride + args.depth);
-  _Pragma("GCC unroll 4") for (int64_t k = -args.depth; k != 0; ++k, b += kPanel) {
+  _Pragma("GCC unroll 4") for (int64_t k = -args.depth; k != 0; k += V::kStepFloats, b += kPanel) {
     F row[kVectors];
     JG_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -37,7 +37,7 @@ JG_INLINE void MultiplyTile(const StripArgs& args, int64_t col, int64_t last) {
     }
     JG_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const F x = V::Splat(a_end[r][k]);
+      const F x = V::SplatStep(a_end[r] + k);
       JG_UNROLL
       for (int v = 0; v < kVectors; ++v) sum[r][v] = V::Fma(x, row[v], sum[r][v]);
     }

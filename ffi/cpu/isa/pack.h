@@ -81,13 +81,16 @@ void PackTransposed(const PackArgs args) {
 
 template <typename V>
 void Pack(const PackArgs& args) {
-  WithDType(args.source.dtype, [&]<DType kType>() {
+  const auto pack = [&]<DType kType>() {
     if (args.source.row_stride == 1 && args.source.col_stride != 1) {
       PackTransposed<V, kType>(args);
     } else {
       PackStraight<V, kType>(args);
     }
-  });
+  };
+  if (args.source.dtype == DType::kE4M3) return pack.template operator()<DType::kE4M3>();
+  if (args.source.dtype == DType::kE5M2) return pack.template operator()<DType::kE5M2>();
+  WithDType(args.source.dtype, pack);
 }
 
 }  // namespace jax_gemm::cpu

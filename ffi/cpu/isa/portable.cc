@@ -15,6 +15,7 @@ struct Portable {
   static constexpr int kLanes = 4;
   using F = float __attribute__((vector_size(16)));
   using U = uint32_t __attribute__((vector_size(16)));
+  using D = double __attribute__((vector_size(16)));
   using Halves = uint16_t __attribute__((vector_size(8)));
 
 #ifdef __aarch64__
@@ -51,6 +52,15 @@ struct Portable {
 #endif
 
   static JG_INLINE F Splat(float x) { return F{x, x, x, x}; }
+
+  static JG_INLINE F SplatDouble(double x) { return F(D{x, x}); }
+  static JG_INLINE F FmaDoubles(F x, F y, F z) {
+#ifdef __aarch64__
+    return F(vfmaq_f64(D(z), D(x), D(y)));
+#else
+    return F(D(x) * D(y) + D(z));
+#endif
+  }
 
   static JG_INLINE F DotPairs(F x, F y, F z) {
 #if defined(__aarch64__)

@@ -1,9 +1,7 @@
 // What quantised products need before and after the micro-kernels.
 #pragma once
 
-#include <type_traits>
-
-#include "core/requantize.h"
+#include "core/quantize.h"
 #include "cpu/isa/vector.h"
 #include "cpu/kernels.h"
 
@@ -44,12 +42,8 @@ void WidenRows(const WidenArgs& args) {
                                   : widen(reinterpret_cast<const uint8_t*>(args.source.data));
 }
 
-// For |x| < 2^22. Nothing is contracted, so the sum is rounded.
-JG_INLINE float RoundToEven(float x) { return x + 0x1.8p23F - 0x1.8p23F; }
-
-// The dynamic quantisation of docs/quantization.md. Every operation rounds as it is written.
 template <typename V, DType kType>
-JG_INLINE RowParams QuantizeRowOf(const std::byte* from, int64_t size, int8_t* __restrict to) {
+JG_INLINE RowQuantizer QuantizeRowOf(const std::byte* from, int64_t size, int8_t* __restrict to) {
   using F = typename V::F;
   const auto read = [&](int64_t at) JG_LAMBDA {
     return V::template Gather<kType>(from + at * SizeOf(kType), 1, size - at);
@@ -71,32 +65,25 @@ JG_INLINE RowParams QuantizeRowOf(const std::byte* from, int64_t size, int8_t* _
     hi = Max<float>(hi, highs[lane]);
     nan_or_zero += poison[lane];
   }
-  if (!__builtin_isfinite(hi - lo + nan_or_zero)) {
+  const RowQuantizer quantizer = RowQuantizer::ForRange(lo, hi + nan_or_zero);
+  if (!quantizer.is_finite()) {
     __builtin_memset(to, 0, size);
-    return {__builtin_nanf(""), 0};
+    return quantizer;
   }
-  float s = lo == hi ? 1 : 255 / (hi - lo);
-  if (!__builtin_isfinite(s)) s = 1;
-  const float p = lo * s;
-  const float q = hi * s;
-  const float t = (-128 + p) + (127 + q) > 0 ? -128 - p : 127 - q;
-  const auto zero = static_cast<int32_t>(RoundToEven(Min(Max(t, -128.0F), 127.0F)));
 
   constexpr int64_t kRun = 256;
   float run[kRun];
   for (int64_t first = 0; first < size; first += kRun) {
     const int64_t count = Min(kRun, size - first);
-    for (int64_t i = 0; i < count; i += V::kLanes) V::Store(run + i, read(first + i) * s);
-    for (int64_t i = 0; i < count; ++i) {
-      const int32_t value = static_cast<int32_t>(RoundToEven(run[i])) + zero;
-      to[first + i] = static_cast<int8_t>(Min(Max(value, -128), 127));
-    }
+    for (int64_t i = 0; i < count; i += V::kLanes) V::Store(run + i, read(first + i));
+    for (int64_t i = 0; i < count; ++i)
+      to[first + i] = static_cast<int8_t>(quantizer.Quantize(run[i]));
   }
-  return {1 / s, zero};
+  return quantizer;
 }
 
 template <typename V>
-RowParams QuantizeRow(const std::byte* from, DType dtype, int64_t size, int8_t* to) {
+RowQuantizer QuantizeRow(const std::byte* from, DType dtype, int64_t size, int8_t* to) {
   return WithDType(dtype, [&]<DType kType>() { return QuantizeRowOf<V, kType>(from, size, to); });
 }
 
@@ -110,14 +97,14 @@ void Rescale(const Problem& problem, const FinishArgs& args) {
   const int64_t stride = problem.n.stride[kBParams];
   for (int64_t r = 0; r < args.rows; ++r) {
     const Offsets row = problem.m.Advance(args.at, r);
-    const float row_scale =
-        t.a_scale.present ? *reinterpret_cast<const float*>(t.a_scale.At(row[kAParams])) : 1;
+    const float row_scale = t.a_scale.present ? t.a_scale.Get<float>(row[kAParams]) : 1;
     for (int part = 0; part < problem.products(); ++part) {
       float* sums = args.products[part] + r * args.stride;
       const std::byte* scales = scales_cols ? t.b_scale[part].At(row[kBParams]) : nullptr;
       for (int64_t col = 0; col < args.cols; col += V::kLanes) {
         F x = V::Load(sums + col);
-        if (is_integer) x = __builtin_convertvector(typename V::S(x), F) * row_scale;
+        if (is_integer) x = __builtin_convertvector(typename V::S(x), F);
+        x *= row_scale;
         if (scales_cols) {
           x *= V::template Gather<DType::kF32>(scales + col * stride * 4, stride, args.cols - col);
         }
@@ -125,48 +112,6 @@ void Rescale(const Problem& problem, const FinishArgs& args) {
       }
     }
   }
-}
-
-template <typename V, typename Out>
-void FinishIntegersAs(const Problem& problem, const FinishArgs& args) {
-  const Tensors& t = problem.tensors;
-  const Offsets step = problem.n.stride;
-  const Encoding encoding = problem.encoding;
-  const int64_t cols = args.cols;
-  for (int64_t r = 0; r < args.rows; ++r) {
-    const Offsets row = problem.m.Advance(args.at, r);
-    const auto ints = [&](const Tensor& tensor, Slot slot) {
-      return tensor.present ? reinterpret_cast<const int32_t*>(tensor.At(row[slot])) : nullptr;
-    };
-    using Sum [[gnu::may_alias]] = uint32_t;
-    const auto* sums = reinterpret_cast<const Sum*>(args.products[0] + r * args.stride);
-    const int32_t* bias = ints(t.bias[0], kBias);
-    const int32_t* multiplier = ints(t.multiplier, kBParams);
-    const int32_t* exponent = ints(t.exponent, kBParams);
-    const int32_t* zero_point = ints(t.out_zero_point, kBParams);
-    auto* out = reinterpret_cast<Out*>(t.out[0].At(row[kOut]));
-    for (int64_t col = 0; col < cols; ++col) {
-      const auto offset = static_cast<uint32_t>(bias ? bias[col * step[kBias]] : 0);
-      const auto x = static_cast<int32_t>(sums[col] + offset);
-      if constexpr (std::is_same_v<Out, int32_t>) {
-        out[col * step[kOut]] = x;
-      } else {
-        const int64_t at = col * step[kBParams];
-        // NOLINTBEGIN(clang-analyzer-core.NullDereference): validation asks for all three.
-        out[col * step[kOut]] = static_cast<Out>(
-            Requantize(x, multiplier[at], exponent[at], zero_point[at], encoding.lo, encoding.hi));
-        // NOLINTEND(clang-analyzer-core.NullDereference)
-      }
-    }
-  }
-}
-
-template <typename V>
-void FinishIntegers(const Problem& problem, const FinishArgs& args) {
-  const DType dtype = problem.tensors.out[0].dtype;
-  if (dtype == DType::kS32) return FinishIntegersAs<V, int32_t>(problem, args);
-  if (dtype == DType::kS16) return FinishIntegersAs<V, int16_t>(problem, args);
-  FinishIntegersAs<V, uint8_t>(problem, args);  // After the clamp, int8 has the same bits.
 }
 
 }  // namespace jax_gemm::cpu

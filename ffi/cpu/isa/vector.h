@@ -7,9 +7,10 @@
 //   LoadFirst(p, n), StoreFirst(p, n, x)   the first n floats; no other memory is touched
 //   Widen(p), Narrow(p, u)        between kLanes 16-bit words in memory and the low halves of a U
 //   WidenBytes(p)                 kLanes bytes from memory, with their signs extended
-//   DotPairs(x, y, z)             z plus both products of the int16 in each lane of x and y,
-//   wrapping LoadF16(p), StoreF16(p, x), SplitF16(u, even, odd) Transpose(line, out)          word
-//   w of the 16 bytes at line(i) goes to lane i of out[w]
+//   DotPairs(x, y, z)             z plus both products of the int16 in each lane, wrapping
+//   SplatDouble(x), FmaDoubles(x, y, z)    on the doubles that an F carries
+//   LoadF16(p), StoreF16(p, x), SplitF16(u, even, odd)
+//   Transpose(line, out)          word w of the 16 bytes at line(i) goes to lane i of out[w]
 #pragma once
 
 #include <cstddef>
@@ -68,8 +69,10 @@ struct Vector : Isa {
   using Halves [[gnu::vector_size(sizeof(F))]] = uint16_t;
   using SignedHalves [[gnu::vector_size(sizeof(F))]] = int16_t;
   static constexpr bool kIsInteger = false;
+  static constexpr int kStepFloats = 1;
 
   static JG_INLINE F Add(F x, F y) { return x + y; }
+  static JG_INLINE F SplatStep(const float* from) { return Isa::Splat(*from); }
 
   static JG_INLINE U Bits(F x) { return __builtin_bit_cast(U, x); }
   static JG_INLINE F Floats(U x) { return __builtin_bit_cast(F, x); }
@@ -84,9 +87,29 @@ struct Vector : Isa {
       return Floats(Isa::Widen(from) << 16);
     } else if constexpr (kType == DType::kS8) {
       return __builtin_convertvector(S(Isa::WidenBytes(from)), F);
+    } else if constexpr (IsFp8(kType)) {
+      return FromFp8<kType>(Isa::WidenBytes(from), 0);
     } else {
       return Isa::LoadF16(from);
     }
+  }
+
+  // Half i of each word.
+  static JG_INLINE F FromF16Pairs(U words, int i) {
+    F halves[2];
+    Isa::SplitF16(words, halves[0], halves[1]);
+    return halves[i];
+  }
+
+  // Byte i of each word.
+  template <DType kType>
+  static JG_INLINE F FromFp8(U words, int i) {
+    const U bytes = words << (i % 2 == 0 ? 8 : 0);
+    if (kType == DType::kE5M2) return FromF16Pairs(bytes & 0xFF00FF00U, i / 2);
+    // One place down it is a float16, 256 times too small. Only its NaN has to be made one.
+    const U magnitudes = bytes >> 1 & 0x3F803F80U;
+    const U nans = (magnitudes + 0x00800080U) & 0x40004000U;
+    return FromF16Pairs((bytes & 0x80008000U) | magnitudes | nans, i / 2) * Isa::Splat(256);
   }
 
   template <DType kType = DType::kF32>
@@ -147,6 +170,9 @@ struct Vector : Isa {
         for (int i = 0; i < 4; ++i) {
           use(4 * w + i, __builtin_convertvector(S(Bits(words[w]) << (24 - 8 * i)) >> 24, F));
         }
+      } else if constexpr (IsFp8(kType)) {
+        JG_UNROLL
+        for (int i = 0; i < 4; ++i) use(4 * w + i, FromFp8<kType>(Bits(words[w]), i));
       } else if constexpr (kType == DType::kBF16) {
         use(2 * w, Floats(Bits(words[w]) << 16));
         use(2 * w + 1, Floats(Bits(words[w]) & 0xFFFF0000U));
@@ -170,6 +196,22 @@ struct IntegerVector : Vector<Isa> {
 
   static JG_INLINE F Add(F x, F y) { return F(U(x) + U(y)); }
   static JG_INLINE F Fma(F x, F y, F z) { return Isa::DotPairs(x, y, z); }
+};
+
+// Likewise for doubles.
+template <typename Isa>
+struct DoubleVector : Vector<Isa> {
+  using F = typename Isa::F;
+  using D [[gnu::vector_size(sizeof(F))]] = double;
+  static constexpr int kStepFloats = 2;
+
+  static JG_INLINE F Add(F x, F y) { return F(D(x) + D(y)); }
+  static JG_INLINE F Fma(F x, F y, F z) { return Isa::FmaDoubles(x, y, z); }
+  static JG_INLINE F SplatStep(const float* from) {
+    double x = 0;
+    __builtin_memcpy(&x, from, sizeof x);
+    return Isa::SplatDouble(x);
+  }
 };
 
 }  // namespace jax_gemm::cpu

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <numbers>
 
 #include "core/epilogue.h"
@@ -120,6 +121,26 @@ JG_INLINE void Write(const Tensor& tensor, int64_t offset, float x) {
   WriteRun<1>(tensor, offset, {{x}});
 }
 
+JG_INLINE float AsFloat(uint32_t bits) {
+  float x = 0;
+  memcpy(&x, &bits, sizeof x);
+  return x;
+}
+
+JG_INLINE uint32_t AsBits(float x) {
+  uint32_t bits = 0;
+  memcpy(&bits, &x, sizeof x);
+  return bits;
+}
+
+// The part of a tile that lies inside the result, and where it starts in each tensor.
+struct Patch {
+  Offsets at;
+  int rows;
+  int cols;
+  int64_t first_col;
+};
+
 // Positions for ApplyEpilogue.
 struct Element {
   static constexpr int kWidth = 1;
@@ -127,6 +148,11 @@ struct Element {
 
   JG_INLINE float Load(const Tensor& tensor, Slot slot) const { return Read(tensor, at[slot]); }
   JG_INLINE void Store(const Tensor& tensor, float x) const { Write(tensor, at[kOut], x); }
+  // For any dtype.
+  JG_INLINE void Clear(const Tensor& tensor) const {
+    JG_NO_UNROLL
+    for (int i = 0; i < SizeOf(tensor.dtype); ++i) tensor.At(at[kOut])[i] = std::byte{};
+  }
 };
 
 struct FourElements {
@@ -137,6 +163,7 @@ struct FourElements {
     return ReadRun<4>(tensor, at[slot]);
   }
   JG_INLINE void Store(const Tensor& tensor, Quad x) const { WriteRun(tensor, at[kOut], x); }
+  JG_INLINE void Clear(const Tensor& tensor) const { Store(tensor, {}); }
 };
 
 }  // namespace jax_gemm::cuda

@@ -1,23 +1,27 @@
-// A block's tile of the product in plain multiply-adds: any strides and dtypes, in full float32.
+// A block's tile of the product in plain multiply-adds: any strides and dtypes, in full precision.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/epilogue.h"
+#include "core/linear_epilogue.h"
 #include "cuda/device/element.h"
 #include "cuda/device/runtime.h"
 #include "cuda/kernels.h"
 
 namespace jax_gemm::cuda {
 
-// The part of a tile that lies inside the result, and where it starts in each tensor.
-struct Patch {
-  Offsets at;
-  int rows;
-  int cols;
-};
+JG_DEVICE float MultiplyAdd(float x, float y, float z) { return fmaf(x, y, z); }
+JG_DEVICE double MultiplyAdd(double x, double y, double z) { return fma(x, y, z); }
 
-template <int kProducts>
+template <typename Real>
+JG_DEVICE Complex<Real> MultiplyAdd(Complex<Real> x, Complex<Real> y, Complex<Real> z) {
+  return {MultiplyAdd(-x.im, y.im, MultiplyAdd(x.re, y.re, z.re)),
+          MultiplyAdd(x.im, y.re, MultiplyAdd(x.re, y.im, z.im))};
+}
+
+template <int kProducts, typename T = float>
 class FmaTile {
  public:
   using Position = Element;
@@ -51,7 +55,8 @@ class FmaTile {
         for (int part = 0; part < kProducts; ++part) {
           for (int i = 0; i < kOwn; ++i) {
             for (int j = 0; j < kOwn; ++j) {
-              sum_[part][i][j] = fmaf(a[step][Row(i)], b[part][step][Col(j)], sum_[part][i][j]);
+              sum_[part][i][j] =
+                  MultiplyAdd(a[step][Row(i)], b[part][step][Col(j)], sum_[part][i][j]);
             }
           }
         }
@@ -68,10 +73,14 @@ class FmaTile {
       for (int j = 0; j < kOwn; ++j) {
         if (Row(i) >= patch.rows || Col(j) >= patch.cols) continue;
         const Element at{problem.n.Advance(problem.m.Advance(patch.at, Row(i)), Col(j))};
-        const Parts<Math> y = ApplyEpilogue<Math>(problem.epilogue, problem.tensors, at,
-                                                  {sum_[0][i][j], sum_[kProducts - 1][i][j]});
-        totals[j].first += y.first;
-        totals[j].second += y.second;
+        if constexpr (std::is_same_v<T, float>) {
+          const Parts<Math> y = ApplyEpilogue<Math, true>(
+              problem.epilogue, problem.tensors, at, {sum_[0][i][j], sum_[kProducts - 1][i][j]});
+          totals[j].first += y.first;
+          totals[j].second += y.second;
+        } else {
+          LinearEpilogue<T>(problem, at.at).Finish(0, sum_[0][i][j]);
+        }
       }
     }
   }
@@ -86,7 +95,7 @@ class FmaTile {
  private:
   static constexpr int kDepth = 16;
   // The two extra floats put the writes of a warp in distinct banks, whichever way it reads.
-  using Panel = float[kDepth][kTile + 2];
+  using Panel = T[kDepth][kTile + 2];
 
   static JG_DEVICE int Row(int i) { return Thread() / kSide + i * kSide; }
 
@@ -98,11 +107,16 @@ class FmaTile {
       const int step = along_k ? i % kDepth : i / kTile;
       const int lane = along_k ? i / kDepth : i % kTile;
       const bool inside = step < steps && lane < lanes;
-      panel[step][lane] = inside ? Read(tensor, at + lane * lane_stride + step * k_stride) : 0;
+      const int64_t offset = at + lane * lane_stride + step * k_stride;
+      if constexpr (std::is_same_v<T, float>) {
+        panel[step][lane] = inside ? Read(tensor, offset) : 0;
+      } else {
+        panel[step][lane] = inside ? tensor.Get<T>(offset) : T{};
+      }
     }
   }
 
-  float sum_[kProducts][kOwn][kOwn] = {};
+  T sum_[kProducts][kOwn][kOwn] = {};
 };
 
 }  // namespace jax_gemm::cuda

@@ -8,7 +8,6 @@
 
 #include "core/epilogue.h"
 #include "cuda/device/element.h"
-#include "cuda/device/fma_tile.h"
 #include "cuda/device/staged_operand.h"
 
 namespace jax_gemm::cuda {

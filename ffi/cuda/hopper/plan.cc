@@ -18,23 +18,21 @@ constexpr int64_t kMaxExtent = INT32_MAX - (1 << 16);
 constexpr int64_t kMaxStride = (int64_t{1} << 40) / kElementBytes;
 
 constexpr int64_t kShallow = 2048;
-constexpr int64_t kFewRows = 8;
+constexpr int64_t kMaxTinyGroup = 8;
 constexpr int64_t kManyWaves = 16;
 constexpr int64_t kCounterBytes = sizeof(int32_t);
 
 std::atomic<bool> is_enabled = true;
 
-constexpr Axis kOneMatrix{.size = 1, .stride = {}};
-
 const Axis& Matrices(const Problem& problem) {
   if (problem.ragged != Ragged::kNone) return problem.groups.axis;
-  return problem.batch.rank > 0 ? problem.batch.axes[0] : kOneMatrix;
+  return problem.batch.rank > 0 ? problem.batch.axes[0] : kUnitAxis;
 }
 
 bool IsMappable(const Problem& problem, const Tensor& tensor, Slot slot, const Axis& inner,
                 const Axis& lines) {
   return !tensor.present ||
-         (SizeOf(tensor.dtype) == kElementBytes &&
+         (SizeOf(tensor.dtype) == kElementBytes && Matrices(problem).stride[slot] >= 0 &&
           (lines.stride[slot] >= inner.size || lines.size == 1) &&
           Max(lines.stride[slot], Matrices(problem).stride[slot]) < kMaxStride &&
           MovesInRuns(problem, tensor, slot, inner, kChunkBytes / kElementBytes));
@@ -96,9 +94,9 @@ std::optional<Plan> MakePlan(const Problem& problem, int64_t workspace_bytes) {
   const bool sums = problem.epilogue.sum_of == SumOf::kOutput;
   const int batch_axes = problem.ragged == Ragged::kNone && !sums ? 1 : 0;
   const int64_t matrices = Matrices(problem).size;
-  if (!is_enabled || problem.empty() || problem.k.size == 0 || matrices == 0 ||
-      t.b[0].dtype != t.a.dtype || problem.batch.rank > batch_axes || problem.outer_k.rank > 0 ||
-      problem.folded.rank > 0 ||
+  if (!is_enabled || problem.is_wide() || problem.has_scalars() || problem.empty() ||
+      problem.k.size == 0 || matrices == 0 || t.b[0].dtype != t.a.dtype ||
+      problem.batch.rank > batch_axes || problem.outer_k.rank > 0 || problem.folded.rank > 0 ||
       std::max({problem.m.size, problem.n.size, problem.k.size}) > kMaxExtent ||
       !SuitsEpilogue(problem)) {
     return std::nullopt;
@@ -123,26 +121,26 @@ std::optional<Plan> MakePlan(const Problem& problem, int64_t workspace_bytes) {
   if (most_row_tiles > kMaxExtent / CeilDiv(2 * problem.n.size, kNarrowCols)) return std::nullopt;
 
   const AverageGroup average = Average(problem);
+  const int sms = problem.hints.sm_count.value_or(kTypicalSms);
   const int64_t used =
       problem.ragged == Ragged::kM ? Min(matrices, CeilDiv(problem.m.size, average.m)) : matrices;
   const auto tiles = [&](int cols) {
     return used * CeilDiv(average.m, kTileRows) * CeilDiv(average.n * problem.products(), cols);
   };
   const auto time = [&](int cols) {
-    const int64_t waves = CeilDiv(tiles(cols), problem.hints.sm_count.value_or(kTypicalSms));
+    const int64_t waves = CeilDiv(tiles(cols), sms);
     // Fetching a costs about what 48 more columns do, and the epilogue what 128 more steps do.
     return static_cast<double>(waves) * (static_cast<double>(average.k) * (cols + 48) + 128 * cols);
   };
   plan.tile_cols = std::ranges::min(std::array{kWideCols, kNarrowCols}, {}, time);
 
   // cuBLASLt can split K, and so fills the GPU where a few deep tiles would not.
-  const int sms = problem.hints.sm_count.value_or(kTypicalSms);
   if (problem.ragged == Ragged::kNone && tiles(plan.tile_cols) < sms / 4 && average.k > kShallow) {
     return std::nullopt;
   }
 
   // Tiny groups are bound by memory, which the smaller tiles of mma.sync keep busier.
-  if (problem.ragged == Ragged::kM && average.m <= kFewRows) return std::nullopt;
+  if (problem.ragged == Ragged::kM && average.m <= kMaxTinyGroup) return std::nullopt;
 
   const bool draws = problem.ragged == Ragged::kK || tiles(plan.tile_cols) >= kManyWaves * sms;
   if (sums) {

@@ -1,0 +1,216 @@
+// A block's tile of an encoded product. The words of b go straight to the registers of the thread
+// that multiplies them, and are decoded there. The rows of a pass through shared memory as floats.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/device/encoded_rows.h"
+#include "cuda/device/instructions.h"
+#include "cuda/device/line.h"
+#include "cuda/encoded_kernels.h"
+
+namespace jax_gemm::cuda {
+
+// kWidth counts the columns of both parts of a gated b.
+template <int kTileRows, int kWidth, int kStageDepth>
+class EncodedTile {
+ public:
+  using Position = Element;
+  static constexpr int kRows = kTileRows;
+  static constexpr int kBlocksPerSm = 2;
+
+  static JG_INLINE int Cols(const Problem& problem) { return kWidth / problem.products(); }
+
+ protected:
+  static constexpr int kDepth = kStageDepth;
+  // The four extra words spread the rows over the banks.
+  static constexpr int kStride = kDepth + 4;
+
+  struct Shared {
+    // A stage of a, and in the end the sums.
+    alignas(16) uint32_t words[kRows * kStride];
+    EncodedRows<kRows> rows;
+  };
+
+  // Columns past the patch repeat its last one.
+  static JG_DEVICE Column ColumnAt(const Problem& problem, const Patch& patch, int place) {
+    return {problem, patch, place / Cols(problem), Min(place % Cols(problem), patch.cols - 1)};
+  }
+
+  // Replaces the stage by the steps from k on. Rows from the patch's last to `rows` are 0.
+  static JG_DEVICE void Stage(const Problem& problem, const Patch& patch, Shared& shared, int64_t k,
+                              int rows) {
+    constexpr int kRuns = kDepth / kRunSteps;
+    __syncthreads();
+    JG_NO_UNROLL
+    for (int i = Thread(); i < rows * kRuns; i += kBlockThreads) {
+      const int row = i / kRuns;
+      const int step = i % kRuns * kRunSteps;
+      *reinterpret_cast<Eight*>(&shared.words[row * kStride + step]) =
+          row < patch.rows ? shared.rows.Read(problem, patch, row, k + step) : Eight{};
+    }
+    __syncthreads();
+  }
+
+  static JG_DEVICE Eight Staged(const Shared& shared, int row, int step) {
+    return *reinterpret_cast<const Eight*>(&shared.words[row * kStride + step]);
+  }
+
+  // Each row holds kSlices times kWidth shares of its sums, which are added in order.
+  template <int kSlices>
+  static JG_DEVICE void Finish(const Problem& problem, const Patch& patch, const Shared& shared) {
+    static_assert(kSlices * kWidth <= kStride);
+    __syncthreads();
+    JG_NO_UNROLL
+    for (int i = Thread(); i < patch.rows * patch.cols; i += kBlockThreads) {
+      const int row = i / patch.cols;
+      const int col = i % patch.cols;
+      uint32_t sums[2] = {};
+      for (int slice = 0; slice < kSlices; ++slice) {
+        const int first = row * kStride + slice * kWidth + col;
+        sums[0] = AddSums(problem.is_integer(), sums[0], shared.words[first]);
+        sums[1] =
+            AddSums(problem.is_integer(), sums[1], shared.words[first + kWidth - Cols(problem)]);
+      }
+      FinishEncoded(problem, problem.n.Advance(problem.m.Advance(patch.at, row), col), sums,
+                    shared.rows[row].scale);
+    }
+  }
+};
+
+// Plain multiply-adds in full float32, for any GPU and any blocks. With few rows it is bound by
+// memory, so the tile is one panel wide, and its threads share out K.
+class FewRowsTile : public EncodedTile<kEncodedFewRows, kPanel, 1024> {
+ public:
+  static JG_DEVICE void Run(const Problem& problem, const Patch& patch) {
+    __shared__ Shared shared;
+    shared.rows.Build(problem, patch);
+    uint32_t sums[kRows] = {};
+    WithBits(problem.encoding.b_dtype,
+             [&]<int kBits>() { Multiply<kBits>(problem, patch, shared, sums); });
+    __syncthreads();
+    JG_UNROLL
+    for (int row = 0; row < kRows; ++row) shared.words[row * kStride + Thread()] = sums[row];
+    Finish<kSlices>(problem, patch, shared);
+  }
+
+ private:
+  static constexpr int kSlices = kBlockThreads / kPanel;
+  static constexpr int kRoundSteps = kSlices * kRunSteps;
+
+  template <int kBits>
+  static JG_DEVICE void Multiply(const Problem& problem, const Patch& patch, Shared& shared,
+                                 uint32_t (&sums)[kRows]) {
+    // So many runs of b are under way at once.
+    constexpr int kRounds = Min(64 / kBits, kDepth / kRoundSteps);
+    const Column column = ColumnAt(problem, patch, static_cast<int>(Thread() % kPanel));
+    const int own = static_cast<int>(Thread() / kPanel) * kRunSteps;
+    const int64_t depth = problem.k.size;
+    for (int64_t k = 0; k < depth; k += int64_t{kRounds} * kRoundSteps) {
+      Words<kBits> words[kRounds];
+      JG_UNROLL
+      for (int64_t i = 0; i < kRounds; ++i) {
+        words[i] = column.Load<kBits>(k + i * kRoundSteps + own, depth);
+      }
+      if (k % kDepth == 0) Stage(problem, patch, shared, k, patch.rows);
+      JG_UNROLL
+      for (int64_t i = 0; i < kRounds; ++i) {
+        const int64_t step = k + i * kRoundSteps + own;
+        if (step >= depth) break;
+        const Eight w =
+            column.Adjust(problem, step, Decode<kBits>(problem.encoding.b_dtype, words[i]));
+        JG_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          if (row >= patch.rows) break;
+          const Eight x = Staged(shared, row, static_cast<int>(step % kDepth));
+          float steps = 0;
+          JG_UNROLL
+          for (int j = 0; j < kRunSteps; ++j) steps = fmaf(x.at[j], w.at[j], steps);
+          sums[row] = AddSteps(problem.is_integer(), sums[row], steps);
+        }
+      }
+    }
+  }
+};
+
+// On the tensor cores of sm_80 and later, in TF32. That holds every 16-bit float, every fp8 value
+// and every byte less its zero point exactly, so one main loop serves them all. A block's scale
+// applies to the sum of each kEncodedRoundSteps steps.
+//
+// Each warp has 16 columns, as the first factor of its mma. Any order of K will do if both factors
+// keep it, so a lane takes eight consecutive steps.
+class ManyRowsTile : public EncodedTile<kEncodedManyRows, 128, 128> {
+ public:
+  static JG_DEVICE void Run(const Problem& problem, const Patch& patch) {
+    __shared__ Shared shared;
+    shared.rows.Build(problem, patch);
+    Sums sums = {};
+    WithBits(problem.encoding.b_dtype,
+             [&]<int kBits>() { Multiply<kBits>(problem, patch, shared, sums); });
+    __syncthreads();
+    JG_UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      JG_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int row = 8 * group + Thread() % 4 * 2 + i % 2;
+        shared.words[row * kStride + Place(i / 2)] = sums[group][i];
+      }
+    }
+    Finish<1>(problem, patch, shared);
+  }
+
+ private:
+  static constexpr int kGroups = kRows / 8;
+  using Sums = uint32_t[kGroups][4];
+
+  // Of this thread's two columns.
+  static JG_DEVICE int Place(int i) {
+    return Thread() / kWarpThreads * 16 + 8 * i + Thread() % kWarpThreads / 4;
+  }
+
+  template <int kBits>
+  static JG_DEVICE void Multiply(const Problem& problem, const Patch& patch, Shared& shared,
+                                 Sums& sums) {
+    const Column columns[] = {ColumnAt(problem, patch, Place(0)),
+                              ColumnAt(problem, patch, Place(1))};
+    const int own = Thread() % 4 * kRunSteps;
+    const int64_t depth = problem.k.size;
+    const auto load = [&](int i, int64_t k) { return columns[i].Load<kBits>(k + own, depth); };
+    Words<kBits> words[] = {load(0, 0), load(1, 0)};
+    JG_NO_UNROLL
+    for (int64_t k = 0; k < depth; k += kEncodedRoundSteps) {
+      if (k % kDepth == 0) Stage(problem, patch, shared, k, RoundUp(patch.rows, 8));
+      uint32_t w[kRunSteps / 2][4];
+      float scales[2];
+      JG_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        const Eight values = Decode<kBits>(problem.encoding.b_dtype, words[i]);
+        words[i] = load(i, k + kEncodedRoundSteps);
+        const Column::Params params = columns[i].ParamsAt(problem, k);
+        scales[i] = params.scale;
+        JG_UNROLL
+        for (int j = 0; j < kRunSteps; ++j) {
+          w[j / 2][j % 2 * 2 + i] = RoundToTf32(AsBits(values.at[j] - params.zero_point));
+        }
+      }
+      JG_UNROLL
+      for (int group = 0; group < kGroups; ++group) {
+        if (8 * group >= patch.rows) break;
+        const Eight x = Staged(shared, 8 * group + Thread() % kWarpThreads / 4,
+                               static_cast<int>(k % kDepth) + own);
+        float steps[4] = {};
+        JG_UNROLL
+        for (int j = 0; j < kRunSteps; j += 2) {
+          Mma<DType::kF32>(steps, w[j / 2], RoundToTf32(AsBits(x.at[j])),
+                           RoundToTf32(AsBits(x.at[j + 1])));
+        }
+        JG_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          sums[group][i] = AddSteps(problem.is_integer(), sums[group][i], steps[i] * scales[i / 2]);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace jax_gemm::cuda

@@ -1,8 +1,8 @@
 """Generates text with GPT-2, with every matmul on jax_gemm, and times it beside stock JAX.
 
 pip install ".[examples]"
-python examples/gpt2.py "The meaning of life is" --explain
-python examples/gpt2.py --weights int8
+python -m examples.gpt2 "The meaning of life is" --explain
+python -m examples.gpt2 --weights int8
 """
 
 import argparse
@@ -12,7 +12,6 @@ import functools
 import json
 import pathlib
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,24 +20,19 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_gemm as jg
+from examples.language import (
+    PREFILL_TOKENS,
+    SAMPLE,
+    model_file,
+    print_comparison,
+    stream,
+    tokens_per_second,
+)
 
 DEFAULT_MODEL = "openai-community/gpt2"
-PREFILL_TOKENS = 128
 
 # For each way to store the weights, the KL divergence from float32 that it must stay under.
 MODES = {"float32": 1e-5, "packed": 1e-5, "int8-blocks": 0.01, "int8": 0.1}
-
-SAMPLE = (
-    "The harbour was quiet in the early morning. A few fishing boats had already gone out, and the "
-    "men who stayed behind were mending their nets on the stone steps. At seven the baker opened "
-    "her shop, as she had done every day for thirty years, and the smell of fresh bread drifted "
-    "down the street. Children on their way to school stopped to look in the window. Nobody in the "
-    "town expected the storm that arrived in the afternoon. The wind rose so quickly that the "
-    "boats had no time to return, and their families gathered at the lighthouse to wait for "
-    "news. It was almost midnight when the first lamp appeared on the water. One by one the boats "
-    "came home, and by dawn every man was accounted for. The mayor later said that it had been the "
-    "longest night in the history of the town, and that a new sea wall would be built by winter."
-)
 
 Matmul = Callable[..., jax.Array]
 Weights = dict[str, Any]  # Arrays, or packed matrices.
@@ -124,13 +118,6 @@ class Gpt2:
             yield tokens[0]
 
 
-def model_file(model: str, name: str) -> str:
-    from huggingface_hub import hf_hub_download
-
-    folder = pathlib.Path(model)
-    return str(folder / name) if folder.is_dir() else hf_hub_download(model, name)
-
-
 def load(model: str = DEFAULT_MODEL) -> tuple[Gpt2, Weights]:
     from safetensors.numpy import load_file
 
@@ -175,34 +162,14 @@ def timed_step(model: Gpt2, weights: Weights, count: int, start: int) -> Callabl
     return run
 
 
-def tokens_per_second(models: list[tuple[Gpt2, Weights]], count: int, start: int) -> list[float]:
-    """The best of several turns, which the models take in alternation."""
-    steps = [timed_step(model, weights, count, start) for model, weights in models]
-    for step in steps:
-        step()
-    best = [float("inf")] * len(steps)
-    deadline = time.perf_counter() + 6
-    while time.perf_counter() < deadline:
-        for i, step in enumerate(steps):
-            began = time.perf_counter()
-            step()
-            best[i] = min(best[i], time.perf_counter() - began)
-    return [count / seconds for seconds in best]
-
-
 def compare(models: dict[str, tuple[Gpt2, Weights]], tokens: list[int]) -> dict[str, float]:
     """Prints each model's speed and quality, and returns its KL divergence from the first."""
-    prefill = tokens_per_second(list(models.values()), PREFILL_TOKENS, 0)
-    decode = tokens_per_second(list(models.values()), 1, PREFILL_TOKENS)
-    predictions = [model.log_probabilities(w, tokens[:-1]) for model, w in models.values()]
-    print(f"{'':12} prefill, tokens/s  decode, tokens/s  perplexity  KL, nats")
-    divergences = {}
-    for i, (name, found) in enumerate(zip(models, predictions, strict=True)):
-        perplexity = np.exp(-found[np.arange(len(found)), tokens[1:]].mean())
-        divergences[name] = abs((np.exp(predictions[0]) * (predictions[0] - found)).sum(-1).mean())
-        speeds = "".join(f"{x[i]:11.1f}{x[i] / x[0]:6.2f}x" for x in (prefill, decode))
-        print(f"{name:12}{speeds}{perplexity:12.2f}{divergences[name]:10.4f}")
-    return divergences
+    prefill, decode = (
+        tokens_per_second([timed_step(*pair, count, start) for pair in models.values()], count)
+        for count, start in ((PREFILL_TOKENS, 0), (1, PREFILL_TOKENS))
+    )
+    found = {name: model.log_probabilities(w, tokens[:-1]) for name, (model, w) in models.items()}
+    return print_comparison(found, tokens, prefill, decode)
 
 
 def print_kernels(model: Gpt2, weights: Weights, count: int, start: int) -> None:
@@ -245,13 +212,7 @@ def main() -> int:
     chosen = prepared[args.weights][1]
 
     print(args.prompt, end="", flush=True)
-    ours: list[int] = []
-    shown = ""
-    for token in model.generate(chosen, prompt, args.tokens):
-        ours.append(token)
-        text = tokenizer.decode(ours).rstrip("\ufffd")  # A token may end within a character.
-        print(text[len(shown) :], end="", flush=True)
-        shown = text
+    ours = stream(model.generate(chosen, prompt, args.tokens), tokenizer)
     same = ours == list(stock.generate(weights, prompt, args.tokens))
     print(
         f"\n\nThese {len(ours)} greedy tokens {'equal' if same else 'differ from'} stock JAX's.\n"

@@ -1,6 +1,10 @@
 """Fused matrix products for JAX, on native CPU and CUDA kernels."""
 
+import importlib as _importlib
+import typing as _typing
+
 from jax_gemm import _version
+from jax_gemm._accelerate import accelerate
 from jax_gemm._activation import Clamp
 from jax_gemm._api import matmul, matmul_aux, matmul_dact, mlp
 from jax_gemm._config import Config
@@ -26,6 +30,7 @@ __all__ = [
     "Packed",
     "QArray",
     "Requantize",
+    "accelerate",
     "disabled_checks",
     "dot_general",
     "explain",
@@ -43,3 +48,14 @@ __all__ = [
     "ragged_dot_general",
     "view",
 ]
+
+if _typing.TYPE_CHECKING:
+    from jax_gemm import linen as linen
+    from jax_gemm import nnx as nnx
+else:
+
+    def __getattr__(name: str) -> object:
+        """The layers are imported on first use, because Flax is optional."""
+        if name in ("linen", "nnx"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -72,6 +72,20 @@ for n in (2, 3):
 """)
         self.assertEqual(result.stderr.count("JAX_GEMM_CUDA=1 pip install"), 1, result.stderr)
 
+    def test_flax_is_optional(self):
+        output = self.output_of("""
+import sys
+sys.modules["flax"] = None
+import jax_gemm as jg
+assert jg.accelerate(lambda x: x)(1) == 1
+for name in ("nnx", "linen"):
+    try:
+        getattr(jg, name)
+    except ModuleNotFoundError as error:
+        print(error)
+""")
+        self.assertEqual(output.stdout.count("pip install flax"), 2, output.stdout)
+
     def test_a_build_for_a_newer_jaxlib_leaves_jax_working(self):
         result = self.output_of(
             """
@@ -94,10 +108,10 @@ print(jg.matmul(np.ones(3), np.ones(3)))
         self.assertIn(f'\nversion = "{jg.__version__}"', (ROOT / "pyproject.toml").read_text())
 
     def test_examples_in_docstrings(self):
-        for name in jg.__all__:
+        for module, name in ((m, name) for m in (jg, jg.nnx, jg.linen) for name in m.__all__):
             finder, runner = doctest.DocTestFinder(recurse=False), doctest.DocTestRunner()
             (examples,) = finder.find(
-                getattr(jg, name), name, False, {"jax": jax, "jnp": jnp, "jg": jg}
+                getattr(module, name), name, False, {"jax": jax, "jnp": jnp, "jg": jg}
             )
             failed, tried = runner.run(examples)
             self.assertEqual((failed, tried > 0), (0, True), name)

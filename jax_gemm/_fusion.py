@@ -1,0 +1,140 @@
+"""Grows a stock product into one call of our primitive, with what precedes and follows it."""
+
+from typing import Any
+
+import numpy as np
+from jax import lax
+from jax.extend.core import Literal, Var
+
+from jax_gemm import _dot_general, _ragged
+from jax_gemm._axes import Axes, explicit_sharding, select, select_type
+from jax_gemm._config import Config
+from jax_gemm._dataflow import Dataflow
+from jax_gemm._dtypes import FLOATS, WIDE
+from jax_gemm._primitive import gemm_p
+from jax_gemm._spec import GemmSpec
+
+PRODUCTS = ("dot_general", "ragged_dot_general")
+
+
+def is_plain(equation: Any) -> bool:
+    """Whether the primitive can have the meaning and the types of this product."""
+    atoms = (*equation.invars, *equation.outvars)
+    specs = [atom.aval.sharding.spec for atom in atoms]
+    return (
+        all(equation.params.get(name) is None for name in ("group_offset", "reduction_order"))
+        and not any(spec.reduced or spec.unreduced for spec in specs)
+        and len({atom.aval.dtype.kind == "c" for atom in (*atoms[:2], atoms[-1])}) == 1
+    )
+
+
+class Fusion:
+    """The call replaces the equations in `absorbed`, at the place of the last."""
+
+    def __init__(self, flow: Dataflow, index: int, config: Config, taken: set[int]) -> None:
+        self._flow, self._taken = flow, taken
+        self._product = equation = flow.equations[index]
+        self._helpers: list[Any] = []
+        self.absorbed, self._result = [index], equation.outvars[0]
+
+        lhs, rhs, *sizes = equation.invars
+        ranks, ragged = (lhs.aval.ndim, rhs.aval.ndim), None
+        if sizes:
+            numbers = equation.params["ragged_dot_dimension_numbers"]
+            a, b, out, ragged = _ragged.label(numbers, *ranks, sizes[0].aval.ndim)
+        else:
+            a, b, out = _dot_general.label(equation.params["dimension_numbers"], *ranks)
+        (lhs, a), (rhs, b) = self._source(lhs, a), self._source(rhs, b)
+        dtype, precision = self._result.aval.dtype, equation.params["precision"]
+        self.spec = GemmSpec(a, b, out, dtype, precision, config, ragged=ragged)
+        self.operands = [lhs, rhs]
+        while self._absorb_next():
+            pass
+        self.operands += map(self._as_int32, sizes if ragged else ())
+        self.spec = self.spec.replace(out_sharding=explicit_sharding(self._result.aval))
+
+    def equations(self) -> list[Any]:
+        call = self._product.replace(
+            primitive=gemm_p,
+            params={"spec": self.spec},
+            invars=self.operands,
+            outvars=[self._result],
+        )
+        return [*self._helpers, call]
+
+    def _source(self, atom: Any, axes: Axes) -> tuple[Any, Axes]:
+        """Looks through transposes, and through the widening that the kernels do as they read."""
+        if equation := self._flow.maker(atom, "transpose"):
+            order = np.argsort(equation.params["permutation"])
+            return self._source(equation.invars[0], tuple(axes[i] for i in order))
+        if equation := self._flow.maker(atom, "convert_element_type"):
+            (narrow,) = equation.invars
+            is_exact = (
+                narrow.aval.dtype.name in ("bfloat16", "float16") and atom.aval.dtype == np.float32
+            )
+            has_algorithm = not isinstance(self._product.params["precision"], tuple | None)
+            if is_exact and not has_algorithm and narrow.aval.sharding == atom.aval.sharding:
+                return self._source(narrow, axes)
+        return atom, axes
+
+    def _helper(self, primitive: Any, atom: Any, aval: Any, **params: Any) -> Any:
+        changes = {"primitive": primitive, "params": params, "invars": [atom]}
+        self._helpers.append(self._product.replace(**changes, outvars=[Var(aval)]))
+        return self._helpers[-1].outvars[0]
+
+    def _as_int32(self, sizes: Any) -> Any:
+        if sizes.aval.dtype == np.int32:
+            return sizes
+        int32 = np.dtype(np.int32)
+        params = {"new_dtype": int32, "weak_type": False, "sharding": None}
+        aval = sizes.aval.update(dtype=int32, weak_type=False)
+        return self._helper(lax.convert_element_type_p, sizes, aval, **params)
+
+    def _addend(self, atom: Any) -> tuple[Any, Axes]:
+        """Without the axes along which it is only repeated."""
+        axes, sizes = self.spec.out, dict(zip(self.spec.out, self._result.aval.shape, strict=True))
+        while equation := self._flow.maker(atom, "broadcast_in_dim"):
+            axes = tuple(axes[i] for i in equation.params["broadcast_dimensions"])
+            atom = equation.invars[0]
+        shape = atom.aval.shape
+        dropped = tuple(i for i, size in enumerate(shape) if size == 1 and sizes[axes[i]] != 1)
+        kept = tuple(axes[i] for i in range(len(shape)) if i not in dropped)
+        if dropped:
+            aval = select_type(atom.aval, axes, kept)
+            atom = self._helper(lax.squeeze_p, atom, aval, dimensions=dropped)
+        return atom, kept
+
+    def _absorb(self, indices: list[int], **changes: Any) -> bool:
+        self.absorbed += indices
+        self._result = self._flow.equations[indices[-1]].outvars[0]
+        self.spec = self.spec.replace(**changes)
+        return True
+
+    def _absorb_next(self) -> bool:
+        spec, flow, z = self.spec, self._flow, self._result
+        if spec.residual is not None or spec.out_dtype.name not in FLOATS + WIDE:
+            return False
+        # Each of these activations keeps the 0 in rows that belong to no group.
+        may_activate = spec.activation is None and (spec.ragged is None or spec.ragged_m)
+        if may_activate and (found := flow.activation(z)):
+            return self._absorb(found[1], activation=found[0])
+        index = flow.only_user(z)
+        if index is None or index in self._taken or spec.ragged is not None:
+            return False
+        equation = flow.equations[index]
+        if equation.primitive is lax.transpose_p:
+            out = select(spec.out, tuple(range(len(spec.out))), equation.params["permutation"])
+            # The kernels write fastest along M or N.
+            return (out[-1] in spec.a) != (out[-1] in spec.b) and self._absorb([index], out=out)
+        if equation.primitive is not lax.add_p or equation.outvars[0].aval.shape != z.aval.shape:
+            return False
+        other = next(x for x in equation.invars if isinstance(x, Literal) or x is not z)
+        if other.aval.sharding.spec.reduced:
+            return False
+        addend, axes = self._addend(other)
+        self.operands.append(addend)
+        is_first = spec.bias is None and spec.activation is None
+        is_bias = is_first and (
+            len(axes) < len(spec.out) or len(axes) < 2 or flow.activation(equation.outvars[0])
+        )
+        return self._absorb([index], **{"bias" if is_bias else "residual": axes})

@@ -1,0 +1,188 @@
+"""Replaces the linear layers of an NNX model by ones with packed weights."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
+
+from jax_gemm import _flax, _qarray
+from jax_gemm._api import matmul
+from jax_gemm._arguments import OutSharding
+from jax_gemm._dtypes import FLOATS, describe
+from jax_gemm._nnx_layers import MLP, Experts, Linear, MoE, result_dtype, value_of
+from jax_gemm._packed import Packed, pack
+
+Model = TypeVar("Model")
+Mode = Literal["int8", "int8_weights", "int4_weights"] | None
+Path = tuple[str | int, ...]
+
+_MODES = (None, "int8", "int8_weights", "int4_weights")
+_INT4_BLOCK, _INT4_PER_WORD = 32, 8
+
+
+class PackedParam(nnx.Variable[Any]):
+    """Not a `Param`, so that optimisers and gradients pass it by."""
+
+
+def _packed(kernel: jax.Array, mode: Mode) -> Packed:
+    if mode is None:
+        return pack(kernel)
+    if mode != "int4_weights":
+        return pack(_qarray.quantize(kernel), activations=jnp.int8 if mode == "int8" else None)
+    block = math.gcd(kernel.shape[-2], _INT4_BLOCK)
+    return pack(_qarray.quantize(kernel, jnp.int4, block=None if block % _INT4_PER_WORD else block))
+
+
+class PackedKernel(nnx.Module):
+    """A `Packed` as plain variables, which every checkpoint library can store.
+
+    The words look alike for all dtypes. So their name says what they hold, and a checkpoint cannot
+    be restored into a model that would misread it.
+    """
+
+    def __init__(self, packed: Packed) -> None:
+        self.format = nnx.static(packed.format)
+        setattr(self, self._name(), PackedParam(packed.panels_v1))
+        self.scale = None if packed.scale is None else PackedParam(packed.scale)
+
+    def _name(self) -> str:
+        return f"{self.format.dtype}_panels_v1"
+
+    def value(self) -> Packed:
+        panels = getattr(self, self._name())[...]
+        return Packed.unchecked(panels, value_of(self.scale), None, self.format)
+
+
+def _features(value: Any) -> tuple[int, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+class PackedExperts(nnx.Module):
+    def __init__(self, layer: Any, kernel: jax.Array, mode: Mode) -> None:
+        self.dtype, self.param_dtype = layer.dtype, kernel.dtype
+        # Flax would round the kernel to a narrower dtype in every call.
+        narrows = mode is None and layer.dtype is not None and jnp.dtype(layer.dtype).itemsize == 2
+        self.kernel = PackedKernel(_packed(kernel.astype(layer.dtype) if narrows else kernel, mode))
+        self.bias = layer.bias
+
+    def packed_operands(self, x: Any) -> tuple[Any, Packed, Any]:
+        stand_in = jnp.zeros((), self.param_dtype)
+        x, _, bias = _flax.promote(self.dtype, x, stand_in, value_of(self.bias))
+        return x, self.kernel.value(), bias
+
+
+class PackedLinear(PackedExperts):
+    """Stands in for a `Linear`, or for a `LinearGeneral` as one matrix."""
+
+    def __init__(self, layer: Any, mode: Mode) -> None:
+        inputs, outputs = _features(layer.in_features), _features(layer.out_features)
+        kernel = layer.kernel[...]
+        stack = kernel.shape[: kernel.ndim - len(inputs + outputs)]
+        super().__init__(layer, kernel.reshape(*stack, math.prod(inputs), math.prod(outputs)), mode)
+        self.axis = _features(getattr(layer, "axis", -1))
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.precision, self.preferred_element_type = layer.precision, layer.preferred_element_type
+        self.activation = getattr(layer, "activation", None)
+        self.config = getattr(layer, "config", None)
+
+    def __call__(self, inputs: jax.Array, out_sharding: OutSharding = None) -> jax.Array:
+        x, kernel, bias = self.packed_operands(inputs)
+        summed, outputs = _features(self.in_features), _features(self.out_features)
+        # Like Flax, it takes the axes in ascending order.
+        axes = sorted(axis % max(x.ndim, 1) for axis in self.axis)
+        if tuple(x.shape[axis] for axis in axes if axis < x.ndim) != summed:
+            raise ValueError(
+                f"Linear: {describe('inputs', x)} must have the sizes {summed} along the axes "
+                f"{self.axis}."
+            )
+        x = jnp.moveaxis(x, axes, range(-len(axes), 0))
+        rows = x.shape[: -len(axes)]
+        is_flat = len(outputs) == 1
+        y = matmul(
+            x.reshape(*rows, math.prod(summed)),
+            kernel,
+            None if bias is None else bias.reshape(-1),
+            activation=self.activation,
+            precision=self.precision,
+            preferred_element_type=result_dtype(self.preferred_element_type, bias),
+            out_sharding=out_sharding if is_flat else _leading(out_sharding, len(rows) + 1),
+            config=self.config,
+        )
+        return y if is_flat else y.reshape(*rows, *outputs, out_sharding=out_sharding)
+
+
+def _leading(sharding: Any, rank: int) -> Any:
+    """The sharding of a result whose axes from the last of these on are one."""
+    if isinstance(sharding, jax.NamedSharding):
+        return sharding.update(spec=_leading(sharding.spec, rank))
+    return None if sharding is None else jax.P(*sharding[:rank])
+
+
+def _can_pack(layer: Any) -> bool:
+    """Only what is known to compute a plain product."""
+    known = (nnx.Linear.__call__, nnx.LinearGeneral.__call__, Linear.__call__)
+    if not isinstance(layer, Experts) and (
+        not isinstance(layer, nnx.Linear | nnx.LinearGeneral)
+        or type(layer).__call__ not in known
+        or _flax.has_own_product(layer)
+        or layer.promote_dtype is not promote_dtype
+        or getattr(layer, "batch_axis", None)
+    ):
+        return False
+    return all(jnp.dtype(x).name in FLOATS for x in (layer.kernel.dtype, layer.dtype or "float32"))
+
+
+def for_inference(model: Model, quantize: Mode | Callable[[Path], Mode] = None) -> Model:
+    """Returns a copy of an NNX model whose linear layers have packed, and maybe quantised, weights.
+
+    It packs `Linear` and `LinearGeneral`, which attention uses, and the layers of our `MLP` and
+    `MoE` but for the router. A layer with a `__call__`, `dot_general` or `promote_dtype` of its own
+    stays as it is. To restore a checkpoint of the result, get its structure from
+    `nnx.eval_shape(lambda: for_inference(make_model(), quantize))`.
+
+    Args:
+      quantize: `None`; `"int8"`, which quantises the inputs too; `"int8_weights"`; or
+        `"int4_weights"`, in blocks of 32. Or a function that returns one of those for a layer's
+        path, such as `("blocks", 0, "up")`.
+
+    >>> from flax import nnx
+    >>> rngs = nnx.Rngs(0)
+    >>> model = nnx.Sequential(nnx.Linear(8, 16, rngs=rngs), nnx.Linear(16, 4, rngs=rngs))
+    >>> fast = jg.nnx.for_inference(model, lambda path: None if path == ("layers", 1) else "int8")
+    >>> bool(jnp.allclose(fast(jnp.ones(8)), model(jnp.ones(8)), atol=0.05))
+    True
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(
+            f"for_inference: model must be an nnx.Module, but is a {type(model).__name__}. For "
+            "other weights, use jax_gemm.pack."
+        )
+
+    def mode_of(path: Path) -> Mode:
+        mode = quantize(path) if callable(quantize) else quantize
+        if mode not in _MODES:
+            raise ValueError(
+                f"for_inference: quantize gives {mode!r} for {path}. Use one of {_MODES}."
+            )
+        return mode
+
+    model = nnx.clone(model)
+    # A small error in a router would change which experts run.
+    routers = {(*path, "router") for path, x in nnx.iter_graph(model) if isinstance(x, MoE)}
+
+    def replace(path: Any, node: Any) -> Any:
+        is_gated = isinstance(node, MLP | MoE) and node.gate is not None
+        if is_gated and mode_of((*path, "gate")) != mode_of((*path, "up")):
+            raise ValueError(f"for_inference: the gate and up of {path} must be quantised alike.")
+        if path in routers or not _can_pack(node):
+            return node
+        if isinstance(node, Experts):
+            return PackedExperts(node, node.kernel[...], mode_of(path))
+        return PackedLinear(node, mode_of(path))
+
+    packed: Model = nnx.recursive_map(replace, model)
+    return packed

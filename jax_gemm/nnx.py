@@ -1,0 +1,12 @@
+"""Flax NNX layers on our kernels, and packing for the linear layers of any NNX model."""
+
+from jax_gemm import _flax  # noqa: F401  # isort: skip
+
+from jax_gemm._nnx_inference import for_inference
+from jax_gemm._nnx_layers import MLP, Linear, MoE
+
+__all__ = ["MLP", "Linear", "MoE", "for_inference"]
+
+# Pickles and printed models then name only what is public.
+for _layer in (Linear, MLP, MoE):
+    _layer.__module__ = __name__

@@ -18,6 +18,8 @@ Resize = Callable[[Array, tuple[int, ...]], Any]
 
 SCAN_LENGTH = 1000
 
+_TOLERANCES = {"float64": 1e-12, "complex64": 1e-4, "float32": 1e-4, "float16": 4e-3, "int8": 0}
+
 # Primes, so that neither falls into step with an axis.
 _PERIOD, _SAMPLE_STEP = 1_000_003, 509
 
@@ -30,7 +32,10 @@ class Normal:
 
     def __call__(self, *shape: int, fan_in: int = 1) -> Any:
         values = self._random.standard_normal(min(math.prod(shape), _PERIOD), np.float32)
-        return self._resize((values / np.float32(math.sqrt(fan_in))).astype(self._dtype), shape)
+        if self._dtype.kind == "c":
+            values = values + 1j * values[::-1]
+        scale = 20 if self._dtype.itemsize == 1 else 1 / math.sqrt(fan_in)
+        return self._resize((values * np.float32(scale)).astype(self._dtype), shape)
 
 
 def sample(result: Any) -> Any:
@@ -59,12 +64,14 @@ class Case:
     @property
     def tolerance(self) -> float:
         """Loose enough for a peer that rounds after each step; the tests hold us to more."""
-        return {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}[self.dtype]
+        return _TOLERANCES.get(self.dtype, 3e-2)
 
     @property
     def flops(self) -> int:
+        """Those of float32 that take as long."""
         products = {"mlp": 6, "gated": 2}.get(self.kind, math.prod(self.batch))
-        return 2 * self.m * self.k * self.n * products
+        width = {"float64": 2, "complex64": 4}.get(self.dtype, 1)
+        return 2 * self.m * self.k * self.n * products * width
 
     @property
     def weight_bytes(self) -> int:
@@ -106,17 +113,22 @@ class Case:
 
 
 def _dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def _gelu_tanh(z: Array) -> Any:
     return np.tanh(0.7978845608028654 * (z + 0.044715 * z * z * z))
 
 
+def comparable(result: Any) -> Array:
+    array = np.asarray(result)
+    return array if array.dtype.itemsize > 4 else array.astype(np.float32)
+
+
 def expected(case: Case) -> list[Array]:
-    wide = np.float64 if case.dtype == "float32" else np.float32
-    results = case.evaluate([array.astype(wide) for array in case.inputs()])
-    return [sample(result).astype(np.float32) for result in results]
+    wide = {"float32": np.float64, "float64": np.float64, "complex64": np.complex128}
+    results = case.evaluate([x.astype(wide.get(case.dtype, np.float32)) for x in case.inputs()])
+    return [sample(result) for result in results]
 
 
 def is_correct(case: Case, found: list[Array], wanted: list[Array]) -> bool:
@@ -138,6 +150,8 @@ def _few_rows(short: str, dtype: str, rows: int) -> list[Case]:
 CPU = [
     Case("f32 1024^3", "matmul", 1024, 1024, 1024),
     Case("f32 2048^3", "matmul", 2048, 2048, 2048),
+    Case("f64 1024^3", "matmul", 1024, 1024, 1024, "float64"),
+    Case("complex64 512^3", "matmul", 512, 512, 512, "complex64"),
     Case("f32 512x768x3072 + bias + gelu", "gelu", 512, 768, 3072),
     Case("f32 MLP 512x768x3072, all gradients", "mlp", 512, 768, 3072),
     Case("f32 96 x (128x64x128)", "matmul", 128, 64, 128, batch=(96,)),
@@ -156,4 +170,6 @@ GPU = [
     Case("bf16 8192x4096x16384 + bias + gelu", "gelu", 8192, 4096, 16384, "bfloat16"),
     Case("bf16 8192x4096x14336, gated silu", "gated", 8192, 4096, 14336, "bfloat16"),
     Case("bf16 MLP 8192x4096x16384, all gradients", "mlp", 8192, 4096, 16384, "bfloat16"),
+    Case("fp8 8192^3", "matmul", 8192, 8192, 8192, "float8_e4m3fn", transpose_b=True),
+    Case("int8 8192^3", "matmul", 8192, 8192, 8192, "int8", transpose_b=True),
 ]

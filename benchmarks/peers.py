@@ -23,7 +23,7 @@ from benchmarks.packed_cases import PackedCase
 
 def _jax(case: Case, device: str, *, ours: bool) -> Run | None:
     import jax_gemm as jg
-    from examples import gpt2
+    from examples import gpt2, language
 
     jax = arrays.start_jax(device)
     # Forced, so that a broken build cannot pass XLA's speed off as ours.
@@ -33,7 +33,7 @@ def _jax(case: Case, device: str, *, ours: bool) -> Run | None:
         model, weights = gpt2.load()
         if ours and isinstance(case, PackedCase):
             weights = gpt2.prepare(weights, "packed" if case.weights == "floats" else "int8")
-        start = gpt2.PREFILL_TOKENS if case.m == 1 else 0
+        start = language.PREFILL_TOKENS if case.m == 1 else 0
         step = gpt2.timed_step(dataclasses.replace(model, matmul=matmul), weights, case.m, start)
         return lambda: [step()]
 
@@ -44,6 +44,13 @@ def _jax(case: Case, device: str, *, ours: bool) -> Run | None:
 
     @jax.jit
     def run(x: Any, w: Any, *rest: Any) -> list[Any]:
+        if x.itemsize == 1:
+            out = "int32" if case.dtype == "int8" else "bfloat16"
+            if not ours:
+                return [jax.numpy.matmul(x, w.T, preferred_element_type=out)]
+            if case.dtype != "int8":
+                x, w = jg.QArray(x, 1.0), jg.QArray(w, 1.0)
+            return [matmul(x, w, transpose_b=True, preferred_element_type=out)]
         if case.kind == "mlp":
             y, pull = jax.vjp(mlp, x, w, *rest[:-1])
             return [y, *pull(rest[-1])]
@@ -60,7 +67,7 @@ def _jax(case: Case, device: str, *, ours: bool) -> Run | None:
 
 
 def _numpy(case: Case, device: str) -> Run | None:
-    if device != "cpu" or case.dtype != "float32" or case.kind in ("scan", "gpt2"):
+    if device != "cpu" or "16" in case.dtype or case.kind in ("scan", "gpt2"):
         return None
     return functools.partial(case.evaluate, case.inputs())
 
@@ -75,8 +82,14 @@ def _torch(case: Case, device: str) -> Run | None:
         [tensor.requires_grad_() for tensor in (x, w, *rest[:-1])] if case.kind == "mlp" else []
     )
 
+    one = torch.ones((), device=device)
+
     def run() -> list[Any]:
-        if case.kind == "matmul":
+        if case.dtype == "int8":
+            results = [torch._int_mm(x, w.T)]
+        elif x.itemsize == 1:
+            results = [torch._scaled_mm(x, w.T, one, one, out_dtype=torch.bfloat16)]
+        elif case.kind == "matmul":
             results = [x @ (w.T if case.transpose_b else w)]
         elif case.kind == "gated":
             results = [torch.nn.functional.silu(x @ w) * (x @ rest[0])]
@@ -93,7 +106,7 @@ def _torch(case: Case, device: str) -> Run | None:
 
 
 def _onnxruntime(case: Case, device: str) -> Run | None:
-    if device != "cpu" or case.dtype == "bfloat16" or case.kind not in ("matmul", "gelu"):
+    if device != "cpu" or not case.dtype.startswith("float") or case.kind not in ("matmul", "gelu"):
         return None
     from onnx import helper
 

@@ -11,9 +11,7 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
-
-from benchmarks.cases import Array, Case, Run, sample
+from benchmarks.cases import Array, Case, Run, comparable, sample
 from benchmarks.peers import prepare
 
 # A GPU is given this many calls at once, as a model gives it, so that it does not wait for Python.
@@ -30,8 +28,8 @@ def _wait(results: list[Any] | None) -> None:
 
 def _to_numpy(result: Any) -> Array:
     if hasattr(result, "detach"):
-        result = result.detach().float().cpu()
-    return np.asarray(result).astype(np.float32)
+        result = (result.float() if result.itemsize < 4 else result).detach().cpu()
+    return comparable(result)
 
 
 def _times(run: Run, seconds: float, queued: int) -> list[float]:

@@ -20,8 +20,11 @@ Result = TypeVar("Result")
 # Their jaxprs are not compiled by XLA, or not only.
 _OPAQUE = ("pallas_call", "core_map", "custom_partitioning")
 
-# On a CPU: below so many multiply-adds in all, or in each matrix, XLA's own loops are faster.
-_MIN_WORK, _MIN_MATRIX_WORK = 1 << 12, 1 << 10
+# On a CPU, XLA's loops are as fast or faster for a shorter N or K, and for fewer multiply-adds in
+# all or in each matrix.
+_MIN_SIDE, _MIN_WORK, _MIN_MATRIX_WORK = 16, 1 << 20, 1 << 16
+# But so many weights we read faster, and fewer still if XLA would convert or transpose them.
+_MIN_WEIGHTS, _MIN_COPIED_WEIGHTS = 1 << 18, 1 << 12
 # On a GPU: from so many elements on, a fused activation saves more than it costs.
 _MIN_GPU_RESULT = 1 << 21
 
@@ -43,14 +46,16 @@ def _is_faster(fusion: _fusion.Fusion, platform: str) -> bool:
         for axes, lacking in ((spec.a, spec.b), (spec.b, spec.a), (spec.a, spec.out))
     )
     count = math.prod(sizes[x] for x in batch)
-    # XLA turns outer and inner products into loops that it fuses with their neighbours. And the
-    # kernels read an operand slowly if its contiguous axis is a batch.
-    if k == 1 or m * n == 1 or any(x in batch for x in (*spec.a[-1:], *spec.b[-1:])):
+    # The kernels read an operand slowly if its contiguous axis is a batch.
+    if min(n, k) < _MIN_SIDE or any(x in batch for x in (*spec.a[-1:], *spec.b[-1:])):
         return False
     if platform == "cuda":
         is_half = all(x.dtype.itemsize == 2 for x in avals[:2])
         return is_half and spec.activation is not None and count * m * n >= _MIN_GPU_RESULT
-    return m * n * k >= _MIN_MATRIX_WORK and count * m * n * k >= _MIN_WORK
+    is_copied = avals[1].dtype.itemsize < 4 or (m == 1 and spec.b[-1] in spec.a)
+    return n * k >= (_MIN_COPIED_WEIGHTS if is_copied else _MIN_WEIGHTS) or (
+        m * n * k >= _MIN_MATRIX_WORK and count * m * n * k >= _MIN_WORK
+    )
 
 
 class _Rewriter:
@@ -130,7 +135,7 @@ def accelerate(
     arrays reach `fn` as they are, and it may update NNX objects among them.
 
     >>> layer = jg.accelerate(lambda x, w, b: jax.nn.gelu(x @ w.T + b))
-    >>> x, w, b = jnp.ones((64, 32)), jnp.ones((16, 32)), jnp.zeros(16)
+    >>> x, w, b = jnp.ones((128, 64)), jnp.ones((256, 64)), jnp.zeros(256)
     >>> with jax.default_device("cpu"):
     ...     jg.explain(layer, x, w, b)[0].fused
     ('bias', 'gelu')

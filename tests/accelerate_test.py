@@ -1,6 +1,7 @@
 """accelerate keeps a function's meaning, and fuses just what that function computes."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from flax import nnx
 from jax import lax
 
 import jax_gemm as jg
+from jax_gemm import _accelerate, _native
 from tests import backends, oracle
 from tests.collectives import collectives
 from tests.oracle import Random
@@ -92,8 +94,6 @@ CASES = {
         lambda *args: lax.cond(args[2][1] < 9, layer, lambda x, w, *_: x @ w, *args),
         [(), FUSED],
     ),
-    "tiny": (lambda x, w, b, r: x[:4, :4] @ w[:4, :4], []),
-    "outer": (lambda x, w, b, r: x.reshape(-1, 1) @ w.reshape(1, -1), []),
 }
 
 
@@ -113,8 +113,8 @@ class AccelerateTest(backends.BackendTest):
 
     @parameterized.named_parameters((name, *case) for name, case in CASES.items())
     def test_what_is_fused(self, fn, fused):
-        self.use("cpu", must_run=bool(fused))
-        fast = jg.accelerate(fn)
+        self.use("cpu")
+        fast = self.accelerate(fn)
         self.assertCountEqual([gemm.fused for gemm in jg.explain(fast, *ARGS)], fused)
         self.assert_same(with_gradients(fast), with_gradients(fn), *ARGS)
 
@@ -122,15 +122,34 @@ class AccelerateTest(backends.BackendTest):
     def test_a_layer_rounds_once_on_every_back_end(self, backend, dtype):
         self.use(backend)
         x, w, b, r = (a.astype(dtype) for a in ARGS)
-        fast = jg.accelerate(layer, config=self.config)
+        fast = self.accelerate(layer)
         oracle.assert_accurate(
             self.run_natively(fast, x, w, b, r), oracle.matmul(x, w.T, b, "gelu", r), dtype
         )
 
+    @parameterized.parameters(
+        ("cpu", (128, 128), (128, 128), "float32", True),
+        ("cpu", (1, 512), (512, 512), "float32", True),
+        ("cpu", (1, 64), (64, 64), "bfloat16", True),
+        ("cpu", (8, 8), (8, 8), "float32", False),
+        ("cpu", (4096, 1), (1, 4096), "float32", False),
+        ("cpu", (4096, 16, 16), (4096, 16, 16), "float32", False),
+        ("cuda", (2048, 64), (64, 2048), "bfloat16", True),
+        ("cuda", (2048, 64), (64, 2048), "float32", False),
+        ("tpu", (2048, 64), (64, 2048), "bfloat16", False),
+    )
+    def test_what_would_be_slower_is_left_alone(self, platform, x, w, dtype, is_rerouted):
+        if platform == "cuda" and _native.LIBRARIES["cuda"].module is None:
+            self.skipTest("this build has no CUDA library")
+        self.enter_context(mock.patch.object(_accelerate, "default_platform", lambda: platform))
+        fast = jg.accelerate(lambda x, w: jax.nn.silu(x @ w))
+        types = (jax.ShapeDtypeStruct(shape, dtype) for shape in (x, w))
+        self.assertLen(jg.explain(fast, *types, platform=platform), is_rerouted)
+
     def test_weights_are_neither_transposed_nor_widened(self):
         self.use("cpu")
         x, w = X[:1], Random()(2048, 32, dtype="bfloat16")
-        fast = jax.jit(jg.accelerate(lambda x, w: x @ w.T.astype(x.dtype)))
+        fast = jax.jit(self.accelerate(lambda x, w: x @ w.T.astype(x.dtype)))
         self.assertEqual(fast.lower(x, w).compile().memory_analysis().temp_size_in_bytes, 0)
         oracle.assert_accurate(fast(x, w), oracle.matmul(x, w.T))
         self.assertEqual(jax.grad(lambda w: fast(x, w).sum())(w).dtype, w.dtype)
@@ -143,8 +162,8 @@ class AccelerateTest(backends.BackendTest):
                 lambda s: s[0] < 2, lambda s: (s[0] + 1, layer(s[1], *rest)), (0, x)
             )
 
-        self.assertEqual(jg.explain(jg.accelerate(loop), *ARGS)[0].fused, FUSED)
-        self.assert_same(jg.accelerate(loop), loop, *ARGS)
+        self.assertEqual(jg.explain(self.accelerate(loop), *ARGS)[0].fused, FUSED)
+        self.assert_same(self.accelerate(loop), loop, *ARGS)
 
     @parameterized.parameters(
         (lambda f: jax.grad(lambda *args: f(*args).sum(), (0, 1, 2, 3)),),
@@ -158,7 +177,7 @@ class AccelerateTest(backends.BackendTest):
     )
     def test_a_transformation_in_either_order(self, transform):
         self.use("cpu")
-        for fast in (transform(jg.accelerate(layer)), jg.accelerate(transform(layer))):
+        for fast in (transform(self.accelerate(layer)), self.accelerate(transform(layer))):
             self.run_natively(fast, *ARGS)
             self.assert_same(fast, transform(layer), *ARGS)
 
@@ -175,7 +194,7 @@ class AccelerateTest(backends.BackendTest):
         )
         with jax.set_mesh(mesh):
             args = jax.device_put(ARGS, specs)
-            for fast in (split(jg.accelerate(layer)), jg.accelerate(split(layer))):
+            for fast in (split(self.accelerate(layer)), self.accelerate(split(layer))):
                 self.assertEqual(jg.explain(fast, *args)[0].fused, FUSED)
                 self.assertEmpty(collectives(jax.jit(fast).lower(*args).compile()))
                 self.assert_same(with_gradients(fast), with_gradients(split(layer)), *args)
@@ -188,7 +207,7 @@ class AccelerateTest(backends.BackendTest):
 
         with jax.set_mesh(jax.make_mesh((4,), ("k",), devices=jax.devices("cpu")[:4])):
             args = jax.device_put((X, W, B), (jax.P(None, "k"), jax.P("k"), jax.P()))
-            self.assert_same(with_gradients(jg.accelerate(fn)), with_gradients(fn), *args)
+            self.assert_same(with_gradients(self.accelerate(fn)), with_gradients(fn), *args)
 
     @parameterized.parameters("int32", "uint8")
     def test_ragged_dot(self, dtype):
@@ -198,8 +217,8 @@ class AccelerateTest(backends.BackendTest):
         def fn(x, w):
             return jax.nn.gelu(lax.ragged_dot(x, w.mT, sizes)) + B
 
-        self.assertEqual(jg.explain(jg.accelerate(fn), X, w)[0].fused, ("gelu",))
-        for fast in (with_gradients(jg.accelerate(fn)), jg.accelerate(with_gradients(fn))):
+        self.assertEqual(jg.explain(self.accelerate(fn), X, w)[0].fused, ("gelu",))
+        for fast in (with_gradients(self.accelerate(fn)), self.accelerate(with_gradients(fn))):
             self.assertLen(jg.explain(fast, X, w), 3)
             self.assert_same(fast, with_gradients(fn), X, w)
 
@@ -207,7 +226,7 @@ class AccelerateTest(backends.BackendTest):
         self.use("cpu")
         for dtype, count in (("int8", 1), ("complex64", 1), ("int32", 0)):
             x = (X * 9).astype(dtype)
-            fast = jg.accelerate(lambda x: x @ x + x)
+            fast = self.accelerate(lambda x: x @ x + x)
             self.assertLen(jg.explain(fast, x), count)
             self.assert_same(fast, lambda x: x @ x + x, x)
 
@@ -220,7 +239,7 @@ class AccelerateTest(backends.BackendTest):
                 x = x @ W
             return {"y": x, "name": name, "repeats": repeats, "nothing": None}
 
-        fast = jg.accelerate(fn)
+        fast = self.accelerate(fn)
         found = fast(jnp.asarray(X), name="mine", repeats=2)
         oracle.assert_close(found.pop("y"), oracle.wide(X) @ W @ W)
         self.assertEqual(found, {"name": "mine", "repeats": 2, "nothing": None})
@@ -229,7 +248,7 @@ class AccelerateTest(backends.BackendTest):
 
     def test_a_jitted_function_is_compiled_once(self):
         self.use("cpu")
-        fast, args = jg.accelerate(jax.jit(layer)), jax.device_put(ARGS)
+        fast, args = self.accelerate(jax.jit(layer)), jax.device_put(ARGS)
         with jax.log_compiles(), self.assertLogs("jax", "WARNING") as logs:
             for _ in range(3):
                 fast(*args).block_until_ready()
@@ -253,11 +272,11 @@ class AccelerateTest(backends.BackendTest):
             return loss
 
         found = []
-        for run in (step, jg.accelerate(step), nnx.jit(jg.accelerate(step))):
+        for run in (step, self.accelerate(step), nnx.jit(self.accelerate(step))):
             model = make()
             losses = [run(model, jnp.asarray(X)) for _ in range(2)]
             found.append((losses, jax.tree.leaves(nnx.state(model, nnx.Not(nnx.RngKey)))))
         for ours in found[1:]:
             oracle.assert_close(ours, jax.device_get(found[0]), 1e-4)
         frozen = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
-        self.assert_same(jg.accelerate(frozen), frozen.__call__, X)
+        self.assert_same(self.accelerate(frozen), frozen.__call__, X)

@@ -30,6 +30,7 @@ ENCODED = (*CPU, "host-nothing", "host-everything", "cuda", "xla")
 ONE_OF_EACH = ("cpu", "host-nothing", "cuda", "xla")
 
 FUNCTIONS = (
+    "accelerate",
     "matmul",
     "gemm",
     "dot_general",

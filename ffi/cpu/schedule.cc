@@ -72,13 +72,19 @@ bool SuitsFewRows(const Problem& problem, const Axis& rows, const Axis& cols, Sl
          (cols.stride[streamed] == 1 || problem.k.stride[streamed] == 1);
 }
 
-// A block of packed B takes half of the second-level cache.
-int64_t BlockFloats(int64_t l2_bytes) {
-  return Min(l2_bytes, kMaxL2Bytes) / 2 / int64_t{sizeof(float)};
+int64_t ChunkOf(const Problem& problem, int64_t depth) {
+  int64_t most = problem.is_integer() ? kMaxChunkSteps : kMaxChunk;
+  if (problem.tensors.a.dtype == DType::kC128) most /= 2;
+  return Min(EvenPartSize(depth, most, kPanel), depth);
 }
 
-int64_t ChunkOf(int64_t depth, int64_t most = kMaxChunk) {
-  return Min(EvenPartSize(depth, most, kPanel), depth);
+// A block of packed B takes half of the second-level cache. One of doubles takes all of it: with
+// half as many columns, reading A twice as often would cost more.
+int64_t BlockCols(const Problem& problem, int64_t chunk, int64_t l2_bytes) {
+  const DType dtype = problem.tensors.a.dtype;
+  int64_t bytes = problem.is_integer() ? 2 * RoundUp(chunk, 4) : chunk * SizeOf(DType::kF32);
+  if (IsComplex(dtype)) bytes *= 4;
+  return Min(l2_bytes, kMaxL2Bytes) / 2 / bytes;
 }
 
 bool IsAccumulator(const Tensor& tensor) {
@@ -145,7 +151,7 @@ class Scheduler {
     s_.is_integer = problem_.is_integer();
     s_.is_complex = IsComplex(tensors.a.dtype);
     s_.width = ElementFloats(problem_);
-    s_.chunk = ChunkOf(depth, s_.is_integer ? kMaxChunkSteps : kMaxChunk / s_.width);
+    s_.chunk = ChunkOf(problem_, depth);
     const int64_t span_chunks =
         problem_.encoding.packed ? CeilDiv(kPackedSpanRows, problem_.m.size) : kFewRowsSpanChunks;
     s_.span = blocked() ? s_.chunk : Min(s_.chunk * span_chunks, depth);
@@ -156,9 +162,9 @@ class Scheduler {
     s_.rows = problem_.folded.size() * problem_.m.size;
     s_.cols = problem_.n.size;
 
-    const int64_t cols = block_cols.value_or(
-        Min(BlockFloats(resources_.l2_bytes) / (s_.PanelRows(s_.chunk) * s_.width), kMaxGroupCols) /
-        problem_.products());
+    const int64_t cols =
+        block_cols.value_or(Min(BlockCols(problem_, s_.chunk, resources_.l2_bytes), kMaxGroupCols) /
+                            problem_.products());
     const int64_t few_rows_cols = kFewRowsFloats / problem_.m.size / problem_.products();
     s_.group_cols = EvenPartSize(s_.cols, blocked() ? cols : few_rows_cols, col_multiple_);
     s_.packs_a = PacksA(problem_) || (!blocked() && problem_.encoding.packed);
@@ -333,10 +339,7 @@ int64_t Workers(const Problem& problem, const Resources& resources, double cycle
 
 GroupTile ChooseGroupTile(const Problem& grouped, const Kernels& kernels, int64_t l2_bytes) {
   const AverageGroup average = Average(grouped);
-  const int64_t width = ElementFloats(grouped);
-  const int64_t step_floats = width * (IsComplex(grouped.tensors.a.dtype) ? 2 : 1);
-  const int64_t block_cols =
-      BlockFloats(l2_bytes) / ChunkOf(average.k, kMaxChunk / width) / step_floats;
+  const int64_t block_cols = BlockCols(grouped, ChunkOf(grouped, average.k), l2_bytes);
   const bool streams = grouped.n.stride[kB] == 1 && average.m <= kMaxWideBlockRows &&
                        average.n * grouped.products() > block_cols;
   const int64_t cols = Min(block_cols * (streams ? kWideBlocks : 1), kMaxGroupCols);

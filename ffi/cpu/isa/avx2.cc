@@ -12,15 +12,14 @@ struct Avx2 {
   static constexpr int kTileRows = 6;
   static constexpr int kTileVectors = 2;
   using F = float __attribute__((vector_size(32)));
+  using D = double __attribute__((vector_size(32)));
   using U = uint32_t __attribute__((vector_size(32)));
 
   static JG_INLINE F Splat(float x) { return _mm256_set1_ps(x); }
   static JG_INLINE F Fma(F x, F y, F z) { return _mm256_fmadd_ps(x, y, z); }
 
-  static JG_INLINE F SplatDouble(double x) { return F(_mm256_set1_pd(x)); }
-  static JG_INLINE F FmaDoubles(F x, F y, F z) {
-    return F(_mm256_fmadd_pd(__m256d(x), __m256d(y), __m256d(z)));
-  }
+  static JG_INLINE D SplatDouble(double x) { return _mm256_set1_pd(x); }
+  static JG_INLINE D FmaDoubles(D x, D y, D z) { return _mm256_fmadd_pd(x, y, z); }
 
   static JG_INLINE F DotPairs(F x, F y, F z) {
     // As one statement, so that the compiler cannot put the additions off and run out of registers.

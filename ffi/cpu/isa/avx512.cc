@@ -16,15 +16,14 @@ struct Avx512 {
   static constexpr int kTileRows = 6;
   static constexpr int kTileVectors = 4;
   using F = float __attribute__((vector_size(64)));
+  using D = double __attribute__((vector_size(64)));
   using U = uint32_t __attribute__((vector_size(64)));
 
   static JG_INLINE F Splat(float x) { return _mm512_set1_ps(x); }
   static JG_INLINE F Fma(F x, F y, F z) { return _mm512_fmadd_ps(x, y, z); }
 
-  static JG_INLINE F SplatDouble(double x) { return F(_mm512_set1_pd(x)); }
-  static JG_INLINE F FmaDoubles(F x, F y, F z) {
-    return F(_mm512_fmadd_pd(__m512d(x), __m512d(y), __m512d(z)));
-  }
+  static JG_INLINE D SplatDouble(double x) { return _mm512_set1_pd(x); }
+  static JG_INLINE D FmaDoubles(D x, D y, D z) { return _mm512_fmadd_pd(x, y, z); }
 
   static JG_INLINE F DotPairs(F x, F y, F z) {
     return F(_mm512_dpwssd_epi32(__m512i(z), __m512i(x), __m512i(y)));

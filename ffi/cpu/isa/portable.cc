@@ -53,12 +53,12 @@ struct Portable {
 
   static JG_INLINE F Splat(float x) { return F{x, x, x, x}; }
 
-  static JG_INLINE F SplatDouble(double x) { return F(D{x, x}); }
-  static JG_INLINE F FmaDoubles(F x, F y, F z) {
+  static JG_INLINE D SplatDouble(double x) { return D{x, x}; }
+  static JG_INLINE D FmaDoubles(D x, D y, D z) {
 #ifdef __aarch64__
-    return F(vfmaq_f64(D(z), D(x), D(y)));
+    return vfmaq_f64(z, x, y);
 #else
-    return F(D(x) * D(y) + D(z));
+    return x * y + z;
 #endif
   }
 

@@ -8,7 +8,7 @@
 //   Widen(p), Narrow(p, u)        between kLanes 16-bit words in memory and the low halves of a U
 //   WidenBytes(p)                 kLanes bytes from memory, with their signs extended
 //   DotPairs(x, y, z)             z plus both products of the int16 in each lane, wrapping
-//   SplatDouble(x), FmaDoubles(x, y, z)    on the doubles that an F carries
+//   SplatDouble(x), FmaDoubles(x, y, z)    on D, a vector of doubles as wide as F
 //   LoadF16(p), StoreF16(p, x), SplitF16(u, even, odd)
 //   Transpose(line, out)          word w of the 16 bytes at line(i) goes to lane i of out[w]
 #pragma once
@@ -198,19 +198,32 @@ struct IntegerVector : Vector<Isa> {
   static JG_INLINE F Fma(F x, F y, F z) { return Isa::DotPairs(x, y, z); }
 };
 
-// Likewise for doubles.
+// Makes the micro-kernel multiply doubles, whose addresses and lanes still count floats. Sums that
+// changed their type at every step would not stay in registers.
 template <typename Isa>
-struct DoubleVector : Vector<Isa> {
-  using F = typename Isa::F;
-  using D [[gnu::vector_size(sizeof(F))]] = double;
+struct DoubleVector {
+  using F = typename Isa::D;
+  using Floats = Vector<Isa>;
+  static constexpr int kLanes = Isa::kLanes;
+  static constexpr int kTileRows = Isa::kTileRows;
+  static constexpr int kTileVectors = Isa::kTileVectors;
   static constexpr int kStepFloats = 2;
 
-  static JG_INLINE F Add(F x, F y) { return F(D(x) + D(y)); }
+  static JG_INLINE F Add(F x, F y) { return x + y; }
   static JG_INLINE F Fma(F x, F y, F z) { return Isa::FmaDoubles(x, y, z); }
   static JG_INLINE F SplatStep(const float* from) {
     double x = 0;
     __builtin_memcpy(&x, from, sizeof x);
     return Isa::SplatDouble(x);
+  }
+
+  static JG_INLINE F Load(const void* from) { return F(Floats::Load(from)); }
+  static JG_INLINE F LoadFirst(const void* from, int64_t count) {
+    return F(Isa::LoadFirst(from, count));
+  }
+  static JG_INLINE void Store(void* to, F x) { Floats::Store(to, typename Isa::F(x)); }
+  static JG_INLINE void StoreFirst(void* to, int64_t count, F x) {
+    Isa::StoreFirst(to, count, typename Isa::F(x));
   }
 };
 

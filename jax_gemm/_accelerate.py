@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
 from jax_gemm import _fusion, _kernel_types, _native, _nnx_state
 from jax_gemm._config import Config
 from jax_gemm._dataflow import Dataflow, open_jaxpr
 from jax_gemm._explain import default_platform
+from jax_gemm._primitive import gemm_p
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
@@ -58,6 +60,21 @@ def _is_faster(fusion: _fusion.Fusion, platform: str) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=256)
+def _for_our_products(policy: Callable[..., Any]) -> Callable[..., Any]:
+    """A checkpoint policy that treats each of our dense calls like the stock dot that it was."""
+
+    def extended(primitive: Any, *avals: Any, **params: Any) -> Any:
+        verdict = policy(primitive, *avals, **params)
+        if primitive is not gemm_p or (spec := params["spec"]).ragged or verdict is True:
+            return verdict
+        stock = {"precision": spec.precision, "preferred_element_type": spec.out_dtype}
+        stock |= {"dimension_numbers": spec.dimension_numbers, "out_sharding": spec.out_sharding}
+        return policy(lax.dot_general_p, *avals[:2], **stock)
+
+    return extended
+
+
 class _Rewriter:
     def __init__(self, config: Config, platform: str) -> None:
         self._config, self._platform = config, platform
@@ -82,6 +99,8 @@ class _Rewriter:
             return equation
         params = {name: self(value) for name, value in equation.params.items()}
         is_same = all(params[name] is value for name, value in equation.params.items())
+        if not is_same and callable(params.get("policy")):
+            params["policy"] = _for_our_products(params["policy"])
         return equation if is_same else equation.replace(params=params)
 
     def _rewritten(self, given: Any) -> Any:

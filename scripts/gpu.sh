@@ -5,6 +5,7 @@
 #   scripts/gpu.sh build test bench   on the GPU machine, after copying build/offline to it
 #
 # The GPU machine needs nvcc, a C++ compiler, CMake, and a Python with JAX for CUDA and onnx.
+# Without Flax and Orbax, the tests that need them are left out.
 # Nothing is installed into that Python. Reports go to $OUT, by default build/gpu.
 # JAX_GEMM_CUTLASS=1 adds the CUTLASS instances to the build.
 set -euo pipefail
@@ -37,7 +38,7 @@ run_tests() {
   JAX_GEMM_TEST_REQUIRE=cuda "$python" -m pytest -q -n 8 --tb=short | tee "$out/tests.txt"
 }
 
-(($#)) || { sed -n '2,9s/^# \?//p' "$0" && exit 2; }
+(($#)) || { sed -n '2,10s/^# \?//p' "$0" && exit 2; }
 [[ $1 == fetch ]] && { fetch "${2:-}"; exit; }
 for step; do
   case $step in

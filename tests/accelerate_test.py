@@ -154,6 +154,15 @@ class AccelerateTest(backends.BackendTest):
         oracle.assert_accurate(fast(x, w), oracle.matmul(x, w.T))
         self.assertEqual(jax.grad(lambda w: fast(x, w).sum())(w).dtype, w.dtype)
 
+    @parameterized.parameters(
+        ("dots_saveable", 3), ("dots_with_no_batch_dims_saveable", 3), ("nothing_saveable", 4)
+    )
+    def test_a_checkpoint_policy_saves_what_it_did(self, policy, calls):
+        self.use("cpu")
+        fn = jax.checkpoint(layer, policy=getattr(jax.checkpoint_policies, policy))
+        self.assertLen(jg.explain(with_gradients(self.accelerate(fn)), *ARGS), calls)
+        self.assert_same(with_gradients(self.accelerate(fn)), with_gradients(fn), *ARGS)
+
     def test_a_while_loop(self):
         self.use("cpu")
 

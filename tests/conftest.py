@@ -1,4 +1,5 @@
 import ctypes
+import importlib.util
 import os
 import platform
 
@@ -14,3 +15,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if platform.libc_ver()[0] == "glibc":
     M_PERTURB = -6
     ctypes.CDLL(None).mallopt(M_PERTURB, 0x80)
+
+# A GPU machine without a network may lack these. CI installs them with the `test` extra.
+if not all(map(importlib.util.find_spec, ("flax", "orbax"))):
+    collect_ignore = ["accelerate_test.py", "flax_test.py", "for_inference_test.py"]

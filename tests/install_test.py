@@ -10,6 +10,7 @@ import unittest
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import jax_gemm as jg
@@ -107,8 +108,12 @@ print(jg.matmul(np.ones(3), np.ones(3)))
     def test_the_version_is_the_distribution_s(self):
         self.assertIn(f'\nversion = "{jg.__version__}"', (ROOT / "pyproject.toml").read_text())
 
-    def test_examples_in_docstrings(self):
-        for module, name in ((m, name) for m in (jg, jg.nnx, jg.linen) for name in m.__all__):
+    @parameterized.parameters("jax_gemm", "jax_gemm.nnx", "jax_gemm.linen")
+    def test_examples_in_docstrings(self, module_name):
+        if module_name != "jax_gemm":
+            pytest.importorskip("flax")
+        module = importlib.import_module(module_name)
+        for name in module.__all__:
             finder, runner = doctest.DocTestFinder(recurse=False), doctest.DocTestRunner()
             (examples,) = finder.find(
                 getattr(module, name), name, False, {"jax": jax, "jnp": jnp, "jg": jg}
@@ -117,6 +122,7 @@ print(jg.matmul(np.ones(3), np.ones(3)))
             self.assertEqual((failed, tried > 0), (0, True), name)
 
     def test_examples_in_the_manual(self):
+        pytest.importorskip("flax")
         pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         scope, ran = {}, 0
         for page in pages:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <complex>
 #include <cstdio>
 #include <cstring>
 #include <random>
@@ -241,6 +242,46 @@ bool PackedPasses(int64_t m, int variant, const cpu::Kernels& kernels, std::mt19
   return true;
 }
 
+// Doubles and complex numbers, updated in place. Small integers make every sum exact.
+template <typename T>
+bool WidePasses(DType dtype, bool transposed, const cpu::Kernels& kernels, std::mt19937& random) {
+  constexpr int64_t kRows = 43;
+  constexpr int64_t kDepth = 530;
+  constexpr int64_t kCols = 71;
+  const auto draw = [&](int64_t count) {
+    std::vector<T> values(count);
+    for (T& x : values) {
+      x = static_cast<float>(random() % 9) - 4;
+      if constexpr (!std::is_same_v<T, double>) x.imag(static_cast<float>(random() % 9) - 4);
+    }
+    return values;
+  };
+  std::vector<T> a = draw(kRows * kDepth);
+  std::vector<T> b = draw(kDepth * kCols);
+  std::vector<T> c = draw(kRows * kCols);
+  std::vector<T> exact = c;
+  for (int64_t at = 0; at < kRows * kCols; ++at) {
+    for (int64_t k = 0, i = at / kCols, j = at % kCols; k < kDepth; ++k) {
+      exact[at] +=
+          transposed ? a[k * kRows + i] * b[j * kDepth + k] : a[i * kDepth + k] * b[k * kCols + j];
+    }
+  }
+  int64_t shapes[][2] = {{kRows, kDepth}, {kDepth, kCols}, {kRows, kCols}};
+  int32_t axes[][2] = {{kM, kK}, {kK, kN}, {kM, kN}};
+  for (int i = 0; transposed && i < 2; ++i) {
+    std::ranges::reverse(shapes[i]);
+    std::ranges::reverse(axes[i]);
+  }
+  const auto buffer = [&](std::vector<T>& values, int i) {
+    return Buffer{reinterpret_cast<std::byte*>(values.data()), dtype, shapes[i]};
+  };
+  Call call{{}, {buffer(a, 0), buffer(b, 1), buffer(c, 2)}, {buffer(c, 2)}};
+  call.attributes.a_axes = axes[0];
+  call.attributes.b_axes = axes[1];
+  call.attributes.residual_axes = call.attributes.out_axes = axes[2];
+  return Run(call, kernels, transposed ? 256 : 5) && c == exact;
+}
+
 int RunAll() {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
   int passed = 0;
@@ -259,6 +300,14 @@ int RunAll() {
       const bool passes = PackedPasses(i < 3 ? 1 : (i < 6 ? 7 : 130), i % 3, *kernels, random);
       ++(passes ? passed : failed);
       if (!passes) std::printf("%s is wrong for packed weights, variant %d\n", kernels->name, i);
+    }
+    for (const bool transposed : {false, true}) {
+      const bool passes =
+          WidePasses<double>(DType::kF64, transposed, *kernels, random) &&
+          WidePasses<std::complex<float>>(DType::kC64, transposed, *kernels, random) &&
+          WidePasses<std::complex<double>>(DType::kC128, transposed, *kernels, random);
+      ++(passes ? passed : failed);
+      if (!passes) std::printf("%s is wrong for doubles or complex numbers\n", kernels->name);
     }
     for (const auto& [m, k, n] : shapes) {
       for (int i = 0; i < 12; ++i) {

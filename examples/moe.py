@@ -1,6 +1,6 @@
 """Trains a small mixture-of-experts language model, with jax_gemm and with stock JAX.
 
-python examples/moe.py [FILE]
+python -m examples.moe [FILE]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Trains a Megatron-style MLP and an expert-parallel MoE on a mesh, and compares with one device.
 
-python examples/sharded_training.py
+python -m examples.sharded_training
 
 It uses the accelerators if there are several, and otherwise splits the CPU into 8 devices.
 """

@@ -105,18 +105,18 @@ class _Rewriter:
 
     def _rewritten(self, given: Any) -> Any:
         jaxpr = open_jaxpr(given)
-        flow, taken = Dataflow(jaxpr), set[int]()
+        flow = Dataflow(jaxpr)
         calls: dict[int, list[Any]] = {}
         for index, equation in enumerate(jaxpr.eqns):
             if equation.primitive.name in _fusion.PRODUCTS and _fusion.is_plain(equation):
-                fusion = _fusion.Fusion(flow, index, self._config, taken)
+                fusion = _fusion.Fusion(flow, index, self._config)
                 if _is_faster(fusion, self._platform):
-                    taken.update(fusion.absorbed)
+                    flow.taken.update(fusion.absorbed)
                     calls[fusion.absorbed[-1]] = fusion.equations()
         equations = [
             new
             for index, old in enumerate(jaxpr.eqns)
-            for new in (calls.get(index, []) if index in taken else [self._inside(old)])
+            for new in (calls.get(index, []) if index in flow.taken else [self._inside(old)])
         ]
         if not calls and all(new is old for new, old in zip(equations, jaxpr.eqns, strict=True)):
             return None

@@ -25,6 +25,7 @@ from jax_gemm._gated import Gated, split
 from jax_gemm._layer import Options
 from jax_gemm._packed import Packed
 from jax_gemm._qarray import QArray
+from jax_gemm._view import View
 
 Input = ArrayLike | QArray
 Matrix = ArrayLike | QArray | Packed
@@ -43,6 +44,10 @@ def check_arrays(caller: str, **arguments: Any) -> None:
         if is_gated and (name not in _MAY_BE_GATED or caller == "gemm"):
             raise TypeError(f"{caller}: {name} cannot be Gated. Pass an array.")
         for part in split(value):
+            if isinstance(part, View):
+                raise TypeError(
+                    f"{caller}: {name} cannot be a view. Only gemm's a, b, c and out can."
+                )
             if type(part) in _MAY_BE and name not in _MAY_BE[type(part)]:
                 raise TypeError(
                     f"{caller}: {name} cannot be a {type(part).__name__}. Pass an array, such as "

@@ -79,7 +79,8 @@ class Dataflow:
 
     def __init__(self, jaxpr: Any) -> None:
         self.equations = jaxpr.eqns
-        self._makers = {var: x for x in jaxpr.eqns for var in x.outvars}
+        self.taken: set[int] = set()  # Those that a fused call has replaced.
+        self._makers = {var: i for i, x in enumerate(jaxpr.eqns) for var in x.outvars}
         self._users: dict[Any, list[int]] = collections.defaultdict(list)
         # The jaxpr's own results count as a use after the last equation.
         for index, atoms in enumerate([*(x.invars for x in jaxpr.eqns), jaxpr.outvars]):
@@ -88,13 +89,16 @@ class Dataflow:
                     self._users[atom].append(index)
 
     def maker(self, atom: Any, name: str) -> Any:
-        """The equation that makes a value, if it has this primitive."""
-        equation = None if isinstance(atom, Literal) else self._makers.get(atom)
-        return equation if equation is not None and equation.primitive.name == name else None
+        """The equation that makes a value, if it has this primitive and is still there."""
+        index = None if isinstance(atom, Literal) else self._makers.get(atom)
+        if index is None or index in self.taken or self.equations[index].primitive.name != name:
+            return None
+        return self.equations[index]
 
     def only_user(self, var: Any) -> int | None:
         users = self._users[var]
-        return users[0] if len(users) == 1 and users[0] < len(self.equations) else None
+        is_free = len(users) == 1 and users[0] < len(self.equations) and users[0] not in self.taken
+        return users[0] if is_free else None
 
     def _functions_of(self, z: Any) -> Iterator[tuple[int, Any]]:
         """In order, the first few equations that depend on z alone, each with its formula."""

@@ -23,6 +23,7 @@ def is_plain(equation: Any) -> bool:
     specs = [atom.aval.sharding.spec for atom in atoms]
     return (
         all(equation.params.get(name) is None for name in ("group_offset", "reduction_order"))
+        and not atoms[-1].aval.weak_type
         and not any(spec.reduced or spec.unreduced for spec in specs)
         and len({atom.aval.dtype.kind == "c" for atom in (*atoms[:2], atoms[-1])}) == 1
     )
@@ -31,8 +32,8 @@ def is_plain(equation: Any) -> bool:
 class Fusion:
     """The call replaces the equations in `absorbed`, at the place of the last."""
 
-    def __init__(self, flow: Dataflow, index: int, config: Config, taken: set[int]) -> None:
-        self._flow, self._taken = flow, taken
+    def __init__(self, flow: Dataflow, index: int, config: Config) -> None:
+        self._flow = flow
         self._product = equation = flow.equations[index]
         self._helpers: list[Any] = []
         self.absorbed, self._result = [index], equation.outvars[0]
@@ -119,7 +120,7 @@ class Fusion:
         if may_activate and (found := flow.activation(z)):
             return self._absorb(found[1], activation=found[0])
         index = flow.only_user(z)
-        if index is None or index in self._taken or spec.ragged is not None:
+        if index is None or spec.ragged is not None:
             return False
         equation = flow.equations[index]
         if equation.primitive is lax.transpose_p:

@@ -14,7 +14,7 @@ from jax_gemm._arguments import OutSharding, check_arrays, compiled, make_option
 from jax_gemm._axes import explicit_sharding, unsplit, vary_alike
 from jax_gemm._blas import Arguments, Blas, blas_p, expanded
 from jax_gemm._config import Config
-from jax_gemm._dtypes import as_addend, describe
+from jax_gemm._dtypes import as_addend, check_dtype, describe
 from jax_gemm._layer import K, Layers, N, Options
 from jax_gemm._record import Record
 from jax_gemm._spec import accumulator
@@ -83,6 +83,13 @@ def _is_number(value: Any, number: int) -> bool:
     return isinstance(value, int | float | complex | np.number) and bool(value == number)
 
 
+def _as_operand(scalar: Any) -> Any:
+    """None stands for 1. jit would refuse a Python integer beyond int32."""
+    if _is_number(scalar, 1):
+        return None
+    return float(scalar) if isinstance(scalar, int) and not -(2**31) <= scalar < 2**31 else scalar
+
+
 def _check_out(out: Any, dtype: DTypeLike | None, out_sharding: OutSharding) -> None:
     if not isinstance(out, View):
         raise TypeError(
@@ -94,6 +101,8 @@ def _check_out(out: Any, dtype: DTypeLike | None, out_sharding: OutSharding) -> 
             f"gemm: out has {out.layout}, so its elements overlap. Give each a place of its own."
         )
     own = jax.dtypes.canonicalize_dtype(out.dtype)
+    if own != np.int32:
+        check_dtype(own, f"gemm: {describe('out', out)}")
     if dtype is not None and jax.dtypes.canonicalize_dtype(dtype) != own:
         raise TypeError(
             f"gemm: {describe('out', out)} sets the result's dtype, and preferred_element_type is "
@@ -174,6 +183,6 @@ def gemm(
         reads_c=reads_c,
         in_out=_in_out(out, a=a, b=b, residual=c),
     )
-    scalars = (None if _is_number(x, 1) else x for x in (alpha, beta if reads_c else None))
+    scalars = map(_as_operand, (alpha, beta if reads_c else None))
     y: jax.Array = _gemm(options, function, a, b, bias, c, *scalars, out)
     return y

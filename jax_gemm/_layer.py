@@ -217,6 +217,8 @@ class Layers:
         k = next(label for label in x.axes if label in w.axes and label < BATCH)
         dtype, encoding, operands = encode(options.caller, x, w, k, self._params_keep)
         out_dtype = options.dtype if last and options.dtype is not None else dtype
+        if dtype == np.int32 and not last:
+            out_dtype = np.dtype(np.float32)  # No kernel could take int32 into the next layer.
         if dtype == np.int32 and out_dtype != dtype and encoding is None:
             dtype = accumulator(out_dtype)
             operands = Operands(readable_as(operands.a, dtype), readable_as(operands.b, dtype))

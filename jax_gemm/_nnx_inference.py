@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,16 @@ from flax.nnx.nn.dtypes import promote_dtype
 from jax_gemm import _flax, _qarray
 from jax_gemm._api import matmul
 from jax_gemm._arguments import OutSharding
+from jax_gemm._axes import explicit_sharding, splits_of
 from jax_gemm._dtypes import FLOATS, describe
-from jax_gemm._nnx_layers import MLP, Experts, Linear, MoE, result_dtype, value_of
+from jax_gemm._nnx_layers import MLP, Experts, MoE, is_plain, result_dtype, value_of
 from jax_gemm._packed import Packed, pack
 
 Model = TypeVar("Model")
-Mode = Literal["int8", "int8_weights", "int4_weights"] | None
+Mode = Literal["int8", "int8_weights", "int4_weights", "unpacked"] | None
 Path = tuple[str | int, ...]
 
-_MODES = (None, "int8", "int8_weights", "int4_weights")
+_MODES = (None, "int8", "int8_weights", "int4_weights", "unpacked")
 _INT4_BLOCK, _INT4_PER_WORD = 32, 8
 
 
@@ -52,7 +53,13 @@ class PackedKernel(nnx.Module):
     def _name(self) -> str:
         return f"{self.format.dtype}_panels_v1"
 
-    def value(self) -> Packed:
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(
+            "This kernel is packed, and cannot be read as an array. To keep its layer as it is, "
+            'pass for_inference a function that returns "unpacked" for its path.'
+        )
+
+    def packed(self) -> Packed:
         panels = getattr(self, self._name())[...]
         return Packed.unchecked(panels, value_of(self.scale), None, self.format)
 
@@ -72,7 +79,7 @@ class PackedExperts(nnx.Module):
     def packed_operands(self, x: Any) -> tuple[Any, Packed, Any]:
         stand_in = jnp.zeros((), self.param_dtype)
         x, _, bias = _flax.promote(self.dtype, x, stand_in, value_of(self.bias))
-        return x, self.kernel.value(), bias
+        return x, self.kernel.packed(), bias
 
 
 class PackedLinear(PackedExperts):
@@ -122,18 +129,36 @@ def _leading(sharding: Any, rank: int) -> Any:
     return None if sharding is None else jax.P(*sharding[:rank])
 
 
+def _is_one_matrix(layer: Any) -> bool:
+    """Axes merge only if no mesh axis splits any but the first of them."""
+    aval = jax.typeof(layer.kernel[...])
+    splits = splits_of(aval) if explicit_sharding(aval) else [()] * aval.ndim
+    inputs, outputs = (len(_features(x)) for x in (layer.in_features, layer.out_features))
+    own = splits[-inputs - outputs :]
+    return not (getattr(layer, "batch_axis", None) or any(own[1:inputs] + own[inputs + 1 :]))
+
+
 def _can_pack(layer: Any) -> bool:
-    """Only what is known to compute a plain product."""
-    known = (nnx.Linear.__call__, nnx.LinearGeneral.__call__, Linear.__call__)
-    if not isinstance(layer, Experts) and (
-        not isinstance(layer, nnx.Linear | nnx.LinearGeneral)
-        or type(layer).__call__ not in known
-        or _flax.has_own_product(layer)
-        or layer.promote_dtype is not promote_dtype
-        or getattr(layer, "batch_axis", None)
+    if not isinstance(layer, Experts) and not (
+        is_plain(layer) and layer.promote_dtype is promote_dtype and _is_one_matrix(layer)
     ):
         return False
     return all(jnp.dtype(x).name in FLOATS for x in (layer.kernel.dtype, layer.dtype or "float32"))
+
+
+def _spared(node: Any) -> list[Any]:
+    """A small error in a router changes which experts run, and the norms read their kernels."""
+    if isinstance(node, nnx.SpectralNorm | nnx.WeightNorm):
+        return [x for _, x in nnx.iter_graph(node)]
+    return [node.router] if isinstance(node, MoE) else []
+
+
+def _become(layer: Any, packed: nnx.Module) -> None:
+    """In place, so that it stays shared, keeps any further attributes, and may lie in a tuple."""
+    object.__setattr__(layer, "__class__", type(packed))
+    for name, value in vars(packed).items():
+        if not name.startswith("_"):
+            setattr(layer, name, value)
 
 
 def for_inference(model: Model, quantize: Mode | Callable[[Path], Mode] = None) -> Model:
@@ -147,7 +172,7 @@ def for_inference(model: Model, quantize: Mode | Callable[[Path], Mode] = None) 
     Args:
       quantize: `None`; `"int8"`, which quantises the inputs too; `"int8_weights"`; or
         `"int4_weights"`, in blocks of 32. Or a function that returns one of those for a layer's
-        path, such as `("blocks", 0, "up")`.
+        path, such as `("blocks", 0, "up")`, or `"unpacked"` to leave that layer as it is.
 
     >>> from flax import nnx
     >>> rngs = nnx.Rngs(0)
@@ -171,18 +196,19 @@ def for_inference(model: Model, quantize: Mode | Callable[[Path], Mode] = None) 
         return mode
 
     model = nnx.clone(model)
-    # A small error in a router would change which experts run.
-    routers = {(*path, "router") for path, x in nnx.iter_graph(model) if isinstance(x, MoE)}
-
-    def replace(path: Any, node: Any) -> Any:
+    nodes: list[tuple[Any, Any]] = list(nnx.iter_graph(model))
+    spared = {id(x) for _, node in nodes for x in _spared(node)}
+    for path, node in nodes:
+        if isinstance(node, PackedExperts) and mode_of(path) not in (None, "unpacked"):
+            raise ValueError(f"for_inference: {path} is already packed. Pass the original model.")
         is_gated = isinstance(node, MLP | MoE) and node.gate is not None
         if is_gated and mode_of((*path, "gate")) != mode_of((*path, "up")):
             raise ValueError(f"for_inference: the gate and up of {path} must be quantised alike.")
-        if path in routers or not _can_pack(node):
-            return node
-        if isinstance(node, Experts):
-            return PackedExperts(node, node.kernel[...], mode_of(path))
-        return PackedLinear(node, mode_of(path))
-
-    packed: Model = nnx.recursive_map(replace, model)
-    return packed
+        if id(node) in spared or not _can_pack(node) or (mode := mode_of(path)) == "unpacked":
+            continue
+        is_experts = isinstance(node, Experts)
+        _become(
+            node,
+            PackedExperts(node, node.kernel[...], mode) if is_experts else PackedLinear(node, mode),
+        )
+    return model

@@ -38,6 +38,25 @@ def result_dtype(preferred: Any, bias: Any) -> Any:
     )
 
 
+def is_plain(layer: Any) -> bool:
+    """Whether it is known to compute just a product, its bias and any `activation` of ours."""
+    known = (nnx.Linear.__call__, nnx.LinearGeneral.__call__, Linear.__call__)
+    return (
+        isinstance(layer, nnx.Linear | nnx.LinearGeneral)
+        and type(layer).__call__ in known
+        and not _flax.has_own_product(layer)
+    )
+
+
+def _fuses(layer: Any) -> bool:
+    """Whether a block may read this layer's parameters, and not call it."""
+    is_known = hasattr(layer, "packed_operands") or (
+        is_plain(layer) and isinstance(layer, nnx.Linear)
+    )
+    extras = (getattr(layer, name, None) for name in ("activation", "preferred_element_type"))
+    return layer is None or (is_known and all(x is None for x in extras))
+
+
 def _operands(layer: Any, x: Any) -> tuple[Any, Any, Any]:
     """x, the kernel and the bias, for a layer of ours, a stock one or a packed one."""
     if hasattr(layer, "packed_operands"):
@@ -104,7 +123,8 @@ class MLP(nnx.Module):
     """`down(activation(up(x)))`, or if `gated`, `down(activation(gate(x)) * up(x))`.
 
     `gate`, `up` and `down` are `Linear` layers, made in that order, so a stock block with those
-    names has the same checkpoints. They run as one `jax_gemm.mlp`.
+    names has the same checkpoints. They run as one `jax_gemm.mlp`, or one by one if any is
+    replaced by another kind of layer, such as a LoRA one.
 
     Args:
       out_features: by default `in_features`.
@@ -161,6 +181,14 @@ class MLP(nnx.Module):
         *,
         residual: jax.Array | None = None,
     ) -> jax.Array:
+        if not all(map(_fuses, (self.gate, self.up, self.down))):
+            hidden = self.up(inputs)
+            gate = _flax.activate(
+                self.activation, self.gate(inputs) if self.gate else hidden, "MLP"
+            )
+            sharding = {} if out_sharding is None else {"out_sharding": out_sharding}
+            y = self.down(gate * hidden if self.gate else gate, **sharding)
+            return y if residual is None else y + residual
         return mlp(
             *_both_layers(self, inputs),
             activation=self.activation,
@@ -272,6 +300,12 @@ class MoE(nnx.Module):
     def __call__(
         self, inputs: jax.Array, out_sharding: OutSharding = None
     ) -> tuple[jax.Array, jax.Array]:
+        for part in (self.gate, self.up, self.down):
+            if not (part is None or isinstance(part, Experts) or hasattr(part, "packed_operands")):
+                raise TypeError(
+                    f"MoE: its experts cannot be replaced by a {type(part).__name__}. Change their "
+                    "kernel and bias, or call jax_gemm.moe from a layer of your own."
+                )
         probabilities = jax.nn.softmax(self.router(inputs))
         weights, chosen = lax.top_k(probabilities, self.top_k)
         if self.normalize:

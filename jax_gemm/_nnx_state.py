@@ -1,42 +1,79 @@
-"""Carries the updates of NNX objects, such as batch statistics, out of a trace."""
+"""Carries what a function does to NNX objects, such as batch statistics, out of a trace."""
 
+import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+Run = Callable[[Callable[[], Any]], Any]
 
-def call_through(run: Callable[[Callable[[], Any]], Any], fn: Any, args: Any, kwargs: Any) -> Any:
-    """Equals `fn(*args, **kwargs)`. `run` traces and evaluates a function without arguments."""
+_TAG = "jax_gemm.accelerate"
+
+
+def _is_instance(x: Any, module: str, *names: str) -> bool:
     # Without the module there are none of its objects, and Flax need not be installed.
-    nnx: Any = sys.modules.get("flax.nnx")
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(x, tuple(getattr(loaded, name) for name in names))
 
-    def is_object(x: Any) -> bool:
-        return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
 
-    leaves, tree = jax.tree.flatten((fn, args, kwargs), is_object)
-    objects = [x for x in leaves if is_object(x)]
-    if not objects:
-        return run(lambda: fn(*args, **kwargs))
+def _is_object(x: Any) -> bool:
+    return _is_instance(x, "flax.nnx", "Pytree", "Variable")
+
+
+def _take_objects(tree: Any) -> tuple[list[Any], Any]:
+    """The NNX objects in a pytree, and the rest of it."""
+    leaves, structure = jax.tree.flatten(tree, _is_object)
+    rest = [None if _is_object(x) else x for x in leaves]
+    return list(filter(_is_object, leaves)), (structure, rest)
+
+
+def _put_back(objects: list[Any], structure: Any, rest: list[Any]) -> Any:
+    remaining = iter(objects)
+    return jax.tree.unflatten(structure, [next(remaining) if x is None else x for x in rest])
+
+
+def _through_copies(run: Run, objects: list[Any], call: Any) -> Any:
+    """NNX lets a trace change only the objects that were made inside it."""
+    nnx: Any = sys.modules["flax.nnx"]
+    with nnx.split_context(_TAG) as context:
+        graph, state = context.split((objects, []))
 
     def on_copies() -> Any:
-        # NNX lets a trace change only the objects that were made inside it.
-        copies = nnx.clone(objects)
-        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(copies))}
-        remaining = iter(copies)
-        own, *given = jax.tree.unflatten(
-            tree, [next(remaining) if is_object(x) else x for x in leaves]
-        )
-        result = own(*given[0], **given[1])
-        changed = [
-            (path, x)
-            for path, x in nnx.to_flat_state(nnx.state(copies))
-            if list(map(id, before.get(path, ()))) != list(map(id, jax.tree.leaves(x)))
-        ]
-        return result, nnx.from_flat_state(changed)
+        with nnx.merge_context(_TAG, True) as context:
+            copies, _ = context.merge(graph, jax.tree.map(lambda x: x, state))
+        before = nnx.graphdef(copies), list(map(id, jax.tree.leaves(state)))
+        fn, args, kwargs = _put_back(copies, *call)
+        returned, result = _take_objects(fn(*args, **kwargs))
+        # Objects that a caller's trace has only closed over cannot be updated, and need not be.
+        after = nnx.graphdef(copies), list(map(id, jax.tree.leaves(nnx.state(copies))))
+        if before == after and not returned:
+            return result, None
+        with nnx.split_context(_TAG) as context:
+            return result, context.split((copies, returned))
 
-    result, changes = run(on_copies)
-    if changes:
-        nnx.update(objects, changes)
-    return result
+    result, changed = run(on_copies)
+    if changed is None:
+        return _put_back([], *result)
+    with nnx.merge_context(_TAG, False) as context:
+        return _put_back(context.merge(*changed)[1], *result)
+
+
+def call_through(run: Run, fn: Any, args: Any, kwargs: Any) -> Any:
+    """Equals `fn(*args, **kwargs)`. `run` traces and evaluates a function without arguments."""
+    if type(fn) is functools.partial:
+        return call_through(run, fn.func, (*fn.args, *args), fn.keywords | kwargs)
+    if inspect.ismethod(fn) and _is_object(fn.__self__):
+        return call_through(run, fn.__func__, (fn.__self__, *args), kwargs)
+    if _is_instance(fn, "flax.linen", "Module"):
+        raise TypeError(
+            f"accelerate: {type(fn).__name__} is a Linen module, whose variables cannot leave a "
+            "trace. Wrap the whole model's `apply`, or a function that calls it."
+        )
+    nnx: Any = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return run(lambda: fn(*args, **kwargs))
+    with nnx.update_context(_TAG):
+        return _through_copies(run, *_take_objects((fn, args, kwargs)))

@@ -54,6 +54,11 @@ def slopes(activation: _activation.Fused, z: Sequence[jax.Array]) -> list[jax.Ar
     return [slope] if len(z) == 1 else [slope * z[1], _activation.value(activation, z[0])]
 
 
+def _kind(dtype: Any) -> int:
+    """Integers, then floats, then complex numbers."""
+    return sum(jnp.issubdtype(dtype, kind) for kind in (jnp.inexact, jnp.complexfloating))
+
+
 def evaluate(
     spec: GemmSpec,
     operands: Operands,
@@ -84,6 +89,12 @@ def finish(
                 raise ValueError(
                     f"jax_gemm: the activation turns shape {parts[0].shape} into {jnp.shape(y)}, "
                     "and must keep it. For gating, pass jax_gemm.Gated weights."
+                )
+            if _kind(jnp.result_type(y)) > _kind(parts[0].dtype):
+                raise TypeError(
+                    f"jax_gemm: the activation turns {parts[0].dtype} into {jnp.result_type(y)}, which "
+                    "the result cannot hold. Apply it to the result yourself, or for integers pass "
+                    "preferred_element_type=jnp.float32."
                 )
         elif spec.activation is not None:
             y = _activation.value(spec.activation, y)

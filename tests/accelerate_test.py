@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
-from flax import nnx
+from flax import linen, nnx
 from jax import lax
 
 import jax_gemm as jg
@@ -71,6 +71,7 @@ CASES = {
         lambda x, w, b, r: jax.nn.relu((x @ w + b).T) + r,
         [("bias", "relu", "residual")],
     ),
+    "transposed_between": (lambda x, w, b, r: (x @ w).T @ w, [(), ()]),
     "other_constant": (lambda x, w, b, r: gelu_with(0.05)(x @ w + b), [("bias",)]),
     "used_twice": (used_twice, [("bias",)]),
     "step_used_twice": (step_used_twice, [()]),
@@ -262,6 +263,38 @@ class AccelerateTest(backends.BackendTest):
             for _ in range(3):
                 fast(*args).block_until_ready()
         self.assertLen([line for line in logs.output if "Compiling" in line], 1)
+
+    def test_the_gradient_of_stock_attention(self):
+        self.use("cpu")
+        model, x = linen.MultiHeadDotProductAttention(2), np.stack([X, R])
+        params = model.init(jax.random.key(0), x)
+        grad = jax.grad(lambda params, x: jnp.sin(model.apply(params, x)).sum())
+        self.run_natively(self.accelerate(grad), params, x)
+        self.assert_same(self.accelerate(grad), grad, params, x, tolerance=1e-4)
+        self.assertRaisesRegex(TypeError, "model's `apply`", self.accelerate(model), x)
+
+    def test_a_weak_result_stays_weak(self):
+        weak = jnp.full((4, 4), 1.0)
+        self.assertTrue(jg.accelerate(lambda x: x @ x, config=jg.Config("xla"))(weak).weak_type)
+
+    def test_nnx_objects_keep_their_identity_and_every_change(self):
+        self.use("cpu")
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(nnx.Linear(32, 32, rngs=rngs), nnx.BatchNorm(32, rngs=rngs))
+
+        def change(model, x):
+            model.last = nnx.Cache(model(x))
+            model.eval()
+            return model, nnx.Sequential(model.layers[0], model.layers[0])
+
+        for fn in (model.__call__, functools.partial(nnx.Sequential.__call__, model)):
+            before = np.asarray(model.layers[1].mean[...])
+            self.accelerate(fn)(X)
+            self.assertTrue((model.layers[1].mean[...] != before).all())
+        same, tied = self.accelerate(change)(model, X)
+        self.assertIs(same, model)
+        self.assertEqual({id(x) for x in tied.layers}, {id(model.layers[0])})
+        self.assertEqual((model.last.shape, model.layers[1].use_running_average), (X.shape, True))
 
     def test_a_training_step_updates_its_nnx_objects(self):
         self.use("cpu")

@@ -62,6 +62,15 @@ class EncodedRouteTest(backends.BackendTest):
             self.assertEqual(launches(record), expected)
             self.assertEqual(record["fast_accumulation"], not split and "lt FP8" in expected)
 
+    @parameterized.parameters("host-nothing", "cuda")
+    def test_a_sum_that_may_wrap_around_is_not_left_to_cublaslt(self, backend):
+        self.use(backend)
+        b = np.full((16, 131088), -128, "int8")
+        y = self.integer_matmul(b[:1], b, transpose_b=True)
+        np.testing.assert_array_equal(y, np.full((1, 16), 131088 * 2**14 - 2**32))
+        if backend != "cuda":
+            self.assertEqual(launches(self.record()), {FEW: 1})
+
     def test_fp8_goes_on_without_the_scales_that_cublaslt_refuses(self):
         self.use("host-sm90")
         self.host.configure(self.host.Refuse.epilogues, False, 90)

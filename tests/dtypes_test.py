@@ -113,6 +113,13 @@ class BytesTest(backends.BackendTest):
             y = self.matmul(x, w, preferred_element_type="float32", activation="gelu")
             assert_accurate(y, oracle.matmul(x, w, None, "gelu"), "float32")
 
+    def test_a_hidden_layer_is_float32(self):
+        self.use("cpu")
+        x, w = integers(Random(), "int4", 2, 5, 5).astype("int8")
+        for activation in ("gelu", lambda z: jax.nn.gelu(z)):  # noqa: PLW0108
+            y = self.mlp(x, w, None, w, None, activation=activation)
+            oracle.assert_close(y, oracle.mlp(x, w, None, w, None))
+
     def test_a_split_k_is_summed_in_int32(self):
         self.use("cpu")
         mesh = jax.make_mesh((4,), ("k",), devices=jax.devices("cpu")[:4])

@@ -116,6 +116,18 @@ class LayerTest(backends.BackendTest):
             oracle.assert_close(target(X), oracle.wide(theirs(X)))
         oracle.assert_close(ours(X, residual=X), oracle.wide(theirs(X)) + X)
 
+    @parameterized.parameters(False, True)
+    def test_mlp_calls_a_layer_that_was_replaced(self, gated):
+        self.use("cpu")
+        ours, theirs = our_mlp(gated), StockMlp(gated, nnx.Rngs(0))
+        for block in (ours, theirs):
+            block.up = nnx.LoRALinear(16, 32, lora_rank=2, b_initializer=NOISE, rngs=nnx.Rngs(1))
+        oracle.assert_close(gradients(ours, X), jax.device_get(gradients(theirs, X)))
+        oracle.assert_close(jg.nnx.for_inference(ours)(X, residual=X), oracle.wide(theirs(X)) + X)
+        layer = jg.nnx.MoE(16, 32, 2, rngs=nnx.Rngs(0))
+        layer.up = ours.up
+        self.assertRaisesRegex(TypeError, "cannot be replaced by a LoRALinear", layer, X)
+
     def test_linen_checkpoints_load_either_way(self):
         self.use("cpu")
 

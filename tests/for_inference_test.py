@@ -135,8 +135,19 @@ print(jg.explain(model.head, X)[0].kernel)
         run = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
         oracle.assert_close(run(X, jg.nnx.for_inference(stack)), oracle.wide(run(X, stack)))
 
-        first, second = jg.nnx.for_inference(nnx.Sequential(general, general)).layers
-        self.assertIs(first, second)
+        stack.pair = nnx.data((general, general))
+        fast = jg.nnx.for_inference(stack)
+        self.assertIs(*fast.pair)
+        self.assertIn(("pair", 0), packed_paths(fast))
+
+    def test_a_kernel_that_is_split_along_an_inner_axis_stays(self):
+        with jax.set_mesh(jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])):
+            for spec, count in ((jax.P(None, None, "x"), 0), (jax.P(None, "x"), 1)):
+                layer = nnx.LinearGeneral(64, (4, 8), rngs=nnx.Rngs(0))
+                layer.kernel.set_value(jax.device_put(layer.kernel[...], spec))
+                fast = jg.nnx.for_inference(layer)
+                self.assertLen(packed_paths(fast), count)
+                oracle.assert_close(fast(X), oracle.wide(layer(X)))
 
     def test_layers_that_do_more_stay_as_they_are(self):
         class Doubled(nnx.Linear):
@@ -147,6 +158,8 @@ print(jg.explain(model.head, X)[0].kernel)
         model = nnx.Sequential(
             Doubled(64, 8, **options),
             nnx.Linear(8, 8, dot_general=lambda *a, **k: -jax.lax.dot_general(*a, **k), **options),
+            nnx.WeightNorm(nnx.Linear(8, 8, **options), **options),
+            nnx.SpectralNorm(nnx.Linear(8, 8, **options), **options),
             nnx.LinearGeneral(8, 8, batch_axis={0: 2}, **options),
             nnx.Linear(8, 8, param_dtype=jnp.complex64, **options),
         )
@@ -160,6 +173,10 @@ print(jg.explain(model.head, X)[0].kernel)
             (({"kernel": X},), TypeError, "must be an nnx.Module"),
             ((model, "int4"), ValueError, "'int4'.*int4_weights"),
             ((model, lambda path: "int8" if path[-1] == "up" else None), ValueError, "alike"),
+            ((jg.nnx.for_inference(model.head), "int8"), ValueError, "already packed"),
         ):
             self.assertRaisesRegex(kind, message, jg.nnx.for_inference, *args)
+        with self.assertRaisesRegex(TypeError, '"unpacked"'):
+            jg.nnx.for_inference(model.head).kernel[...]
+        self.assertEmpty(packed_paths(jg.nnx.for_inference(model, "unpacked")))
         self.assertRaisesRegex(ValueError, r"sizes \(64,\)", jg.nnx.for_inference(model.head), X.mT)

@@ -182,6 +182,8 @@ class BlasTest(backends.BackendTest):
         with jax.no_tracing():
             y = self.gemm(a, a, a, alpha=5.0, beta=7.0)
         assert_accurate(y, oracle.gemm(a, a, a, 5, 7))
+        with jax.enable_x64(False):
+            assert_accurate(self.gemm(a, a, alpha=2**40), oracle.gemm(a, a, alpha=2.0**40))
 
     @parameterized.parameters(*BACKENDS)
     def test_the_cases_of_onnx(self, backend):
@@ -317,7 +319,18 @@ ERRORS = {
     "floats_to_int32": (lambda: jg.gemm(A, A, preferred_element_type="int32"), TypeError, "int8"),
     "packed": (lambda: jg.gemm(A, jg.pack(A)), TypeError, "use matmul"),
     "gated": (lambda: jg.gemm(A, A, bias=jg.Gated(A[0], A[0])), TypeError, "cannot be Gated"),
-    "view_in_matmul": (lambda: jg.matmul(OUT, A), TypeError, "must be an array"),
+    "view_in_matmul": (lambda: jg.matmul(OUT, A), TypeError, "Only gemm"),
+    "float_function": (lambda: jg.gemm(INTS, INTS, activation=jnp.tanh), TypeError, "cannot hold"),
+    "complex_function": (
+        lambda: jg.gemm(A, A, activation=lambda z: z * 1j),
+        TypeError,
+        "cannot hold",
+    ),
+    "int8_out": (
+        lambda: jg.gemm(INTS, INTS, out=OUT.astype("int8")),
+        TypeError,
+        r"out int8.*unsupported",
+    ),
     "array_as_out": (lambda: jg.gemm(A, A, out=A), TypeError, "must be a jax_gemm.view"),
     "out_shape": (lambda: jg.gemm(A[:1], A, out=OUT), ValueError, r"shape.*\[1, 2\]"),
     "out_dtype": (

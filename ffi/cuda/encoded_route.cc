@@ -15,6 +15,8 @@ constexpr int64_t kMaxOwnRows = 32;
 constexpr double kMinBatchedWork = 0x1p24;
 // A copy of b stays in the second-level cache of an H100.
 constexpr int64_t kMaxCopyBytes = int64_t{32} << 20;
+// Beyond this a sum of int8 products may leave int32, and cuBLASLt does not promise to wrap around.
+constexpr int64_t kMaxIntegerDepth = 131071;
 constexpr int64_t kMinSlab = 64;
 constexpr int64_t kMaxLtExtent = INT32_MAX - kWorkspaceAlignment;
 
@@ -92,8 +94,8 @@ std::optional<Slabs> PlanSlabs(const Problem& problem, int64_t workspace_bytes, 
   const Tensors& t = problem.tensors;
   const double work = static_cast<double>(problem.m.size * problem.n.size * problem.k.size);
   if (problem.ragged != Ragged::kNone || problem.empty() || problem.k.size == 0 ||
-      problem.k.size > kMaxLtExtent || problem.batch.size() > kMaxHostLoop ||
-      (problem.batch.rank > 0 && work < kMinBatchedWork)) {
+      problem.k.size > (problem.is_integer() ? kMaxIntegerDepth : kMaxLtExtent) ||
+      problem.batch.size() > kMaxHostLoop || (problem.batch.rank > 0 && work < kMinBatchedWork)) {
     return std::nullopt;
   }
   Slabs slabs{};

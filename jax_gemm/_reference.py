@@ -92,9 +92,9 @@ def finish(
                 )
             if _kind(jnp.result_type(y)) > _kind(parts[0].dtype):
                 raise TypeError(
-                    f"jax_gemm: the activation turns {parts[0].dtype} into {jnp.result_type(y)}, which "
-                    "the result cannot hold. Apply it to the result yourself, or for integers pass "
-                    "preferred_element_type=jnp.float32."
+                    f"jax_gemm: the activation turns {parts[0].dtype} into {jnp.result_type(y)}, "
+                    "which the result cannot hold. Apply it to the result yourself, or for "
+                    "integers pass preferred_element_type=jnp.float32."
                 )
         elif spec.activation is not None:
             y = _activation.value(spec.activation, y)

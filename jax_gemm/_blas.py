@@ -32,9 +32,6 @@ class Arguments(NamedTuple):
     beta: Any = None
     out: Any = None  # The buffer of a view of the result.
 
-    def flat(self) -> list[Any]:
-        return [x for x in self if x is not None]
-
     def operands(self) -> Operands:
         return Operands(*(() if x is None else (x,) for x in self[:4]))
 

@@ -5,7 +5,7 @@ set(JAX_GEMM_CUDA "" CACHE STRING "1 demands the CUDA library, 0 leaves it out, 
 set(JAX_GEMM_CUTLASS "" CACHE STRING "1 adds the CUTLASS instances for sm_90a to the CUDA library")
 option(JAX_GEMM_PYTHON "Build the Python modules, and not only the kernels" ON)
 option(JAX_GEMM_TESTING "Also build the C++ test and the host double of the CUDA back end" OFF)
-option(JAX_GEMM_EMULATE_AVX512 "Run the AVX-512 kernels through SIMDe, for tests" OFF)
+option(JAX_GEMM_EMULATE_X86 "Run the AVX-512 and AVX-VNNI kernels through SIMDe, for tests" OFF)
 option(JAX_GEMM_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)

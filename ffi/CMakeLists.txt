@@ -6,26 +6,41 @@ target_include_directories(core PUBLIC .)
 # in another, and their bits have to agree.
 target_compile_options(core PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:${warnings};-ffp-contract=off>")
 
-add_library(cpu_backend STATIC cpu/gemm.cc cpu/grouped.cc cpu/machine.cc cpu/parallel.cc
-                               cpu/quantized_rows.cc cpu/schedule.cc cpu/scratch.cc cpu/worker.cc
-                               cpu/isa/portable.cc)
+add_library(cpu_backend STATIC cpu/gemm.cc cpu/grouped.cc cpu/machine.cc cpu/operands.cc
+                               cpu/parallel.cc cpu/quantized_rows.cc cpu/schedule.cc cpu/scratch.cc
+                               cpu/supported.cc cpu/worker.cc cpu/isa/portable.cc)
 target_link_libraries(cpu_backend PUBLIC core)
 # Otherwise GCC puts the epilogue's interleaved chains back one after another.
 target_compile_options(cpu_backend PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
+
+# Adds cpu/isa/<name>.cc, compiled with the remaining arguments.
+function(add_isa name)
+  target_sources(cpu_backend PRIVATE cpu/isa/${name}.cc)
+  set_source_files_properties(cpu/isa/${name}.cc PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(cpu_backend PRIVATE cpu/isa/avx2.cc cpu/isa/avx512.cc)
-  set(avx2_flags -mavx2 -mfma -mf16c)
-  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512vnni)
-  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12")
-    # GCC 12 warns about the deliberately undefined values in its own intrinsics.
-    list(APPEND avx512_flags -Wno-uninitialized -Wno-maybe-uninitialized)
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_isa(avx2 ${avx2})
+  if(JAX_GEMM_EMULATE_X86)
+    target_compile_definitions(cpu_backend PUBLIC JAX_GEMM_EMULATE_X86)
+    foreach(name avx512 avx512_bf16 avx512_vnni avx_vnni)
+      add_isa(${name} ${avx2} -Wno-psabi)
+    endforeach()
+  else()
+    set(avx512 ${avx2} -mavx512f -mavx512bw)
+    if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12")
+      # GCC 12 warns about the deliberately undefined values in its own intrinsics.
+      list(APPEND avx512 -Wno-uninitialized -Wno-maybe-uninitialized)
+    endif()
+    add_isa(avx512 ${avx512})
+    add_isa(avx512_bf16 ${avx512} -mavx512bf16)
+    add_isa(avx512_vnni ${avx512} -mavx512vnni)
+    add_isa(avx_vnni ${avx2} -mavxvnni)
   endif()
-  if(JAX_GEMM_EMULATE_AVX512)
-    target_compile_definitions(cpu_backend PRIVATE JAX_GEMM_EMULATE_AVX512)
-    set(avx512_flags ${avx2_flags} -Wno-psabi)
-  endif()
-  set_source_files_properties(cpu/isa/avx2.cc PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
-  set_source_files_properties(cpu/isa/avx512.cc PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_isa(dotprod -march=armv8.2-a+dotprod)
+  add_isa(i8mm -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 if(JAX_GEMM_TESTING)

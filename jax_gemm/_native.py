@@ -12,8 +12,8 @@ import jax
 
 SCHEMA_VERSION = 1
 
-# Slowest first.
-ISAS = ("portable", "avx2", "avx512")
+# Within an architecture, slowest first.
+ISAS = ("portable", "dotprod", "i8mm", "avx2", "avxvnni", "avx512")
 
 _REBUILD = {
     "cpu": "Build it with `pip install .` in the jax_gemm source folder.",

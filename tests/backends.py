@@ -14,7 +14,9 @@ from absl.testing import parameterized
 import jax_gemm as jg
 from jax_gemm import _native, _reference
 
-CPU = tuple(f"cpu-{isa}" for isa in _native.ISAS)
+CPU = ("cpu-portable", "cpu-avx2", "cpu-avx512")
+# The other instruction sets differ from one of those only in their integer kernels.
+INTEGER_CPU = tuple(f"cpu-{isa}" for isa in _native.ISAS)
 # The CUDA handler on the host, with a cuBLASLt that refuses nothing, epilogues, or everything.
 HOST = ("host-nothing", "host-epilogues", "host-everything")
 NATIVE = (*CPU, *HOST, "cuda")
@@ -25,7 +27,7 @@ GROUPED_HOST = ("host-sm75", "host-sm80", "host-sm90", "host-cutlass")
 # A GPU also runs the kernels of the older ones.
 GROUPED_CUDA = ("cuda-sm75", "cuda-sm80", "cuda", "cuda-cutlass")
 GROUPED = (*CPU, *GROUPED_HOST, *GROUPED_CUDA, "xla")
-ENCODED = (*CPU, "host-nothing", "host-everything", "cuda", "xla")
+ENCODED = (*INTEGER_CPU, "host-nothing", "host-everything", "cuda", "xla")
 # For tests of the rules in Python, which are the same for every instruction set.
 ONE_OF_EACH = ("cpu", "host-nothing", "cuda", "xla")
 

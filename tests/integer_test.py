@@ -42,7 +42,7 @@ class IntegerTest(backends.BackendTest):
                 assert_same_bits(y, exact.integer_matmul(a, b, bias, **zeros))
 
     @parameterized.product(
-        backend=(*backends.CPU, "cuda", "xla"), shape=((300, 2100, 530), (3, 17000, 700))
+        backend=(*backends.INTEGER_CPU, "cuda", "xla"), shape=((300, 2100, 530), (3, 17000, 700))
     )
     def test_several_tiles_and_chunks(self, backend, shape):
         self.use(backend)

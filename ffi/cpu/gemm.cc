@@ -16,14 +16,15 @@ namespace jax_gemm::cpu {
 namespace {
 
 // Adds up the row groups' shares of the sum, in order. With no groups the sum is 0.
-void AddShares(const Problem& problem, const float* shares, int64_t groups) {
+void AddShares(const Problem& problem, const float* shares, int64_t groups, int64_t begin,
+               int64_t end) {
   const int64_t size = SumSize(problem);
   for (int part = 0; part < problem.outputs(); ++part) {
     auto* sum = reinterpret_cast<float*>(problem.tensors.sum[part].data);
-    std::fill_n(sum, size, 0.0F);
+    std::fill(sum + begin, sum + end, 0.0F);
     for (int64_t group = 0; group < groups; ++group) {
       const float* share = shares + (group * problem.outputs() + part) * size;
-      for (int64_t i = 0; i < size; ++i) sum[i] += share[i];
+      for (int64_t i = begin; i < end; ++i) sum[i] += share[i];
     }
   }
 }
@@ -39,7 +40,7 @@ void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool) {
   if (problem.tensors.sum[0].present && problem.tensors.sum[0].dtype != DType::kF32) {
     throw InvalidCall("on the CPU, sum must be float32");
   }
-  if (problem.empty()) return AddShares(problem, nullptr, 0);
+  if (problem.empty()) return AddShares(problem, nullptr, 0, 0, SumSize(problem));
 
   const int64_t elements = OutSize(problem);
   const Tensors& t = problem.tensors;
@@ -48,7 +49,7 @@ void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool) {
       PreferHugePages(result.data, elements * SizeOf(result.dtype));
   }
 
-  const Resources resources{.threads = pool.threads, .l2_bytes = L2CacheBytes()};
+  const Resources resources{.threads = pool.threads(), .l2_bytes = L2CacheBytes()};
   std::optional<QuantizedRows> rows;
   if (problem.encoding.quantize_a) rows.emplace(problem, kernels, resources, pool);
   if (problem.ragged != Ragged::kNone) return GroupedGemm(problem, kernels, resources, pool);
@@ -63,14 +64,22 @@ void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool) {
     const Worker worker(problem, schedule, kernels, ThreadScratch(schedule.worker.total()), shared);
     schedule.ForEachTile(task, [&](const Tile& tile) { worker.Run(tile); });
   };
-  ParallelFor(pool, schedule.workers, schedule.tasks(), std::cref(run));
+  pool.ParallelFor(schedule.workers, schedule.tasks(), std::cref(run));
 
-  const FlushSubnormals flush;
-  if (schedule.k_parts > 1) {
-    Worker(problem, schedule, kernels, shared, shared).Combine();
-  } else if (schedule.shared_floats > 0) {
-    AddShares(problem, shared, schedule.row_groups());
-  }
+  if (shared == nullptr) return;
+
+  const int64_t size = schedule.k_parts > 1 ? schedule.cols : SumSize(problem);
+  const int64_t workers = Workers(problem, resources, static_cast<double>(schedule.shared_floats));
+  const int64_t part = RoundUp(CeilDiv(size, workers), kPanel);
+  const auto add = [&](int64_t task) {
+    const int64_t end = Min((task + 1) * part, size);
+    if (schedule.k_parts > 1) {
+      Worker(problem, schedule, kernels, shared, shared).Combine(task * part, end);
+    } else {
+      AddShares(problem, shared, schedule.row_groups(), task * part, end);
+    }
+  };
+  pool.ParallelFor(CeilDiv(size, part), CeilDiv(size, part), std::cref(add));
 }
 
 std::string Describe(Problem problem, const Kernels& kernels) {
@@ -84,7 +93,9 @@ std::string Describe(Problem problem, const Kernels& kernels) {
     if (problem.encoding.packed) return name + " few-row";
     return name + " few-row " + (problem.n.stride[kB] == 1 ? "[K,N]" : "[N,K]");
   }
-  return name + " blocked " + std::to_string(kernels.tile_rows) + "x" +
+  const Lane lane = LaneOf(problem, Path::kBlocked, kernels);
+  if (lane == Lane::kTwoBf16) name += " bf16";
+  return name + " blocked " + std::to_string(ArithmeticOf(lane, kernels).tile_rows) + "x" +
          std::to_string(kernels.tile_cols / ElementFloats(problem));
 }
 

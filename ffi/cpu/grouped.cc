@@ -123,7 +123,7 @@ class Queue {
     const int64_t workers = Workers(problem_, resources_, cycles);
     const std::vector<Task> tasks = MakeTasks(workers, cycles);
     const auto run = [&](int64_t task) { Run(tasks[task]); };
-    ParallelFor(pool_, Min(workers, std::ssize(tasks)), std::ssize(tasks), std::cref(run));
+    pool_.ParallelFor(Min(workers, std::ssize(tasks)), std::ssize(tasks), std::cref(run));
     groups_.clear();
     runs_.clear();
   }

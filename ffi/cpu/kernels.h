@@ -14,10 +14,10 @@
 namespace jax_gemm::cpu {
 
 // Packed B is a sequence of [depth][kPanel] float panels. Wide kernels read several at once. For
-// the integer kernels, each float of A and B instead holds two steps as int16, and each sum an
-// int32. A double takes two floats, and the sizes and strides of all scratch count floats. Complex
-// products are real ones of twice the depth and width: A alternates re and im, as it does in
-// memory, and each element of B is packed as the rows (re, im) and (-im, re).
+// the integer kernels, each float of A and B instead holds two steps as int16 or four as bytes, and
+// each sum an int32. A double takes two floats, and the sizes and strides of all scratch count
+// floats. Complex products are real ones of twice the depth and width: A alternates re and im, as
+// it does in memory, and each element of B is packed as the rows (re, im) and (-im, re).
 
 // A strip of A this deep stays in the first-level cache while the panels of B stream past it.
 inline constexpr int64_t kMaxChunk = 512;
@@ -42,7 +42,7 @@ struct PackArgs {
   int64_t panel_stride;
 };
 
-// c[rows][cols] (+)= a[rows][depth] * b, for one chunk of K and at most Kernels::tile_rows rows.
+// c[rows][cols] (+)= a[rows][depth] * b, for one chunk of K and at most Arithmetic::tile_rows rows.
 // `cols` and `depth` count floats.
 struct StripArgs {
   int64_t rows;
@@ -114,7 +114,7 @@ struct PackedRowsArgs {
   bool accumulate;
 };
 
-// Copies rows of int8 or uint8, less their zero points, for the integer kernels.
+// Copies rows of int8 or uint8 for the integer kernels. As int16, they lose their zero points.
 struct WidenArgs {
   Matrix source;
   int64_t rows;
@@ -123,6 +123,26 @@ struct WidenArgs {
   int64_t zero_point_stride;
   float* packed;
   int64_t row_stride;
+};
+
+// Bytes keep their zero points, so afterwards each row of c loses its own times the sums of b.
+struct ZeroPointArgs {
+  int64_t rows;
+  int64_t cols;
+  DType a_dtype;
+  const int32_t* zero_point;  // May be null.
+  int64_t zero_point_stride;
+  const float* column_sums;
+  float* c;
+  int64_t c_stride;
+};
+
+// Packed rows of A or panels of B whose floats are all bfloat16. Each two steps become one word.
+struct JoinArgs {
+  float* data;
+  int64_t lines;
+  int64_t stride;
+  int64_t steps;
 };
 
 // Applies the problem's epilogue to the finished products of a tile whose corner is at `at`.
@@ -137,14 +157,29 @@ struct FinishArgs {
 
 // For floats or for integers.
 struct Arithmetic {
+  int64_t tile_rows;
   void (*decode)(const DecodeArgs&);
   void (*multiply_strip)(const StripArgs&);
   void (*multiply_packed_rows)(const PackedRowsArgs&);
 };
 
+// For an int8 b without a zero point, where the processor has a dot product of bytes.
+struct ByteKernels {
+  DType a_dtype;  // What that takes.
+  void (*copy_rows)(const WidenArgs&);
+  Arithmetic arithmetic;
+  void (*subtract_zero_points)(const ZeroPointArgs&);
+};
+
+// For blocked products of two bfloat16 operands, where the processor has a dot product of those.
+struct PairKernels {
+  void (*join_rows)(const JoinArgs&);
+  void (*join_panels)(const JoinArgs&);
+  void (*multiply_strip)(const StripArgs&);
+};
+
 struct Kernels {
   const char* name;
-  int64_t tile_rows;
   int64_t tile_cols;
   int64_t lanes;  // Floats in a vector.
   void (*pack)(const PackArgs&);
@@ -155,8 +190,11 @@ struct Kernels {
   RowQuantizer (*quantize_row)(const std::byte* from, DType dtype, int64_t size, int8_t* to);
   Arithmetic floats;
   Arithmetic integers;
+  const ByteKernels* bytes;  // Either may be null.
+  const PairKernels* pairs;
   void (*multiply_doubles)(const StripArgs&);
   void (*multiply_few_rows)(const FewRowsArgs&);
+  void (*multiply_few_doubles)(const FewRowsArgs&);    // Of [K,N], whose columns count floats.
   void (*rescale)(const Problem&, const FinishArgs&);  // In place, before `finish`.
   void (*finish)(const Problem&, const FinishArgs&);
   void (*finish_linear)(const Problem&, const FinishArgs&);
@@ -164,6 +202,15 @@ struct Kernels {
 
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
-extern const Kernels kAvx512Kernels;  // Its integer arithmetic needs VNNI.
+extern const Kernels kAvx512Kernels;
+
+// What extensions add to those.
+extern const ByteKernels kDotprodBytes;
+extern const ByteKernels kI8mmBytes;
+extern const Arithmetic kAvxVnniIntegers;
+extern const ByteKernels kAvxVnniBytes;
+extern const Arithmetic kAvx512VnniIntegers;
+extern const ByteKernels kAvx512VnniBytes;
+extern const PairKernels kAvx512Bf16Pairs;
 
 }  // namespace jax_gemm::cpu

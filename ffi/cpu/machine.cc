@@ -7,6 +7,8 @@
 #include <immintrin.h>
 #endif
 
+#include "core/portability.h"
+
 namespace jax_gemm::cpu {
 namespace {
 
@@ -28,22 +30,6 @@ uint64_t FloatMode() { return 0; }
 void SetFloatMode(uint64_t /*mode*/) {}
 #endif
 
-std::vector<const Kernels*> DetectKernels() {
-  std::vector<const Kernels*> found{&kPortableKernels};
-#ifdef __x86_64__
-  // Every processor with these two also has F16C.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
-  found.push_back(&kAvx2Kernels);
-  static Kernels avx512 = kAvx512Kernels;
-#ifndef JAX_GEMM_EMULATE_AVX512
-  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw")) return found;
-  if (!__builtin_cpu_supports("avx512vnni")) avx512.integers = kAvx2Kernels.integers;
-#endif
-  found.push_back(&avx512);
-#endif
-  return found;
-}
-
 int64_t DetectL2CacheBytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
   if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) return bytes;
@@ -52,11 +38,6 @@ int64_t DetectL2CacheBytes() {
 }
 
 }  // namespace
-
-const std::vector<const Kernels*>& SupportedKernels() {
-  static const std::vector<const Kernels*> kernels = DetectKernels();
-  return kernels;
-}
 
 int64_t L2CacheBytes() {
   static const int64_t bytes = DetectL2CacheBytes();

@@ -3,14 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <vector>
-
-#include "cpu/kernels.h"
 
 namespace jax_gemm::cpu {
-
-// The kernels that can run here, slowest first.
-const std::vector<const Kernels*>& SupportedKernels();
 
 // The size of one core's second-level cache, or a safe guess.
 int64_t L2CacheBytes();

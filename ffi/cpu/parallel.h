@@ -3,20 +3,31 @@
 
 #include <cstdint>
 #include <functional>
+#include <utility>
 
 namespace jax_gemm::cpu {
 
-struct ThreadPool {
-  int64_t threads = 1;
-  std::function<void(std::function<void()>)> schedule;
-};
+class ThreadPool {
+ public:
+  // Has another thread call its argument. Any thread may use it, until ParallelFor returns.
+  using Wake = std::function<void(std::function<void()>)>;
 
-// Calls run(task) for each task in [0, tasks), on up to `workers` threads. If a task throws, so
-// does ParallelFor, once all have ended.
-//
-// The caller may itself be a thread of the pool, and the rest of the pool may be just as busy. So
-// it takes tasks like any other worker, and waits only for tasks that someone is running.
-void ParallelFor(const ThreadPool& pool, int64_t workers, int64_t tasks,
-                 const std::function<void(int64_t)>& run);
+  ThreadPool(int64_t threads, Wake wake) : threads_(threads), wake_(std::move(wake)) {}
+  virtual ~ThreadPool() = default;
+
+  int64_t threads() const { return threads_; }
+
+  // Calls run(task) for each task in [0, tasks), on up to `workers` threads. If a task throws, so
+  // does ParallelFor, once all have ended.
+  //
+  // The caller may itself be a thread of the pool, and the rest of the pool may be just as busy. So
+  // it takes tasks like any other worker, and waits only for tasks that someone is running.
+  virtual void ParallelFor(int64_t workers, int64_t tasks,
+                           const std::function<void(int64_t)>& run) const;
+
+ private:
+  int64_t threads_;
+  Wake wake_;
+};
 
 }  // namespace jax_gemm::cpu

@@ -40,7 +40,7 @@ QuantizedRows::QuantizedRows(Problem& problem, const Kernels& kernels, const Res
   };
   const int64_t tasks = CeilDiv(rows, per_task);
   const int64_t workers = Workers(problem, resources, static_cast<double>(rows * size));
-  ParallelFor(pool, Min(workers, tasks), tasks, std::cref(run));
+  pool.ParallelFor(Min(workers, tasks), tasks, std::cref(run));
 
   t.a = TensorOf(values_, DType::kS8);
   t.a_scale = TensorOf(scales_, DType::kF32);

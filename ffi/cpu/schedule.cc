@@ -9,6 +9,7 @@ namespace {
 constexpr int64_t kMaxFewRows = 8;
 constexpr int64_t kTinyOperand = 1024;  // Packing this many elements costs next to nothing.
 constexpr int64_t kMaxFewCols = 4;
+constexpr int64_t kMaxNarrowCols = 48;
 constexpr int64_t kFewRowsFloats = 16384;  // The sums that a few-row tile keeps growing.
 constexpr int64_t kFewRowsSpanChunks = 16;
 constexpr int64_t kPackedSpanRows = 32;  // Chunks of rows of A that each panel finds in the cache.
@@ -61,15 +62,20 @@ int64_t MaxPackedRows(const Problem& problem) {
 bool SuitsFewRows(const Problem& problem, const Axis& rows, const Axis& cols, Slot streamed,
                   int64_t max_rows = kMaxFewRows) {
   if (problem.outer_k.rank > 0 || problem.k.size == 0 || problem.sums_operand()) return false;
-  if (problem.is_wide()) return false;
+  const bool is_kn = cols.stride[streamed] == 1;
+  if (problem.is_wide() && (IsComplex(problem.tensors.a.dtype) || !is_kn)) return false;
   if (problem.encoding.packed) return rows.size <= MaxPackedRows(problem);
   // Of the quantised forms, the other few-row kernels read only int8 that is scaled afterwards.
   if (problem.is_encoded() &&
       (problem.encoding.b_dtype != DType::kS8 || problem.is_integer() || problem.dequantizes_b()))
     return false;
+  // Sweeping a narrow [K,N] is mostly overhead, and pays only where the threads then share K.
+  const bool is_deep = problem.batch.rank == 0 && problem.k.size > kFewRowsSpanChunks * kMaxChunk;
+  if (is_kn && cols.size <= kMaxNarrowCols && problem.k.size > kMaxNarrowCols && !is_deep)
+    return false;
   const bool is_tiny = cols.size * problem.k.size <= kTinyOperand;
   return rows.size <= (is_tiny ? kMaxFewRows / 2 : max_rows) &&
-         (cols.stride[streamed] == 1 || problem.k.stride[streamed] == 1);
+         (is_kn || problem.k.stride[streamed] == 1);
 }
 
 int64_t ChunkOf(const Problem& problem, int64_t depth) {
@@ -103,6 +109,8 @@ class Scheduler {
         resources_(resources),
         col_multiple_(Max(kernels.tile_cols / ElementFloats(problem), kPanel)) {
     s_.path = path;
+    s_.lane = LaneOf(problem, path, kernels);
+    s_.tile_rows = ArithmeticOf(s_.lane, kernels).tile_rows;
   }
 
   Schedule Make() {
@@ -148,7 +156,8 @@ class Scheduler {
   void ChooseBlocks(std::optional<int64_t> block_cols = std::nullopt) {
     const Tensors& tensors = problem_.tensors;
     const int64_t depth = Max<int64_t>(problem_.depth(), 1);
-    s_.is_integer = problem_.is_integer();
+    s_.sums_columns = s_.lane == Lane::kFourBytes &&
+                      (tensors.a_zero_point.present || tensors.a.dtype != kernels_.bytes->a_dtype);
     s_.is_complex = IsComplex(tensors.a.dtype);
     s_.width = ElementFloats(problem_);
     s_.chunk = ChunkOf(problem_, depth);
@@ -165,15 +174,15 @@ class Scheduler {
     const int64_t cols =
         block_cols.value_or(Min(BlockCols(problem_, s_.chunk, resources_.l2_bytes), kMaxGroupCols) /
                             problem_.products());
-    const int64_t few_rows_cols = kFewRowsFloats / problem_.m.size / problem_.products();
+    const int64_t few_rows_cols = kFewRowsFloats / s_.width / problem_.m.size / problem_.products();
     s_.group_cols = EvenPartSize(s_.cols, blocked() ? cols : few_rows_cols, col_multiple_);
     s_.packs_a = PacksA(problem_) || (!blocked() && problem_.encoding.packed);
     s_.pass_rows = problem_.m.size;
     if (keeps_products()) {
-      s_.pass_rows = EvenPartSize(s_.pass_rows, kMaxPassRows, kernels_.tile_rows);
+      s_.pass_rows = EvenPartSize(s_.pass_rows, kMaxPassRows, s_.tile_rows);
     }
     s_.k_parts = 1;
-    s_.slab_rows = kernels_.tile_rows * (problem_.k.stride[kA] == 1 ? 1 : kSlabStrips);
+    s_.slab_rows = s_.tile_rows * (problem_.k.stride[kA] == 1 ? 1 : kSlabStrips);
 
     s_.group_rows = s_.rows;
     if (sums_output()) {
@@ -190,7 +199,7 @@ class Scheduler {
   }
 
   void SplitK() {
-    if (!streams_rows() || sums_output() || problem_.batch.rank > 0) return;
+    if (!streams_rows() || sums_output() || problem_.batch.rank > 0 || s_.width > 1) return;
     const int64_t chunks = CeilDiv(problem_.depth(), s_.chunk);
     const int64_t floats = chunks * problem_.products() * s_.rows * s_.share_stride();
     if (chunks == 1 || floats > kMaxSharedFloats) return;
@@ -203,17 +212,18 @@ class Scheduler {
     const int64_t products = problem_.products();
     s_.pass_rows = Min(s_.pass_rows, s_.group_rows);
     int64_t a_rows = Min(s_.slab_rows, s_.pass_rows);
-    int64_t product_rows = s_.sums_in_output ? 0 : kernels_.tile_rows * products;
+    int64_t product_rows = s_.sums_in_output ? 0 : s_.tile_rows * products;
     if (keeps_products()) product_rows = s_.pass_rows * products;
     if (!blocked()) {
-      a_rows = s_.pass_rows;
-      product_rows = s_.pass_rows * (products + 1);
+      a_rows = s_.pass_rows + (s_.sums_columns ? 1 : 0);
+      product_rows = a_rows * (products + 1);
     }
     s_.worker = {
         .a = s_.packs_a ? a_rows * s_.a_stride() : 0,
         .b = blocked() ? s_.group_cols * s_.width / kPanel * s_.panel_stride() * products : 0,
         .products = product_rows * s_.product_stride(),
-        .sums = problem_.tensors.sum[0].present ? problem_.outputs() * s_.group_cols : 0};
+        .sums = problem_.tensors.sum[0].present ? problem_.outputs() * s_.group_cols : 0,
+        .column_sums = blocked() && s_.sums_columns ? products * s_.product_stride() : 0};
   }
 
   // Halves the longer side of a tile, but not below these sizes. Returns whether it could.
@@ -221,7 +231,7 @@ class Scheduler {
     const bool can_narrow = s_.group_cols > min_cols;
     const bool can_shorten = keeps_products() && s_.pass_rows > min_rows;
     if (can_shorten && (s_.pass_rows >= s_.group_cols || !can_narrow)) {
-      s_.pass_rows = PartSize(s_.pass_rows, 2, kernels_.tile_rows);
+      s_.pass_rows = PartSize(s_.pass_rows, 2, s_.tile_rows);
     } else if (can_narrow) {
       s_.group_cols = PartSize(s_.group_cols, 2, Min(col_multiple_, min_cols));
     }
@@ -229,29 +239,28 @@ class Scheduler {
   }
 
   bool ShrinkPackedA() {
-    const bool can_shrink = s_.span > s_.chunk || s_.slab_rows > kernels_.tile_rows;
+    const bool can_shrink = s_.span > s_.chunk || s_.slab_rows > s_.tile_rows;
     s_.span = Min(s_.span, PartSize(s_.span, 2, s_.chunk));
-    s_.slab_rows = PartSize(s_.slab_rows, 2, kernels_.tile_rows);
+    s_.slab_rows = PartSize(s_.slab_rows, 2, s_.tile_rows);
     return can_shrink;
   }
 
   void FitScratch() {
     const int64_t limit = kPoolScratchFloats / Max<int64_t>(resources_.threads, 16);
     MeasureWorker();
-    while (s_.worker.total() > limit &&
-           (ShrinkTile(kMinPassRows, kMinGroupCols) || ShrinkPackedA() ||
-            ShrinkTile(kernels_.tile_rows, kPanel))) {
+    while (s_.worker.total() > limit && (ShrinkTile(kMinPassRows, kMinGroupCols) ||
+                                         ShrinkPackedA() || ShrinkTile(s_.tile_rows, kPanel))) {
       MeasureWorker();
     }
   }
 
   // Adds one cut to the rows or to the columns. Returns whether it could.
   bool Cut(Schedule& s, Cuts& cuts) const {
-    const bool can_shorten = blocked() && !sums_output() && s.group_rows > kernels_.tile_rows;
+    const bool can_shorten = blocked() && !sums_output() && s.group_rows > s_.tile_rows;
     const bool can_narrow = s.group_cols > col_multiple_;
     // More row groups pack B more often, and more column blocks read A more often, for less.
     if (can_shorten && (s.group_rows > 2 * s.group_cols || !can_narrow)) {
-      s.group_rows = PartSize(s.rows, ++cuts.rows, kernels_.tile_rows);
+      s.group_rows = PartSize(s.rows, ++cuts.rows, s_.tile_rows);
     } else if (can_narrow) {
       s.group_cols = PartSize(s.cols, ++cuts.cols, col_multiple_);
     }
@@ -290,6 +299,23 @@ class Scheduler {
 
 }  // namespace
 
+Lane LaneOf(const Problem& problem, Path path, const Kernels& kernels) {
+  const Tensors& t = problem.tensors;
+  const DType b_dtype = problem.is_encoded() ? problem.encoding.b_dtype : t.b[0].dtype;
+  if (problem.is_integer()) {
+    const bool is_plain = b_dtype == DType::kS8 && !t.b_zero_point[0].present;
+    return is_plain && kernels.bytes != nullptr ? Lane::kFourBytes : Lane::kTwoInt16;
+  }
+  const bool is_bf16 = t.a.dtype == DType::kBF16 && b_dtype == DType::kBF16;
+  return is_bf16 && path == Path::kBlocked && kernels.pairs != nullptr ? Lane::kTwoBf16
+                                                                       : Lane::kFloat;
+}
+
+const Arithmetic& ArithmeticOf(Lane lane, const Kernels& kernels) {
+  if (lane == Lane::kFourBytes) return kernels.bytes->arithmetic;
+  return lane == Lane::kTwoInt16 ? kernels.integers : kernels.floats;
+}
+
 Tile Schedule::TileAt(int64_t index) const {
   const int64_t col = index % col_groups() * group_cols;
   index /= col_groups();
@@ -306,8 +332,8 @@ Tile Schedule::TileAt(int64_t index) const {
 }
 
 Path ChoosePath(Problem& problem) {
-  // Doubles have no few-row kernel, but the blocked one reads an A with contiguous rows in place.
-  // For complex numbers, transposing would change the order of the sum.
+  // Doubles have no few-row kernel for [N,K], but the blocked one reads an A with contiguous rows
+  // in place. For complex numbers, transposing would change the order of the sum.
   if (problem.tensors.a.dtype == DType::kF64 && problem.m.size <= kMaxFewCols &&
       problem.m.size < problem.n.size && problem.k.stride[kB] == 1) {
     Transpose(problem);

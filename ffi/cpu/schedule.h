@@ -13,14 +13,21 @@ enum class Path : uint8_t {
   kFewRows,  // B is read in place.
 };
 
+// What each 32 bits of the micro-kernel's operands hold.
+enum class Lane : uint8_t { kFloat, kTwoBf16, kTwoInt16, kFourBytes };
+
+Lane LaneOf(const Problem& problem, Path path, const Kernels& kernels);
+const Arithmetic& ArithmeticOf(Lane lane, const Kernels& kernels);
+
 // The floats that one worker needs.
 struct WorkerScratch {
   int64_t a;
   int64_t b;
   int64_t products;
   int64_t sums;
+  int64_t column_sums;
 
-  int64_t total() const { return a + b + products + sums; }
+  int64_t total() const { return a + b + products + sums + column_sums; }
 };
 
 // A rectangle of one batch index's output. Rows count through Problem::folded, then m.
@@ -44,9 +51,11 @@ struct Schedule {
   int64_t chunk;  // Steps of K that are summed from zero. Only this affects the product's bits.
   int64_t span;   // Steps of K per pass: a chunk when blocked, several for few rows.
   int64_t width;  // ElementFloats.
-  bool is_integer;
+  Lane lane;
+  int64_t tile_rows;
   bool is_complex;
   bool packs_a;         // Otherwise A is read in place.
+  bool sums_columns;    // Of B, for ByteKernels::subtract_zero_points.
   bool sums_in_output;  // The chunks are added up in the result itself, not in scratch.
 
   int64_t rows;
@@ -74,10 +83,11 @@ struct Schedule {
   int64_t tasks() const { return head_tasks() + tail_tiles * tail_parts(); }
 
   // What so many steps of K take: floats in a packed row of A, and rows in a panel of B.
-  int64_t Floats(int64_t steps) const { return is_integer ? 2 * CeilDiv(steps, 4) : steps * width; }
-  int64_t PanelRows(int64_t steps) const {
-    return is_integer ? Floats(steps) : steps * (is_complex ? 2 : 1);
+  int64_t Floats(int64_t steps) const {
+    if (lane == Lane::kFourBytes) return CeilDiv(steps, 4);
+    return lane == Lane::kTwoInt16 ? 2 * CeilDiv(steps, 4) : steps * width;
   }
+  int64_t PanelRows(int64_t steps) const { return Floats(steps) / width * (is_complex ? 2 : 1); }
 
   // Strides of the scratch arrays. Their extra line keeps power-of-two sizes from crowding into a
   // few cache sets.

@@ -2,16 +2,22 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 namespace jax_gemm::cpu {
 namespace {
 
 // An operand is summed over K by multiplying it with ones, in the same kernel as the product.
-constexpr auto kOnes = [] {
-  std::array<float, kMaxChunk * kPanel> ones{};
-  ones.fill(1);
-  return ones;
+template <uint32_t kBits>
+constexpr auto kFilled = [] {
+  std::array<float, kMaxChunk * kPanel> lanes{};
+  lanes.fill(std::bit_cast<float>(kBits));
+  return lanes;
 }();
+
+const float* Ones(Lane lane) {
+  return lane == Lane::kTwoBf16 ? kFilled<0x3F803F80>.data() : kFilled<0x3F800000>.data();
+}
 
 float* Floats(const Tensor& tensor, int64_t offset) {
   return reinterpret_cast<float*>(tensor.At(offset));
@@ -21,11 +27,6 @@ bool HoldsDoubles(const Tensor& tensor) {
   return tensor.dtype == DType::kF64 || tensor.dtype == DType::kC128;
 }
 
-template <typename T>
-const T* IfPresent(const Tensor& tensor, int64_t offset) {
-  return tensor.present ? reinterpret_cast<const T*>(tensor.At(offset)) : nullptr;
-}
-
 }  // namespace
 
 Worker::Worker(const Problem& problem, const Schedule& schedule, const Kernels& kernels,
@@ -33,15 +34,12 @@ Worker::Worker(const Problem& problem, const Schedule& schedule, const Kernels& 
     : problem_(problem),
       schedule_(schedule),
       kernels_(kernels),
-      arithmetic_(schedule.is_integer ? kernels.integers : kernels.floats),
-      multiply_strip_(HoldsDoubles(problem.tensors.a) ? kernels.multiply_doubles
-                                                      : arithmetic_.multiply_strip),
-      a_(scratch),
-      b_(a_ + schedule.worker.a),
-      products_(b_ + schedule.worker.b),
+      arithmetic_(ArithmeticOf(schedule.lane, kernels)),
+      operands_(problem, schedule, kernels, scratch, runs),
+      products_(scratch + schedule.worker.a + schedule.worker.b),
       sums_(products_ + schedule.worker.products),
-      shared_(shared),
-      runs_(runs) {}
+      column_sums_(sums_ + schedule.worker.sums),
+      shared_(shared) {}
 
 void Worker::Run(const Tile& tile) const {
   const SumOf sum_of = problem_.epilogue.sum_of;
@@ -82,30 +80,26 @@ void Worker::RunBlocked(const Pass& pass) const {
 }
 
 void Worker::RunChunk(const Pass& pass, Steps steps) const {
-  PackB(pass, steps);
+  operands_.PackB(pass.at, pass.cols, steps);
   if (pass.sums_b) {
-    multiply_strip_({.rows = 1,
-                     .cols = pass.cols,
-                     .depth = steps.size,
-                     .a = kOnes.data(),
-                     .a_stride = 0,
-                     .b = b_,
-                     .panel_stride = schedule_.panel_stride(),
-                     .c = sums_,
-                     .c_stride = 0,
-                     .accumulate = steps.begin > 0});
+    Multiply(1, pass.cols, steps, {Ones(schedule_.lane), 0}, operands_.Panels(pass.at, steps, 0),
+             sums_, 0);
+  }
+  for (int i = 0; schedule_.sums_columns && i < problem_.products(); ++i) {
+    Multiply(1, pass.cols, steps, {operands_.LoadByteOnes(0, steps), 0},
+             operands_.Panels(pass.at, steps, i), column_sums_ + i * schedule_.product_stride(), 0);
   }
   for (int64_t slab = 0; slab < pass.rows; slab += schedule_.slab_rows) {
     const int64_t rows = Min(schedule_.slab_rows, pass.rows - slab);
-    const Rows a = LoadA(problem_.m.Advance(pass.at, slab), rows, steps);
-    for (int64_t row = 0; row < rows; row += kernels_.tile_rows) {
-      RunStrip(pass, steps, slab + row, Min(kernels_.tile_rows, rows - row),
+    const Lines a = operands_.LoadA(problem_.m.Advance(pass.at, slab), rows, steps);
+    for (int64_t row = 0; row < rows; row += schedule_.tile_rows) {
+      RunStrip(pass, steps, slab + row, Min(schedule_.tile_rows, rows - row),
                {a.data + row * a.stride, a.stride});
     }
   }
 }
 
-void Worker::RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, Rows a) const {
+void Worker::RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, Lines a) const {
   const Tensors& tensors = problem_.tensors;
   Pass part = pass;
   part.at = problem_.m.Advance(pass.at, row);
@@ -120,33 +114,35 @@ void Worker::RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, 
     c += row * c_stride;
   }
 
-  StripArgs strip{
-      .rows = rows,
-      .cols = pass.cols * schedule_.width,
-      .depth = schedule_.Floats(steps.size),
-      .a = a.data,
-      .a_stride = a.stride,
-      .b = b_,
-      .panel_stride = ReadsBInPlace() ? kPanel * problem_.n.stride[kB] : schedule_.panel_stride(),
-      .c = c,
-      .c_stride = c_stride,
-      .accumulate = steps.begin > 0};
   for (int i = 0; i < problem_.products(); ++i) {
-    strip.b =
-        ReadsBInPlace() ? Floats(tensors.b[i], pass.at[kB] + steps.begin * kPanel) : PackedB(i);
-    strip.c = c + i * (c_stride / 2);
-    multiply_strip_(strip);
+    Multiply(rows, pass.cols, steps, a, operands_.Panels(pass.at, steps, i), c + i * (c_stride / 2),
+             c_stride);
   }
   if (pass.sums_a) {
-    strip.cols = 1;
-    strip.b = kOnes.data();
-    strip.c = Floats(tensors.sum[0], part.at[kSum]);
-    strip.c_stride = problem_.m.stride[kSum];
-    multiply_strip_(strip);
+    Multiply(rows, 1, steps, a, {Ones(schedule_.lane), 0}, Floats(tensors.sum[0], part.at[kSum]),
+             problem_.m.stride[kSum]);
   }
   // Only after the last chunk: an activation of a partial sum would be wrong.
-  const bool is_last = steps.begin + steps.size == problem_.depth();
-  if (is_last && (problem_.has_epilogue() || !schedule_.sums_in_output)) Finish(part, c, c_stride);
+  if (steps.begin + steps.size < problem_.depth()) return;
+  if (schedule_.sums_columns) SubtractZeroPoints(part, c, c_stride, column_sums_);
+  if (problem_.has_epilogue() || !schedule_.sums_in_output) Finish(part, c, c_stride);
+}
+
+void Worker::Multiply(int64_t rows, int64_t cols, Steps steps, Lines a, Lines b, float* c,
+                      int64_t c_stride) const {
+  const bool in_pairs = schedule_.lane == Lane::kTwoBf16;
+  auto multiply = in_pairs ? kernels_.pairs->multiply_strip : arithmetic_.multiply_strip;
+  if (HoldsDoubles(problem_.tensors.a)) multiply = kernels_.multiply_doubles;
+  multiply({.rows = rows,
+            .cols = cols * schedule_.width,
+            .depth = in_pairs ? CeilDiv(steps.size, 2) : schedule_.Floats(steps.size),
+            .a = a.data,
+            .a_stride = a.stride,
+            .b = b.data,
+            .panel_stride = b.stride,
+            .c = c,
+            .c_stride = c_stride,
+            .accumulate = steps.begin > 0});
 }
 
 void Worker::RunFewRows(const Pass& pass) const {
@@ -155,22 +151,25 @@ void Worker::RunFewRows(const Pass& pass) const {
   for (int64_t k = 0; k < problem_.k.size; k += schedule_.span) {
     MultiplyFewRows(pass, {k, Min(schedule_.span, problem_.k.size - k)}, c, stride, k > 0);
   }
-  Finish(pass, c, stride * problem_.products());
+  const int64_t row_stride = stride * problem_.products();
+  if (schedule_.sums_columns) SubtractZeroPoints(pass, c, row_stride, c + pass.rows * row_stride);
+  Finish(pass, c, row_stride);
 }
 
 // The rows of c are `c_stride` apart, and alternate between gate and up.
 void Worker::MultiplyFewRows(const Pass& pass, Steps steps, float* c, int64_t c_stride,
                              bool accumulate) const {
-  const Rows a = LoadA(pass.at, pass.rows, steps);
+  const Lines a = operands_.LoadA(pass.at, pass.rows, steps);
+  if (schedule_.sums_columns) operands_.LoadByteOnes(pass.rows, steps);
   for (int part = 0; part < problem_.products(); ++part) {
     if (problem_.encoding.packed) {
-      arithmetic_.multiply_packed_rows({.rows = pass.rows,
+      arithmetic_.multiply_packed_rows({.rows = pass.rows + (schedule_.sums_columns ? 1 : 0),
                                         .cols = pass.cols,
                                         .depth = steps.size,
                                         .chunk = schedule_.chunk,
                                         .a = a.data,
                                         .a_stride = a.stride,
-                                        .b = EncodedB(pass, steps, part),
+                                        .b = operands_.EncodedB(pass.at, steps, part),
                                         .c = c + part * c_stride,
                                         .c_stride = c_stride * problem_.products(),
                                         .accumulate = accumulate});
@@ -178,127 +177,52 @@ void Worker::MultiplyFewRows(const Pass& pass, Steps steps, float* c, int64_t c_
     }
     const Tensor& b = problem_.tensors.b[part];
     const Offsets at = problem_.k.Advance(pass.at, steps.begin);
-    kernels_.multiply_few_rows(
-        {.rows = pass.rows,
-         .cols = pass.cols,
-         .depth = steps.size,
-         .chunk = schedule_.chunk,
-         .a = a.data,
-         .a_stride = a.stride,
-         .b = {b.At(at[kB]), b.dtype, problem_.k.stride[kB], problem_.n.stride[kB]},
-         .c = c + part * c_stride,
-         .c_stride = c_stride * problem_.products(),
-         .partial = products_,
-         .partial_stride = schedule_.product_stride(),
-         .accumulate = accumulate});
+    const auto multiply =
+        HoldsDoubles(b) ? kernels_.multiply_few_doubles : kernels_.multiply_few_rows;
+    multiply({.rows = pass.rows,
+              .cols = pass.cols * schedule_.width,
+              .depth = steps.size,
+              .chunk = schedule_.chunk,
+              .a = a.data,
+              .a_stride = a.stride,
+              .b = {b.At(at[kB]), b.dtype, problem_.k.stride[kB] * schedule_.width,
+                    problem_.n.stride[kB]},
+              .c = c + part * c_stride,
+              .c_stride = c_stride * problem_.products(),
+              .partial = products_,
+              .partial_stride = schedule_.product_stride(),
+              .accumulate = accumulate});
   }
 }
 
-void Worker::Combine() const {
+void Worker::Combine(int64_t col_begin, int64_t col_end) const {
   const int64_t stride = schedule_.share_stride();
   for (int64_t k_part = 1; k_part < schedule_.k_parts; ++k_part) {
     for (int64_t row = 0; row < schedule_.rows * problem_.products(); ++row) {
       float* total = shared_ + row * stride;
       const float* share = Share(k_part) + row * stride;
-      for (int64_t col = 0; col < schedule_.cols; ++col) total[col] += share[col];
+      for (int64_t col = col_begin; col < col_end; ++col) total[col] += share[col];
     }
   }
-  Pass whole{};
-  whole.rows = schedule_.rows;
-  whole.cols = schedule_.cols;
-  Finish(whole, shared_, stride * problem_.products());
+  Pass part{};
+  part.at = problem_.n.Advance({}, col_begin);
+  part.rows = schedule_.rows;
+  part.cols = col_end - col_begin;
+  Finish(part, shared_ + col_begin, stride * problem_.products());
 }
 
-// Calls visit(at, done, size) for each evenly strided run of the steps, after `done` of them.
-template <typename Visit>
-void Worker::ForEachRun(const Offsets& at, Steps steps, const Visit& visit) const {
-  const Axis& k = problem_.k;
-  int64_t done = 0;
-  int64_t before = 0;
-  for (auto run = runs_.begin(); run != runs_.end() && done < steps.size; before += run++->size) {
-    const int64_t skip = steps.begin + done - before;
-    if (skip >= run->size) continue;
-    Offsets first = k.Advance(at, skip);
-    first.of[kA] += run->a;
-    first.of[kB] += run->b;
-    const int64_t size = Min(steps.size - done, run->size - skip);
-    visit(first, done, size);
-    done += size;
-  }
-  while (done < steps.size) {
-    const int64_t index = steps.begin + done;
-    const int64_t size = Min(steps.size - done, k.size - index % k.size);
-    visit(k.Advance(problem_.outer_k.Advance(at, index / k.size), index % k.size), done, size);
-    done += size;
-  }
-}
-
-Encoded Worker::EncodedB(const Pass& pass, Steps steps, int part) const {
-  const Tensors& t = problem_.tensors;
-  const int64_t params = pass.at[kBParams];
-  return {.data = t.b[part].At(problem_.k.Advance(pass.at, steps.begin)[kB]),
-          .dtype = problem_.encoding.b_dtype,
-          .packed = problem_.encoding.packed,
-          .step_stride = problem_.k.stride[kB],
-          .col_stride = problem_.n.stride[kB],
-          .scale = problem_.dequantizes_b() ? IfPresent<float>(t.b_scale[part], params) : nullptr,
-          .zero_point = IfPresent<int32_t>(t.b_zero_point[part], params),
-          .packed_params = problem_.encoding.packed && problem_.block > 0,
-          .params_stride = problem_.n.stride[kBParams],
-          .block = problem_.block > 0 ? problem_.block : problem_.k.size,
-          .block_stride = problem_.block_stride,
-          .first_step = steps.begin};
-}
-
-Worker::Rows Worker::LoadA(const Offsets& at, int64_t rows, Steps steps) const {
-  const Tensor& a = problem_.tensors.a;
-  if (!schedule_.packs_a)
-    return {Floats(a, at[kA] + steps.begin), problem_.m.stride[kA] * schedule_.width};
-  // Each run overwrites the padding of the one before it.
-  ForEachRun(at, steps, [&](const Offsets& run, int64_t done, int64_t size) {
-    const Matrix source{a.At(run[kA]), a.dtype, problem_.m.stride[kA], problem_.k.stride[kA]};
-    if (schedule_.is_integer) {
-      return kernels_.widen(
-          {.source = source,
-           .rows = rows,
-           .steps = size,
-           .zero_point = IfPresent<int32_t>(problem_.tensors.a_zero_point, at[kAParams]),
-           .zero_point_stride = problem_.m.stride[kAParams],
-           .packed = a_,
-           .row_stride = schedule_.a_stride()});
-    }
-    const auto pack = problem_.is_wide() ? kernels_.pack_wide_a : kernels_.pack;
-    pack({.source = source,
-          .rows = rows,
-          .cols = size,
-          .packed = a_ + schedule_.Floats(done),
-          .row_stride = schedule_.a_stride(),
-          .panel_stride = kPanel});
-  });
-  return {a_, schedule_.a_stride()};
-}
-
-void Worker::PackB(const Pass& pass, Steps steps) const {
-  if (ReadsBInPlace() || steps.size == 0) return;
-  for (int part = 0; part < problem_.products(); ++part) {
-    if (problem_.is_encoded()) {
-      arithmetic_.decode({.b = EncodedB(pass, steps, part),
-                          .depth = steps.size,
-                          .cols = pass.cols,
-                          .packed = PackedB(part),
-                          .panel_stride = schedule_.panel_stride()});
-      continue;
-    }
-    const Tensor& b = problem_.tensors.b[part];
-    const auto pack = problem_.is_wide() ? kernels_.pack_wide_b : kernels_.pack;
-    ForEachRun(pass.at, steps, [&](const Offsets& run, int64_t done, int64_t size) {
-      pack({.source = {b.At(run[kB]), b.dtype, problem_.k.stride[kB], problem_.n.stride[kB]},
-            .rows = size,
-            .cols = pass.cols,
-            .packed = PackedB(part) + schedule_.PanelRows(done) * kPanel,
-            .row_stride = kPanel,
-            .panel_stride = schedule_.panel_stride()});
-    });
+void Worker::SubtractZeroPoints(const Pass& part, float* products, int64_t stride,
+                                const float* column_sums) const {
+  for (int i = 0; i < problem_.products(); ++i) {
+    kernels_.bytes->subtract_zero_points(
+        {.rows = part.rows,
+         .cols = part.cols,
+         .a_dtype = problem_.tensors.a.dtype,
+         .zero_point = operands_.ZeroPointsOfA(part.at),
+         .zero_point_stride = problem_.m.stride[kAParams],
+         .column_sums = column_sums + i * schedule_.product_stride(),
+         .c = products + i * (stride / 2),
+         .c_stride = stride});
   }
 }
 
@@ -330,14 +254,6 @@ void Worker::StoreSums(const Tile& tile, const Offsets& corner) const {
     }
   }
 }
-
-// Packed float32 is already what the micro-kernel reads.
-bool Worker::ReadsBInPlace() const {
-  return problem_.encoding.packed && problem_.encoding.b_dtype == DType::kF32 &&
-         problem_.k.size > 0;
-}
-
-float* Worker::PackedB(int part) const { return b_ + part * (schedule_.worker.b / 2); }
 
 float* Worker::Share(int64_t k_part) const {
   return shared_ + k_part * (schedule_.shared_floats / schedule_.k_parts);

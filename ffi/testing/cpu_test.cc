@@ -6,13 +6,14 @@
 #include <complex>
 #include <cstdio>
 #include <cstring>
+#include <mutex>
 #include <random>
 #include <thread>
 #include <vector>
 
 #include "cpu/gemm.h"
-#include "cpu/machine.h"
 #include "cpu/schedule.h"
+#include "cpu/supported.h"
 
 namespace jax_gemm {
 namespace {
@@ -68,10 +69,12 @@ struct Case {
 };
 
 void RunOnThreads(const Problem& problem, const cpu::Kernels& kernels, int64_t pool_size) {
+  std::mutex mutex;
   std::vector<std::jthread> threads;
-  const cpu::ThreadPool pool{
-      .threads = pool_size,
-      .schedule = [&](const std::function<void()>& task) { threads.emplace_back(task); }};
+  const cpu::ThreadPool pool(pool_size, [&](const std::function<void()>& task) {
+    const std::scoped_lock lock(mutex);
+    threads.emplace_back(task);
+  });
   cpu::Gemm(problem, kernels, pool);
 }
 
@@ -190,9 +193,10 @@ bool GroupsPass(DType dtype, int64_t pool_size, const cpu::Kernels& kernels, std
   return equals(y, exact_y) && equals(dw, exact_dw);
 }
 
-// Packed int8 weights with zero points, times floats, int8, or floats that the call quantises. The
-// floats are those that quantise to themselves, so every sum is exact.
-bool PackedPasses(int64_t m, int variant, const cpu::Kernels& kernels, std::mt19937& random) {
+// Packed int8 weights with or without zero points, times floats, int8, or floats that the call
+// quantises. The floats are those that quantise to themselves, so every sum is exact.
+bool PackedPasses(int64_t m, int variant, bool has_zero_points, const cpu::Kernels& kernels,
+                  std::mt19937& random) {
   constexpr int64_t kDepth = 1100;
   constexpr int64_t kCols = 144;
   const auto draw = [&]<typename T>(int64_t count, T /*type*/, int range) {
@@ -201,8 +205,8 @@ bool PackedPasses(int64_t m, int variant, const cpu::Kernels& kernels, std::mt19
     return values;
   };
   auto rows = draw(m * kDepth, int8_t{}, 256);
-  auto panels = draw(kCols * kDepth, int8_t{}, 200);
-  auto zero_points = draw(kCols, int32_t{}, 9);
+  auto panels = draw(kCols * kDepth, int8_t{}, has_zero_points ? 200 : 256);
+  auto zero_points = draw(kCols, int32_t{}, has_zero_points ? 9 : 1);
   for (int64_t i = 0; i < m; ++i) rows[i * kDepth] = -128, rows[i * kDepth + 1] = 127;
   std::vector<float> floats(rows.begin(), rows.end());
   std::vector<int32_t> out(m * kCols);
@@ -221,9 +225,14 @@ bool PackedPasses(int64_t m, int variant, const cpu::Kernels& kernels, std::mt19
   call.attributes.a_axes = axes[0];
   call.attributes.b_axes = axes[1];
   call.attributes.out_axes = axes[2];
-  call.attributes.b_params_axes = Labels(axes[1]).first(1);
+  if (has_zero_points) {
+    call.attributes.b_params_axes = Labels(axes[1]).first(1);
+  } else {
+    call.operands.pop_back();
+  }
   Encoding& encoding = call.attributes.encoding.emplace();
-  encoding.packed = encoding.b_zero_point = true;
+  encoding.packed = true;
+  encoding.b_zero_point = has_zero_points;
   encoding.quantize_a = variant == 2;
   encoding.b_dtype = DType::kS8;
   RunOnThreads(MakeProblem(call), kernels, 5);
@@ -289,36 +298,37 @@ int RunAll() {
   const int64_t shapes[][3] = {{1, 1, 1},      {7, 9, 17},    {13, 33, 71},   {1, 1100, 403},
                                {6, 1030, 150}, {530, 40, 90}, {37, 530, 131}, {700, 600, 2},
                                {8, 9000, 20},  {200, 520, 70}};
-  for (const cpu::Kernels* kernels : cpu::SupportedKernels()) {
+  for (const cpu::Kernels& kernels : cpu::SupportedKernels()) {
     for (int i = 0; i < 6; ++i) {
       const bool passes =
-          GroupsPass(static_cast<DType>(i % 3), i % 2 == 0 ? 64 : 5, *kernels, random);
+          GroupsPass(static_cast<DType>(i % 3), i % 2 == 0 ? 64 : 5, kernels, random);
       ++(passes ? passed : failed);
-      if (!passes) std::printf("%s is wrong for groups, variant %d\n", kernels->name, i);
+      if (!passes) std::printf("%s is wrong for groups, variant %d\n", kernels.name, i);
     }
-    for (int i = 0; i < 9; ++i) {
-      const bool passes = PackedPasses(i < 3 ? 1 : (i < 6 ? 7 : 130), i % 3, *kernels, random);
+    for (int i = 0; i < 18; ++i) {
+      const bool passes =
+          PackedPasses(i < 6 ? 1 : (i < 12 ? 7 : 131), i % 3, i % 2 == 0, kernels, random);
       ++(passes ? passed : failed);
-      if (!passes) std::printf("%s is wrong for packed weights, variant %d\n", kernels->name, i);
+      if (!passes) std::printf("%s is wrong for packed weights, variant %d\n", kernels.name, i);
     }
     for (const bool transposed : {false, true}) {
       const bool passes =
-          WidePasses<double>(DType::kF64, transposed, *kernels, random) &&
-          WidePasses<std::complex<float>>(DType::kC64, transposed, *kernels, random) &&
-          WidePasses<std::complex<double>>(DType::kC128, transposed, *kernels, random);
+          WidePasses<double>(DType::kF64, transposed, kernels, random) &&
+          WidePasses<std::complex<float>>(DType::kC64, transposed, kernels, random) &&
+          WidePasses<std::complex<double>>(DType::kC128, transposed, kernels, random);
       ++(passes ? passed : failed);
-      if (!passes) std::printf("%s is wrong for doubles or complex numbers\n", kernels->name);
+      if (!passes) std::printf("%s is wrong for doubles or complex numbers\n", kernels.name);
     }
     for (const auto& [m, k, n] : shapes) {
       for (int i = 0; i < 12; ++i) {
         const Case c{
             m,     k, n, static_cast<DType>(i % 3), i % 2 == 1, i % 4 >= 2, i % 5 < 2 ? 256 : 5,
             i >= 6};
-        if (Passes(c, *kernels, random)) {
+        if (Passes(c, kernels, random)) {
           ++passed;
         } else {
           ++failed;
-          std::printf("%s is wrong for %.0fx%.0fx%.0f, variant %d\n", kernels->name, double(m),
+          std::printf("%s is wrong for %.0fx%.0fx%.0f, variant %d\n", kernels.name, double(m),
                       double(k), double(n), i);
         }
       }

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "cpu/gemm.h"
-#include "cpu/machine.h"
 #include "cpu/scratch.h"
+#include "cpu/supported.h"
 #include "xla/binding.h"
 #include "xla/decode.h"
 
@@ -22,17 +22,17 @@ namespace ffi = xla::ffi;
 
 // An index into SupportedKernels(), and how often each has run.
 std::atomic<size_t> selected_isa;
-std::array<std::atomic<int64_t>, 3> calls_by_isa;
+std::array<std::atomic<int64_t>, cpu::kMaxSupportedKernels> calls_by_isa;
 
 ffi::Error CpuGemm(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
                    RawAttributes attributes) {
   return ReportErrors([&] {
     const Call call = DecodeCall(args, rets, attributes);
-    const cpu::ThreadPool threads{
-        .threads = pool.num_threads(),
-        .schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
+    const cpu::ThreadPool threads(pool.num_threads(), [&pool](std::function<void()> task) {
+      pool.Schedule(std::move(task));
+    });
     const size_t isa = selected_isa;
-    cpu::Gemm(MakeProblem(call), *cpu::SupportedKernels()[isa], threads);
+    cpu::Gemm(MakeProblem(call), cpu::SupportedKernels()[isa], threads);
     calls_by_isa[isa].fetch_add(1, std::memory_order_relaxed);
   });
 }
@@ -42,12 +42,12 @@ XLA_FFI_DEFINE_HANDLER(
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs<RawAttributes>());
 
 Plan PlanGemm(const Problem& problem, int64_t /*max_workspace*/) {
-  return {std::nullopt, cpu::Describe(problem, *cpu::SupportedKernels()[selected_isa])};
+  return {std::nullopt, cpu::Describe(problem, cpu::SupportedKernels()[selected_isa])};
 }
 
 std::vector<std::string> SupportedIsas() {
   std::vector<std::string> names;
-  for (const cpu::Kernels* kernels : cpu::SupportedKernels()) names.emplace_back(kernels->name);
+  for (const cpu::Kernels& kernels : cpu::SupportedKernels()) names.emplace_back(kernels.name);
   return names;
 }
 

@@ -22,8 +22,9 @@ class Decoder {
   using U = typename V::U;
   using S = typename V::S;
   using Halves = typename V::Halves;
+  static constexpr bool kHasParams = kAdjusts;
   static constexpr int kSteps = StepsPerWord(kType);
-  static constexpr int kValues = V::kIsInteger ? 2 : kSteps;
+  static constexpr int kValues = V::kDotsBytes ? 1 : (V::kIsInteger ? 2 : kSteps);
 
   // For the `count` columns from `col` on, in this block of K.
   JG_INLINE void Seek(const Encoded& b, int64_t block, int64_t col, int64_t count) {
@@ -42,7 +43,9 @@ class Decoder {
 
   // The i-th step as floats, or for integer kernels steps i and i + 2 as two int16.
   JG_INLINE F Value(U word, int i) const {
-    if constexpr (V::kIsInteger) {
+    if constexpr (V::kDotsBytes) {
+      return V::Floats(word);
+    } else if constexpr (V::kIsInteger) {
       const Halves high = i == 0 ? Halves(word) << 8 : Halves(word);
       const Halves pair =
           kType == DType::kU8 ? high >> 8 : Halves(typename V::SignedHalves(high) >> 8);
@@ -87,8 +90,12 @@ JG_INLINE void WithDecoder(const Encoded& b, const Body& body) {
     b.scale == nullptr&& b.zero_point == nullptr ? call.template operator()<kType, false>()
                                                  : call.template operator()<kType, true>();
   };
-  if (b.dtype == DType::kS8) return either.template operator()<DType::kS8>();
-  if (b.dtype == DType::kU8) return call.template operator()<DType::kU8, true>();
+  if constexpr (V::kDotsBytes) {
+    call.template operator()<DType::kS8, false>();
+  } else {
+    if (b.dtype == DType::kS8) return either.template operator()<DType::kS8>();
+    if (b.dtype == DType::kU8) return call.template operator()<DType::kU8, true>();
+  }
   if constexpr (!V::kIsInteger) {
     if (b.dtype == DType::kS4) return either.template operator()<DType::kS4>();
     if (b.dtype == DType::kE4M3) return either.template operator()<DType::kE4M3>();

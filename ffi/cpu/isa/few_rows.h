@@ -10,13 +10,15 @@ namespace jax_gemm::cpu {
 inline constexpr int kRowsPerPass = 4;
 
 // B stored [K, N]. A step sweeps kSteps of its rows side by side, as that many memory streams.
-// The processor's own prefetcher follows those better than prefetch instructions do.
+// The processor's own prefetcher follows those better than prefetch instructions do, unless several
+// share a page.
 template <typename V, DType kType>
 struct FewRowsKN {
   using F = typename V::F;
   static constexpr int64_t kSize = SizeOf(kType);
   static constexpr int64_t kLanes = V::kLanes;
   static constexpr int64_t kSteps = 8;
+  static constexpr int64_t kPage = 4096;
 
   struct Sweep {
     int64_t row;
@@ -72,7 +74,14 @@ struct FewRowsKN {
     for (int r = 0; r < kRows; ++r) {
       JG_UNROLL
       for (int64_t k = 0; k < kSteps; ++k) {
-        a[r][k] = V::Splat(args.a[(sweep.row + r) * args.a_stride + sweep.k + Min(k, steps - 1)]);
+        const int64_t step = sweep.k + Min(k, steps - 1);
+        a[r][k] = V::SplatStep(args.a + (sweep.row + r) * args.a_stride + step * V::kStepFloats);
+      }
+    }
+    if (sweep.row == 0 && row_bytes < kPage) {
+      for (int64_t k = kSteps; k < 2 * kSteps; ++k) {
+        for (int64_t at = 0; at < args.cols * kSize; at += kCacheLine)
+          Prefetch<kToL2>(b, k * row_bytes + at);
       }
     }
     int64_t col = 0;

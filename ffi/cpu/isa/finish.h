@@ -95,10 +95,35 @@ template <typename L, Form kForm>
   }
 }
 
+// The whole epilogue of a plain product.
+template <typename V, DType kType>
+void Convert(const Problem& problem, const FinishArgs& args) {
+  constexpr int64_t kSize = SizeOf(kType);
+  const int64_t cols = args.cols;
+  const int64_t row_bytes = problem.m.stride[kOut] * kSize;
+  const int64_t next_strip = args.rows * row_bytes;
+  for (int64_t r = 0; r < args.rows; ++r) {
+    const float* from = args.products[0] + r * args.stride;
+    std::byte* to = problem.tensors.out[0].data + args.at[kOut] * kSize + r * row_bytes;
+    int64_t col = 0;
+    for (; col + V::kLanes <= cols; col += V::kLanes) {
+      Prefetch<kToL2>(to, next_strip + col * kSize);
+      V::template Store<kType>(to + col * kSize, V::Load(from + col));
+    }
+    // The last vector overlaps its neighbour if it has one.
+    col = Max<int64_t>(cols - V::kLanes, 0);
+    V::template Scatter<kType>(to + col * kSize, 1, cols, V::Load(from + col));
+  }
+}
+
 template <typename V>
 void Finish(const Problem& problem, const FinishArgs& args) {
   const Tensors& tensors = problem.tensors;
   const Offsets& step = problem.n.stride;
+  if (!problem.has_epilogue() && step[kOut] == 1) {
+    return WithDType(tensors.out[0].dtype,
+                     [&]<DType kType>() { Convert<V, kType>(problem, args); });
+  }
   const bool contiguous = step[kOut] == 1 && (!tensors.bias[0].present || step[kBias] == 1) &&
                           (!tensors.residual.present || step[kResidual] == 1) &&
                           (!tensors.z[0].present || step[kZ] == 1);

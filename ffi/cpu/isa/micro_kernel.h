@@ -6,6 +6,8 @@
 
 namespace jax_gemm::cpu {
 
+inline constexpr int64_t kShallow = 64;
+
 // Computes kRows x kVectors vectors of c from column `col` on, of which the last has `last` lanes.
 template <typename V, int kRows, int kVectors>
 JG_INLINE void MultiplyTile(const StripArgs& args, int64_t col, int64_t last) {
@@ -16,20 +18,24 @@ JG_INLINE void MultiplyTile(const StripArgs& args, int64_t col, int64_t last) {
   const float* b = args.b + col / kPanel * panel_stride + col % kPanel;
   float* c = args.c + col;
 
+  const int64_t c_ahead = args.depth < kShallow ? kRows * c_stride * 4 : 0;
   F sum[kRows][kVectors];
   JG_UNROLL
   for (int r = 0; r < kRows; ++r) {
     JG_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       sum[r][v] = F{};
-      if ((v + 1) * kLanes % kPanel == 0) Prefetch<kToL1>(c + r * c_stride, v * kLanes * 4);
+      if (v * kLanes % kPanel != 0) continue;
+      // A shallow tile is over before its own lines of c could arrive.
+      Prefetch<kToL1>(c + r * c_stride, c_ahead + (v * kLanes + kPanel - 1) * 4);
     }
   }
   // One pointer per row, and one index that counts up to 0, leave the loop almost no overhead.
   const float* a_end[kRows];
   JG_UNROLL
   for (int r = 0; r < kRows; ++r) a_end[r] = Opaque(args.a + r * args.a_stride + args.depth);
-  _Pragma("GCC unroll 4") for (int64_t k = -args.depth; k != 0; k += V::kStepFloats, b += kPanel) {
+  int64_t k = -args.depth;
+  const auto step = [&]() JG_LAMBDA {
     F row[kVectors];
     JG_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -41,7 +47,17 @@ JG_INLINE void MultiplyTile(const StripArgs& args, int64_t col, int64_t last) {
       JG_UNROLL
       for (int v = 0; v < kVectors; ++v) sum[r][v] = V::Fma(x, row[v], sum[r][v]);
     }
+    k += V::kStepFloats;
+    b += kPanel;
+  };
+  // The last tile of a strip fetches the next strip of A.
+  const int64_t a_ahead = col + kVectors * kLanes >= args.cols ? kRows * args.a_stride * 4 : 0;
+  while (k <= -kPanel) {
+    JG_UNROLL
+    for (int r = 0; r < kRows; ++r) Prefetch<kToL2>(a_end[r] + k, a_ahead);
+    _Pragma("GCC unroll 4") for (int i = 0; i < kPanel / V::kStepFloats; ++i) step();
   }
+  _Pragma("GCC unroll 1") while (k != 0) step();
 
   const bool accumulate = args.accumulate;
   JG_UNROLL

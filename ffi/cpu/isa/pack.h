@@ -44,39 +44,60 @@ void PackStraight(const PackArgs args) {
   }
 }
 
-// The source is contiguous along its rows: each column is a line of memory.
-template <typename V, DType kType>
-void PackTransposed(const PackArgs args) {
+// One vector's worth of columns, from `col` on. With kEdge, some lie past the last and become 0.
+template <typename V, DType kType, bool kEdge>
+JG_INLINE void PackLines(const PackArgs& args, int64_t col) {
   using F = typename V::F;
   constexpr int64_t kSize = SizeOf(kType);
   constexpr int64_t kDepth = V::template kTransposeDepth<kType>;
   const int64_t line_bytes = args.source.col_stride * kSize;
-  const int64_t whole_cols = RoundDown(args.cols, kPanel);
-  const int64_t whole_rows = RoundDown(args.rows, kDepth);
-  for (int64_t col = 0; col < whole_cols; col += V::kLanes) {
-    const std::byte* lines = args.source.data + col * line_bytes;
-    float* to = args.packed + col / kPanel * args.panel_stride + col % kPanel;
-    for (int64_t row = 0; row < whole_rows; row += kDepth) {
-      const std::byte* from = lines + row * kSize;
-      if (row * kSize % kCacheLine == 0) {
-        JG_UNROLL
-        for (int i = 0; i < V::kLanes; ++i) Prefetch<kToL2>(from, (i + kPanel) * line_bytes);
-      }
-      V::template ForEachTransposed<kType>(
-          [&](int i) JG_LAMBDA { return from + i * line_bytes; },
-          [&](int j, F x) JG_LAMBDA { V::Store(to + (row + j) * args.row_stride, x); });
-    }
-    for (int64_t row = whole_rows; row < args.rows; ++row) {
-      V::Store(to + row * args.row_stride,
-               V::template Gather<kType>(lines + row * kSize, args.source.col_stride, V::kLanes));
-    }
+  const int64_t lanes = kEdge ? args.cols - col : V::kLanes;
+  const std::byte* lines = args.source.data + col * line_bytes;
+  float* to = args.packed + col / kPanel * args.panel_stride + col % kPanel;
+  const auto transpose = [&](int64_t row, int64_t rows) JG_LAMBDA {
+    const std::byte* from = lines + row * kSize;
+    V::template ForEachTransposed<kType>(
+        [&](int64_t i) JG_LAMBDA { return from + Min(i, lanes - 1) * line_bytes; },
+        [&](int j, F x) JG_LAMBDA {
+          if (kEdge) x = V::Floats(V::Bits(x) & V::FirstLanes(lanes));
+          if (j < rows) V::Store(to + (row + j) * args.row_stride, x);
+        });
+  };
+  // A short line can still be read whole where the lines after it lie in what is read beyond it.
+  if (args.rows < kDepth && (args.cols - col - lanes) * line_bytes >= kDepth * kSize) {
+    return transpose(0, args.rows);
   }
-  if (whole_cols == args.cols) return;
-  PackArgs edge = args;
-  edge.source.data += whole_cols * line_bytes;
-  edge.cols -= whole_cols;
-  edge.packed += whole_cols / kPanel * args.panel_stride;
-  PackStraight<V, kType>(edge);
+  if (args.rows < kDepth) {
+    for (int64_t row = 0; row < args.rows; ++row) {
+      V::Store(to + row * args.row_stride,
+               V::template Gather<kType>(lines + row * kSize, args.source.col_stride, lanes));
+    }
+    return;
+  }
+  for (int64_t row = 0; row < args.rows; row += kDepth) {
+    if (row * kSize % kCacheLine == 0) {
+      JG_UNROLL
+      for (int i = 0; i < V::kLanes; ++i) {
+        // After the last columns come the next rows.
+        Prefetch<kToL2>(lines, row * kSize + (kEdge ? Min<int64_t>(i, lanes - 1) * line_bytes +
+                                                          args.rows * kSize
+                                                    : (i + kPanel) * line_bytes));
+      }
+    }
+    transpose(Min(row, args.rows - kDepth), kDepth);  // The last one overlaps its neighbour.
+  }
+}
+
+// The source is contiguous along its rows: each column is a line of memory.
+template <typename V, DType kType>
+void PackTransposed(const PackArgs args) {
+  int64_t col = 0;
+  for (; col + V::kLanes <= args.cols; col += V::kLanes) PackLines<V, kType, false>(args, col);
+  if (col < args.cols) PackLines<V, kType, true>(args, col);
+  for (col = RoundUp(args.cols, V::kLanes); col % kPanel != 0; col += V::kLanes) {
+    float* to = args.packed + col / kPanel * args.panel_stride + col % kPanel;
+    for (int64_t row = 0; row < args.rows; ++row) V::Store(to + row * args.row_stride, V::Splat(0));
+  }
 }
 
 template <typename V>

@@ -7,8 +7,13 @@ namespace jax_gemm::cpu {
 
 inline constexpr int kMaxPackedPass = 6;
 
-// The fewer the rows, the more columns it takes to keep eight sums under way.
-constexpr int PassVectors(int64_t rows) { return rows == 1 ? 8 : (rows == 2 ? 4 : 2); }
+// The fewer the rows, the more columns it takes to keep eight sums under way. With 32 registers,
+// wider passes also load less of A, unless each column's parameters need the room.
+template <typename V, typename D>
+constexpr int PassVectors(int64_t rows) {
+  if (rows <= 2) return rows == 1 ? 8 : 4;
+  return D::kHasParams ? 2 : V::kTileVectors;
+}
 
 // A few rows' way through one chunk of a few columns.
 struct PackedPass {
@@ -25,7 +30,7 @@ struct PackedPass {
 template <typename V, typename D, int kRows>
 [[gnu::noinline]] void RunPackedPass(const PackedRowsArgs& args, const PackedPass pass) {
   using F = typename V::F;
-  constexpr int kVectors = PassVectors(kRows);
+  constexpr int kVectors = PassVectors<V, D>(kRows);
   const Encoded& b = args.b;
   const int64_t a_stride = args.a_stride;
   int64_t cols[kVectors];
@@ -88,7 +93,7 @@ void MultiplyPackedRowsAs(const PackedRowsArgs& args) {
   constexpr int64_t kWordBytes = kPanel * 4;
   constexpr int64_t kNearBytes = 2048;  // The processor's own prefetcher stops at each page.
   const int64_t passes = CeilDiv(args.rows, kMaxPackedPass);
-  const int64_t width = Max(int64_t{PassVectors(args.rows / passes)} * V::kLanes, kPanel);
+  const int64_t width = Max(int64_t{PassVectors<V, D>(args.rows / passes)} * V::kLanes, kPanel);
   const int64_t share = kWordBytes / passes;
   for (int64_t first = 0; first < args.cols; first += width) {
     for (int64_t step = 0; step < args.depth; step += args.chunk) {
@@ -102,7 +107,7 @@ void MultiplyPackedRowsAs(const PackedRowsArgs& args) {
         const int64_t rows = args.rows * (i + 1) / passes - row;
         WithCount<kMaxPackedPass>(rows, [&]<int kRows>() {
           for (int64_t col = first; col < Min(first + width, args.cols);
-               col += int64_t{PassVectors(kRows)} * V::kLanes) {
+               col += int64_t{PassVectors<V, D>(kRows)} * V::kLanes) {
             RunPackedPass<V, D, kRows>(
                 args, {row, col, step, next + i * words * share, share - kWordBytes});
           }

@@ -1,16 +1,18 @@
 // Vector operations that the kernels build from an instruction set's few primitives.
 //
-// An instruction set is a struct, private to its source file, that has:
+// An instruction set is a struct. Each source file derives a private one from it, so that no
+// kernel is shared between files that are compiled for different processors. It has:
 //   kLanes, and the vector types F (float) and U (uint32_t) of that many lanes
 //   kTileRows, kTileVectors       the register tile
 //   Splat(x), Fma(x, y, z)
-//   LoadFirst(p, n), StoreFirst(p, n, x)   the first n floats; no other memory is touched
-//   Widen(p), Narrow(p, u)        between kLanes 16-bit words in memory and the low halves of a U
-//   WidenBytes(p)                 kLanes bytes from memory, with their signs extended
+//   LoadFirst(p, n), StoreFirst(p, n, x)   the first n words, at any address; no other memory is
+//   touched Widen(p), Narrow(p, u)        between kLanes 16-bit words in memory and the low halves
+//   of a U WidenBytes(p)                 kLanes bytes from memory, with their signs extended
 //   DotPairs(x, y, z)             z plus both products of the int16 in each lane, wrapping
-//   SplatDouble(x), FmaDoubles(x, y, z)    on D, a vector of doubles as wide as F
-//   LoadF16(p), StoreF16(p, x), SplitF16(u, even, odd)
-//   Transpose(line, out)          word w of the 16 bytes at line(i) goes to lane i of out[w]
+//   DotBytes(x, y, z), kByteOfA   optional: likewise for four bytes, of that type in x and int8 in
+//   y SplatDouble(x), FmaDoubles(x, y, z)    on D, a vector of doubles as wide as F LoadF16(p),
+//   StoreF16(p, x), SplitF16(u, even, odd) Transpose(line, out)          word w of the 16 bytes at
+//   line(i) goes to lane i of out[w]
 #pragma once
 
 #include <cstddef>
@@ -69,6 +71,7 @@ struct Vector : Isa {
   using Halves [[gnu::vector_size(sizeof(F))]] = uint16_t;
   using SignedHalves [[gnu::vector_size(sizeof(F))]] = int16_t;
   static constexpr bool kIsInteger = false;
+  static constexpr bool kDotsBytes = false;
   static constexpr int kStepFloats = 1;
 
   static JG_INLINE F Add(F x, F y) { return x + y; }
@@ -127,12 +130,27 @@ struct Vector : Isa {
     }
   }
 
+  // All ones in the first `count` lanes.
+  static JG_INLINE U FirstLanes(int64_t count) {
+    static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return U(Bits(Load(kIndices)) < static_cast<uint32_t>(count));
+  }
+
   // `count` elements that lie `stride` apart; the other lanes are 0.
   template <DType kType>
   static JG_INLINE F Gather(const std::byte* from, int64_t stride, int64_t count) {
     constexpr int64_t kSize = SizeOf(kType);
     if (stride == 1 && count >= kLanes) return Load<kType>(from);
     if (stride == 1 && kType == DType::kF32) return Isa::LoadFirst(from, count);
+    if (stride == 1 && kSize == 2) {
+      U words = Bits(Isa::LoadFirst(from, count >> 1));
+      if ((count & 1) != 0) {
+        uint16_t last = 0;
+        __builtin_memcpy(&last, from + (count - 1) * kSize, sizeof last);
+        words |= (FirstLanes((count + 1) >> 1) ^ FirstLanes(count >> 1)) & uint32_t{last};
+      }
+      return Load<kType>(&words);
+    }
     std::byte staged[kLanes * kSize] = {};
     for (int64_t i = 0; i < Min<int64_t>(count, kLanes); ++i) {
       __builtin_memcpy(staged + i * kSize, from + i * stride * kSize, kSize);
@@ -145,8 +163,16 @@ struct Vector : Isa {
     constexpr int64_t kSize = SizeOf(kType);
     if (stride == 1 && count >= kLanes) return Store<kType>(to, x);
     if (stride == 1 && kType == DType::kF32) return Isa::StoreFirst(to, count, x);
-    std::byte staged[kLanes * kSize];
+    std::byte staged[sizeof x];
     Store<kType>(staged, x);
+    if (stride == 1) {
+      // Loading just what was stored lets the processor forward it.
+      F words{};
+      __builtin_memcpy(&words, staged, kLanes * kSize);
+      Isa::StoreFirst(to, count >> 1, words);
+      __builtin_memcpy(to + (count - 1) * kSize, staged + (count - 1) * kSize, kSize);
+      return;
+    }
     for (int64_t i = 0; i < Min<int64_t>(count, kLanes); ++i) {
       __builtin_memcpy(to + i * stride * kSize, staged + i * kSize, kSize);
     }
@@ -198,6 +224,14 @@ struct IntegerVector : Vector<Isa> {
   static JG_INLINE F Fma(F x, F y, F z) { return Isa::DotPairs(x, y, z); }
 };
 
+template <typename Isa>
+struct ByteVector : IntegerVector<Isa> {
+  using F = typename Isa::F;
+  static constexpr bool kDotsBytes = true;
+
+  static JG_INLINE F Fma(F x, F y, F z) { return Isa::DotBytes(x, y, z); }
+};
+
 // Makes the micro-kernel multiply doubles, whose addresses and lanes still count floats. Sums that
 // changed their type at every step would not stay in registers.
 template <typename Isa>
@@ -217,7 +251,14 @@ struct DoubleVector {
     return Isa::SplatDouble(x);
   }
 
-  static JG_INLINE F Load(const void* from) { return F(Floats::Load(from)); }
+  template <DType kType = DType::kF32>
+  static JG_INLINE F Load(const void* from) {
+    return F(Floats::Load(from));
+  }
+  template <DType kType>
+  static JG_INLINE F Gather(const std::byte* from, int64_t /*stride*/, int64_t count) {
+    return F(Floats::template Gather<kType>(from, 1, count));
+  }
   static JG_INLINE F LoadFirst(const void* from, int64_t count) {
     return F(Isa::LoadFirst(from, count));
   }

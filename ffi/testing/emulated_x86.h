@@ -1,4 +1,5 @@
-// The AVX-512 intrinsics for a processor that has only AVX2, so that the kernels run in any CI.
+// The AVX-512 and AVX-VNNI intrinsics for a processor that has only AVX2, so that the kernels run
+// in any CI.
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -6,6 +7,8 @@
 #include <simde/x86/avx512.h>
 
 #include <cstdint>
+#include <cstring>
+#include <type_traits>
 
 // Debian's SIMDe lacks these, or lets a signed sum overflow, so they are written out a lane at a
 // time. NOLINTBEGIN(bugprone-reserved-identifier)
@@ -14,6 +17,10 @@
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_dpwssd_epi32
+#undef _mm512_dpbusd_epi32
+#undef _mm512_dpbf16_ps
+#undef _mm256_dpwssd_avx_epi32
+#undef _mm256_dpbusd_avx_epi32
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_maskz_loadu_ps
 #undef _mm512_mask_storeu_ps
@@ -21,7 +28,11 @@
 #define _mm512_cvtps_ph(x, rounding) jax_gemm::testing::ToHalves<rounding>(x)
 #define _mm512_cvtepu16_epi32 jax_gemm::testing::ZeroExtend
 #define _mm512_cvtepi8_epi32 jax_gemm::testing::SignExtend
-#define _mm512_dpwssd_epi32 jax_gemm::testing::DotPairs
+#define _mm512_dpwssd_epi32 jax_gemm::testing::Dot<int16_t, int16_t>
+#define _mm512_dpbusd_epi32 jax_gemm::testing::Dot<uint8_t, int8_t>
+#define _mm512_dpbf16_ps jax_gemm::testing::DotBf16
+#define _mm256_dpwssd_avx_epi32 jax_gemm::testing::Dot<int16_t, int16_t>
+#define _mm256_dpbusd_avx_epi32 jax_gemm::testing::Dot<uint8_t, int8_t>
 #define _mm512_cvtepi32_epi16 jax_gemm::testing::Truncate
 #define _mm512_maskz_loadu_ps jax_gemm::testing::MaskedLoad
 #define _mm512_mask_storeu_ps jax_gemm::testing::MaskedStore
@@ -55,8 +66,28 @@ inline simde__m512i SignExtend(__m128i x) {
   return simde__m512i(__builtin_convertvector(Bytes(x), Words));
 }
 
-inline simde__m512i DotPairs(simde__m512i z, simde__m512i x, simde__m512i y) {
-  return simde__m512i(Words(z) + Words(simde_mm512_madd_epi16(x, y)));
+// Each word of z gains the products of the X and Y in the same words of x and y, and wraps.
+template <typename X, typename Y, typename Register>
+[[gnu::noinline]] Register Dot(Register z, Register x, Register y) {
+  using Unsigned [[gnu::vector_size(sizeof z)]] = uint32_t;
+  using Signed [[gnu::vector_size(sizeof z)]] = int32_t;
+  constexpr int kBits = 8 * sizeof(X);
+  const auto element = [](Register words, int bit, bool is_signed) {
+    const Unsigned top = Unsigned(words) << (32 - kBits - bit);
+    return is_signed ? Unsigned(Signed(top) >> (32 - kBits)) : top >> (32 - kBits);
+  };
+  auto sum = Unsigned(z);
+  for (int bit = 0; bit < 32; bit += kBits) {
+    sum += element(x, bit, std::is_signed_v<X>) * element(y, bit, std::is_signed_v<Y>);
+  }
+  return Register(sum);
+}
+
+// The callers flush subnormals, as the instruction always does.
+inline simde__m512 DotBf16(simde__m512 z, __m512bh x, __m512bh y) {
+  z = simde_mm512_fmadd_ps(simde__m512(Words(x) & 0xFFFF0000U), simde__m512(Words(y) & 0xFFFF0000U),
+                           z);
+  return simde_mm512_fmadd_ps(simde__m512(Words(x) << 16), simde__m512(Words(y) << 16), z);
 }
 
 inline __m256i Truncate(simde__m512i x) {
@@ -66,14 +97,19 @@ inline __m256i Truncate(simde__m512i x) {
 inline simde__m512 MaskedLoad(unsigned mask, const void* from) {
   simde__m512 x{};
   for (int i = 0; i < 16; ++i) {
-    if ((mask >> i & 1U) != 0) x[i] = static_cast<const float*>(from)[i];
+    float lane = 0;
+    if ((mask >> i & 1U) != 0)
+      std::memcpy(&lane, static_cast<const char*>(from) + sizeof lane * i, sizeof lane);
+    x[i] = lane;
   }
   return x;
 }
 
 inline void MaskedStore(void* to, unsigned mask, simde__m512 x) {
   for (int i = 0; i < 16; ++i) {
-    if ((mask >> i & 1U) != 0) static_cast<float*>(to)[i] = x[i];
+    const float lane = x[i];
+    if ((mask >> i & 1U) != 0)
+      std::memcpy(static_cast<char*>(to) + sizeof lane * i, &lane, sizeof lane);
   }
 }
 

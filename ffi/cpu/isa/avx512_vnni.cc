@@ -1,0 +1,24 @@
+// The integer dot products of AVX-512 VNNI.
+#include "cpu/isa/avx512.h"
+#include "cpu/isa/make_kernels.h"
+
+namespace jax_gemm::cpu {
+namespace {
+
+struct Isa : Avx512 {
+  static constexpr DType kByteOfA = DType::kU8;
+
+  static JG_INLINE F DotPairs(F x, F y, F z) {
+    return F(_mm512_dpwssd_epi32(__m512i(z), __m512i(x), __m512i(y)));
+  }
+  static JG_INLINE F DotBytes(F x, F y, F z) {
+    return F(_mm512_dpbusd_epi32(__m512i(z), __m512i(x), __m512i(y)));
+  }
+};
+
+}  // namespace
+
+constexpr Arithmetic kAvx512VnniIntegers = MakeArithmetic<IntegerVector<Isa>>();
+constexpr ByteKernels kAvx512VnniBytes = MakeByteKernels<Isa>();
+
+}  // namespace jax_gemm::cpu

@@ -1,0 +1,74 @@
+// Brings one worker's parts of A and B into the form that the micro-kernels read.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "core/problem.h"
+#include "cpu/kernels.h"
+#include "cpu/schedule.h"
+
+namespace jax_gemm::cpu {
+
+// Consecutive steps of K, from these offsets into a and b on.
+struct RunOfK {
+  int64_t a;
+  int64_t b;
+  int64_t size;
+};
+
+// Steps [begin, begin + size) of the flattened K.
+struct Steps {
+  int64_t begin;
+  int64_t size;
+};
+
+// Rows of A or panels of B, in place or packed.
+struct Lines {
+  const float* data;
+  int64_t stride;
+};
+
+class Operands {
+ public:
+  // If there are `runs`, K consists of them, and not of the problem's own loops.
+  Operands(const Problem& problem, const Schedule& schedule, const Kernels& kernels, float* scratch,
+           std::span<const RunOfK> runs)
+      : problem_(problem),
+        schedule_(schedule),
+        kernels_(kernels),
+        a_(scratch),
+        b_(scratch + schedule.worker.a),
+        runs_(runs) {}
+
+  Lines LoadA(const Offsets& at, int64_t rows, Steps steps) const;
+
+  // Fills one row of the packed A with ones as bytes, and returns it.
+  const float* LoadByteOnes(int64_t row, Steps steps) const;
+
+  void PackB(const Offsets& at, int64_t cols, Steps steps) const;
+
+  // The gate's panels or up's, after PackB.
+  Lines Panels(const Offsets& at, Steps steps, int part) const;
+
+  Encoded EncodedB(const Offsets& at, Steps steps, int part) const;
+
+  // Null if A has none.
+  const int32_t* ZeroPointsOfA(const Offsets& at) const;
+
+ private:
+  bool ReadsBInPlace() const;
+  float* PackedB(int part) const;
+
+  template <typename Visit>
+  void ForEachRun(const Offsets& at, Steps steps, const Visit& visit) const;
+
+  const Problem& problem_;
+  const Schedule& schedule_;
+  const Kernels& kernels_;
+  float* a_;
+  float* b_;
+  std::span<const RunOfK> runs_;
+};
+
+}  // namespace jax_gemm::cpu

@@ -3,9 +3,13 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include <atomic>
 #include <cstring>
+#include <mutex>
+#include <utility>
 
 #include "core/portability.h"
 #include "cuda/lt_matmul.h"
@@ -26,6 +30,35 @@ constexpr unsigned kMaxBlocks = 3;
 
 std::atomic<bool> threads_run_backwards = false;
 std::atomic<int> capability = 80;
+
+std::atomic<bool> counts_banks = false;
+std::mutex bank_mutex;
+// The kernel, the site, its phases and its conflicts, for each launch.
+std::vector<std::tuple<std::string, std::string, int64_t, int64_t>> bank_record;
+
+void Run(const char* name, const void* entry, const void* params, testing::Grid grid) {
+  testing::BankCounts counts;
+  if (counts_banks) grid.banks = &counts;
+  testing::RunGrid(entry, params, grid);
+  const std::scoped_lock lock(bank_mutex);
+  for (const auto& [site, count] : counts) {
+    bank_record.emplace_back(name, site, count.phases, count.conflicts);
+  }
+}
+
+// To test the count itself: each lane of one warp touches so many bytes at its offset, if any.
+void TouchShared(const std::vector<size_t>& offsets, size_t bytes) {
+  const std::function<void()> touch = [&] {
+    if (threadIdx.x >= offsets.size() || testing::shared_log == nullptr) return;
+    testing::LogShared(testing::DynamicShared() + offsets[threadIdx.x], bytes,
+                       std::source_location::current());
+  };
+  void (*entry)(const void*) = [](const void* function) {
+    (*static_cast<const std::function<void()>*>(function))();
+  };
+  Run("touch", reinterpret_cast<const void*>(entry), &touch,
+      {.blocks = 1, .cluster_blocks = 1, .threads = testing::kLanes, .shared_bytes = 4 << 10});
+}
 
 bool IsOperand(ffi::RemainingArgs args, const void* data) {
   for (size_t i = 0; i < args.size(); ++i) {
@@ -62,12 +95,12 @@ cuda::Vendor MakeVendor() {
   vendor.launch = [](const cuda::Kernel& kernel, unsigned blocks, const void* params,
                      cudaStream_t) {
     testing::Count(kernel.name);
-    testing::RunGrid(kernel.entry, params,
-                     {.blocks = Min(blocks, kMaxBlocks * kernel.cluster_blocks),
-                      .cluster_blocks = static_cast<unsigned>(kernel.cluster_blocks),
-                      .threads = static_cast<unsigned>(kernel.threads),
-                      .shared_bytes = static_cast<size_t>(kernel.shared_bytes),
-                      .backwards = threads_run_backwards});
+    Run(kernel.name, kernel.entry, params,
+        {.blocks = Min(blocks, kMaxBlocks * kernel.cluster_blocks),
+         .cluster_blocks = static_cast<unsigned>(kernel.cluster_blocks),
+         .threads = static_cast<unsigned>(kernel.threads),
+         .shared_bytes = static_cast<size_t>(kernel.shared_bytes),
+         .backwards = threads_run_backwards});
   };
   return vendor;
 }
@@ -99,6 +132,12 @@ NB_MODULE(cuda_host, module) {
     capability = sm;
     cuda::ClearPlans();
   });
+  module.def("count_banks", [](bool enabled) { counts_banks = enabled; });
+  module.def("take_bank_record", [] {
+    const std::scoped_lock lock(bank_mutex);
+    return std::exchange(bank_record, {});
+  });
+  module.def("touch_shared", &TouchShared);
   module.def("set_capturing", &testing::SetCapturing);
   module.def("take_record", &testing::TakeRecord);
 }

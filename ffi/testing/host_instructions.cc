@@ -1,4 +1,10 @@
+#include <algorithm>
+#include <array>
 #include <cstring>
+#include <numeric>
+#include <set>
+#include <string_view>
+#include <tuple>
 
 #include "cuda/device/element.h"
 #include "testing/fragments.h"
@@ -39,7 +45,59 @@ void ForEachWord(void* const (&operands)[kLanes], bool transposed, const Visit& 
   }
 }
 
+constexpr size_t kBanks = 32;
+constexpr size_t kWordBytes = 4;
+
+void CountPhase(std::span<const SharedAccess* const> lanes, BankCount& count) {
+  std::set<uintptr_t> words;
+  for (const SharedAccess* access : lanes) {
+    for (size_t i = 0; access != nullptr && i < access->bytes; i += kWordBytes) {
+      words.insert((access->address + i) / kWordBytes);
+    }
+  }
+  if (words.empty()) return;
+  int passes[kBanks] = {};
+  for (const uintptr_t word : words) ++passes[word % kBanks];
+  ++count.phases;
+  count.conflicts += std::ranges::max(passes) - 1;
+}
+
 }  // namespace
+
+void LogShared(const void* address, size_t bytes, std::source_location site) {
+  const size_t width = std::gcd(bytes, size_t{16});
+  for (size_t i = 0; i < bytes; i += width) {
+    shared_log->push_back({site, reinterpret_cast<uintptr_t>(address) + i, width});
+  }
+}
+
+void CountConflicts(std::span<SharedLog> lanes, BankCounts& counts) {
+  using Site = std::tuple<unsigned, unsigned, size_t, std::string_view>;
+  std::map<Site, std::vector<std::array<const SharedAccess*, kLanes>>> instructions;
+  for (size_t lane = 0; lane < kLanes; ++lane) {
+    std::map<Site, size_t> turns;
+    for (const SharedAccess& access : lanes[lane]) {
+      const std::source_location& at = access.site;
+      const Site site{at.line(), at.column(), access.bytes, at.file_name()};
+      const size_t turn = turns[site]++;
+      auto& made = instructions[site];
+      made.resize(Max(made.size(), turn + 1));
+      made[turn][lane] = &access;
+    }
+  }
+  for (const auto& [site, made] : instructions) {
+    const auto [line, column, bytes, file] = site;
+    BankCount& count =
+        counts[std::string(file.substr(file.rfind('/') + 1)) + ":" + std::to_string(line)];
+    const size_t together = kBanks * kWordBytes / Max(bytes, kWordBytes);
+    for (const auto& instruction : made) {
+      for (size_t first = 0; first < kLanes; first += together) {
+        CountPhase(std::span(instruction).subspan(first, together), count);
+      }
+    }
+  }
+  for (SharedLog& log : lanes) log.clear();
+}
 
 template <bool kTransposed>
 void LoadMatrices(void* const (&operands)[kLanes]) {
@@ -86,13 +144,15 @@ template void Mma<DType::kF16>(void* const (&)[kLanes]);
 
 }  // namespace jax_gemm::testing
 
-void jax_gemm::cuda::CopyAsync(std::byte* to, const std::byte* from, bool inside) {
+void jax_gemm::cuda::CopyAsync(std::byte* to, const std::byte* from, bool inside,
+                               std::source_location site) {
   constexpr size_t kBytes = 16;
   alignas(kBytes) static constexpr std::byte kZeros[kBytes] = {};
   if (!inside) from = kZeros;
   if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % kBytes != 0) {
     testing::Fault("cp.async needs aligned addresses");
   }
+  if (testing::shared_log != nullptr) testing::LogShared(to, kBytes, site);
   std::memset(to, 0xFF, kBytes);
   testing::Start(testing::Queue::kCopies, [to, from] { std::memcpy(to, from, kBytes); });
 }

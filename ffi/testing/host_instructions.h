@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <source_location>
 
 #include "core/call.h"
 #include "testing/host_threads.h"
@@ -35,7 +36,8 @@ namespace jax_gemm::cuda {
 
 // The target is NaN from now until the thread has waited for the copy, so that reading it too early
 // and reusing it too soon both show.
-void CopyAsync(std::byte* to, const std::byte* from, bool inside);
+void CopyAsync(std::byte* to, const std::byte* from, bool inside,
+               std::source_location site = std::source_location::current());
 
 inline void CommitCopies() { testing::Commit(testing::Queue::kCopies); }
 

@@ -54,6 +54,7 @@ struct Cluster {
   Fiber* current = nullptr;
   std::vector<std::vector<Chunk>> shared;
   std::list<std::function<void()>> background;
+  std::array<SharedLog, kLanes> logs;  // Of the running warp.
   const char* fault = nullptr;
 };
 
@@ -124,11 +125,13 @@ bool RunWarp(unsigned first_thread) {
       if (fiber.stop == Stop::kNone || (fiber.stop == Stop::kCondition && (*fiber.is_ready)())) {
         threadIdx.x = first_thread % cluster.grid.threads + lane;
         cluster.current = &fiber;
+        shared_log = cluster.grid.banks != nullptr ? &cluster.logs[lane] : nullptr;
         fiber.started ? Switch(cluster.scheduler, fiber.jump) : Begin(fiber);
         moved = true;
       }
       operands[lane] = fiber.operands;
     }
+    if (cluster.grid.banks != nullptr) CountConflicts(cluster.logs, *cluster.grid.banks);
     if (!Release(lanes, Stop::kWarp)) return moved;
     lanes.front().instruction(operands);
   }

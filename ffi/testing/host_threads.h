@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "testing/host_banks.h"
+
 namespace jax_gemm::testing {
 
 inline constexpr unsigned kLanes = 32;
@@ -20,7 +22,8 @@ struct Grid {
   unsigned cluster_blocks;  // If above 1, the kernel must have no static shared memory.
   unsigned threads;
   size_t shared_bytes;
-  bool backwards;
+  bool backwards = false;
+  BankCounts* banks = nullptr;  // Counting slows the run down.
 };
 
 // Calls entry(params) for each thread of each block. The warps take turns, forwards or backwards,

@@ -38,7 +38,7 @@ class EncodedRows {
   JG_DEVICE Eight Read(const Problem& problem, const Patch& patch, int row, int64_t k) const {
     Eight x = RowOfA(problem, patch, row).Read(problem.tensors.a.dtype, k, problem.k.size);
     if (!problem.is_integer()) return x;
-    const RowQuantizer params = params_[row];
+    const RowQuantizer params = InShared(params_[row]);
     JG_UNROLL
     for (int i = 0; i < kRunSteps; ++i) {
       const bool counts = params.is_finite() && k + i < problem.k.size;

@@ -46,14 +46,14 @@ class EncodedTile {
     for (int i = Thread(); i < rows * kRuns; i += kBlockThreads) {
       const int row = i / kRuns;
       const int step = i % kRuns * kRunSteps;
-      *reinterpret_cast<Eight*>(&shared.words[row * kStride + step]) =
+      InShared(*reinterpret_cast<Eight*>(&shared.words[row * kStride + step])) =
           row < patch.rows ? shared.rows.Read(problem, patch, row, k + step) : Eight{};
     }
     __syncthreads();
   }
 
   static JG_DEVICE Eight Staged(const Shared& shared, int row, int step) {
-    return *reinterpret_cast<const Eight*>(&shared.words[row * kStride + step]);
+    return InShared(*reinterpret_cast<const Eight*>(&shared.words[row * kStride + step]));
   }
 
   // Each row holds kSlices times kWidth shares of its sums, which are added in order.

@@ -55,8 +55,8 @@ class FmaTile {
         for (int part = 0; part < kProducts; ++part) {
           for (int i = 0; i < kOwn; ++i) {
             for (int j = 0; j < kOwn; ++j) {
-              sum_[part][i][j] =
-                  MultiplyAdd(a[step][Row(i)], b[part][step][Col(j)], sum_[part][i][j]);
+              sum_[part][i][j] = MultiplyAdd(InShared(a[step][Row(i)]),
+                                             InShared(b[part][step][Col(j)]), sum_[part][i][j]);
             }
           }
         }
@@ -109,9 +109,9 @@ class FmaTile {
       const bool inside = step < steps && lane < lanes;
       const int64_t offset = at + lane * lane_stride + step * k_stride;
       if constexpr (std::is_same_v<T, float>) {
-        panel[step][lane] = inside ? Read(tensor, offset) : 0;
+        InShared(panel[step][lane]) = inside ? Read(tensor, offset) : 0;
       } else {
-        panel[step][lane] = inside ? tensor.Get<T>(offset) : T{};
+        InShared(panel[step][lane]) = inside ? tensor.Get<T>(offset) : T{};
       }
     }
   }

@@ -43,6 +43,14 @@ JG_DEVICE std::byte* DynamicShared() {
 #endif
 }
 
+#ifdef __CUDACC__
+// Marks one load or store of shared memory. On the host, its bank conflicts are counted.
+template <typename T>
+JG_DEVICE T& InShared(T& value) {
+  return value;
+}
+#endif
+
 // Adds up, in order, the values of the threads whose indices are equal modulo kColumns. All threads
 // must call it, and all get their column's total.
 template <int kColumns>

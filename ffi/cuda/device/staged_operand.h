@@ -84,7 +84,7 @@ class StagedOperand {
       for (int i = 0; i < 4; ++i) {
         const int own = x + i % 2 * 8 + lane / 4;
         const int place = Place(8 * mma + i / 2 * 4 + lane % 4, own / 4) + own % 4 * kSize;
-        to[i] = *reinterpret_cast<const uint32_t*>(stage + place);
+        to[i] = InShared(*reinterpret_cast<const uint32_t*>(stage + place));
       }
     }
     if constexpr (kType == DType::kF32) {

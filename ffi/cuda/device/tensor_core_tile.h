@@ -55,8 +55,8 @@ class TensorCoreTile {
         const int place = (FirstRow(thread) + 8 * i + lane / 4) * kStride + FirstCol(thread) +
                           8 * j + lane % 4 * 2;
         const int first = i % 2 * 2;
-        *reinterpret_cast<Pair*>(staged +
-                                 place) = {{sum_[i / 2][j][first], sum_[i / 2][j][first + 1]}};
+        const Pair pair{{sum_[i / 2][j][first], sum_[i / 2][j][first + 1]}};
+        InShared(*reinterpret_cast<Pair*>(staged + place)) = pair;
       }
     }
     __syncthreads();
@@ -68,8 +68,8 @@ class TensorCoreTile {
       const int place = row * kStride + col;
       const FourElements at{problem.n.Advance(problem.m.Advance(patch.at, row), col)};
       ApplyEpilogue<RunMath<4>>(problem.epilogue, problem.tensors, at,
-                                {*reinterpret_cast<const Quad*>(staged + place),
-                                 *reinterpret_cast<const Quad*>(staged + place + up)});
+                                {InShared(*reinterpret_cast<const Quad*>(staged + place)),
+                                 InShared(*reinterpret_cast<const Quad*>(staged + place + up))});
     }
   }
 

@@ -1,20 +1,72 @@
-"""Checks the machine code of the CUDA library: its spills, and the instructions it needs."""
+"""Checks the machine code of the CUDA library: registers, spills, and the main loops' mix."""
 
 import argparse
 import collections
+import dataclasses
 import importlib.util
 import os
 import pathlib
 import re
 import subprocess
 import sys
+from collections.abc import Iterator, Mapping
 
-# With 128 registers, the tensor-core kernel may park a few words of its schedule between tiles.
-TENSOR_CORE_STACK_BYTES = 32
-# Its dynamic shared memory and this much more make the 99 KiB of sm_86.
+# The tensor-core kernel's dynamic shared memory and this much more make the 99 KiB of sm_86.
 TENSOR_CORE_STATIC_BYTES = 3 << 10
-# The wide wgmma kernel parks two words of its tile outside the main loop.
-WGMMA_STACK_BYTES = 8
+
+HALF, TF32 = r"HMMA\.16816", r"HMMA\.1688\.F32\.TF32"
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """The kernels whose mangled names match `pattern`, and their limits on every architecture."""
+
+    name: str
+    pattern: str
+    registers: int
+    stack_bytes: int = 0
+    # For each multiplying instruction, the least percentage of a main loop that it makes up.
+    floors: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    needs: tuple[str, ...] = ()
+    static_bytes: int = 48 << 10
+    runs_on_sm75: bool = True
+
+
+def tensor_core(rows: int, registers: int, stack_bytes: int, half: float, tf32: float) -> Family:
+    return Family(
+        f"tensor-core, {rows} rows",
+        f"TensorCoreTileILi{rows}E",
+        registers,
+        stack_bytes,
+        {HALF: half, TF32: tf32},
+        needs=("LDSM", "LDGSTS"),
+        static_bytes=TENSOR_CORE_STATIC_BYTES,
+        runs_on_sm75=False,
+    )
+
+
+# A kernel belongs to the first that matches. The floors are about a tenth below nvcc 13.0's figures.
+FAMILIES = (
+    Family("CUTLASS", "cutlass", 168, needs=("HGMMA", "UTMALDG", "UTMASTG")),
+    # The wide one parks two words of its tile outside the main loop. The last need shows that ptxas
+    # has let one step's products overlap with the next's.
+    Family(
+        "wgmma",
+        "Wgmma",
+        168,
+        stack_bytes=8,
+        floors={"HGMMA": 6},
+        needs=("UTMALDG.4D.MULTICAST", "UTMASTG", "USETMAXREG", "LE gsb0, 0x1"),
+    ),
+    # With 128 registers, it may park a few words of its schedule between tiles.
+    tensor_core(128, registers=128, stack_bytes=32, half=30, tf32=13),
+    tensor_core(64, registers=128, stack_bytes=0, half=22, tf32=9.5),
+    tensor_core(16, registers=80, stack_bytes=0, half=8.5, tf32=4.4),
+    Family("decoding tensor-core", "ManyRowsTile", 128, floors={TF32: 3}, runs_on_sm75=False),
+    Family("decoding few-row", "FewRowsTile", 128, floors={"FFMA": 10}),
+    Family("tiled and plain", "FmaTile|TiledILi", 192, floors={"[FD]FMA": 35}),
+    Family("other", "", 80),
+)
 
 
 def kernels(library: pathlib.Path, flag: str) -> dict[tuple[str, str], str]:
@@ -30,6 +82,76 @@ def kernels(library: pathlib.Path, flag: str) -> dict[tuple[str, str], str]:
     }
 
 
+def main_loops(listing: str, multiply: str) -> Iterator[list[str]]:
+    """The opcodes of each loop over K: an innermost loop that both multiplies and synchronises.
+
+    If its products are in a loop of their own, that is taken instead. Loops within it that
+    multiply nothing are left out. Every other instruction counts once, whichever branch it is on.
+    """
+    code = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([\w.]+)([^;]*);", listing)
+    opcodes = [opcode for opcode, _ in code]
+    # A loop ends in a branch backwards, and an instruction has 16 bytes.
+    branches = (
+        range(int(operands.split()[-1], 16) // 16, i + 1)
+        for i, (opcode, operands) in enumerate(code)
+        if opcode.startswith("BRA")
+    )
+    loops = sorted(filter(None, branches), key=len)
+    products, barriers = (
+        {i for i, opcode in enumerate(opcodes) if re.match(pattern, opcode)}
+        for pattern in (multiply, "BAR|SYNCS")
+    )
+    taken: set[int] = set()
+    for outer in loops:
+        if not taken.isdisjoint(outer) or products.isdisjoint(outer) or barriers.isdisjoint(outer):
+            continue
+        taken.update(outer)
+        within = [loop for loop in loops if loop[0] in outer and loop[-1] in outer]
+        body = set(next(loop for loop in within if not products.isdisjoint(loop)))
+        body.difference_update(*filter(products.isdisjoint, within))
+        yield [opcodes[i] for i in sorted(body)]
+
+
+def check(
+    family: Family, arch: str, usage: str, listing: str
+) -> tuple[dict[str, list[float]], list[str]]:
+    """One kernel's figures, and what is wrong with it."""
+    used = {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", usage)}
+    # From sm_90 on, the report includes the KiB that the system reserves.
+    static_bytes = used["SHARED"] - (1024 if arch.startswith("sm_90") else 0)
+    problems = [f"has no {need}" for need in family.needs if need not in listing]
+    for what, value, limit in (
+        ("registers", used["REG"], family.registers),
+        ("bytes of stack", used["STACK"], family.stack_bytes),
+        ("static shared bytes", static_bytes, family.static_bytes),
+    ):
+        if value > limit:
+            problems.append(f"has {value} {what}, over {limit}")
+    figures: dict[str, list[float]] = {
+        "registers": [used["REG"]],
+        "bytes of stack": [used["STACK"]],
+    }
+    for multiply, floor in family.floors.items():
+        label = multiply.replace("\\", "")
+        loops = list(main_loops(listing, multiply))
+        if not loops:
+            problems.append(f"has no main loop with {label}")
+            continue
+        shares = [
+            100 * sum(bool(re.match(multiply, x)) for x in loop) / len(loop) for loop in loops
+        ]
+        figures[f"% {label}"] = shares
+        if min(shares) < floor:
+            problems.append(f"has a main loop with {min(shares):.1f}% {label}, under {floor}%")
+        if any(opcode.startswith(("LDL", "STL")) for loop in loops for opcode in loop):
+            problems.append("spills in a main loop")
+    return figures, problems
+
+
+def span(values: list[float]) -> str:
+    return "-".join(dict.fromkeys(f"{value:.3g}" for value in (min(values), max(values))))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=pathlib.Path, help="the build folder")
@@ -38,28 +160,19 @@ def main() -> int:
     (library,) = args.folder.glob("ffi/cuda.*.so")
     listings = kernels(library, "-sass")
     problems, seen = [], collections.Counter[str]()
+    table: dict[tuple[str, str], dict[str, list[float]]] = collections.defaultdict(dict)
     for (arch, name), usage in kernels(library, "-res-usage").items():
-        used = {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", usage)}
-        kind, needs, stack = "plain", [], 0
-        if "cutlass" in name:
-            kind, needs = "CUTLASS", ["HGMMA", "UTMALDG", "UTMASTG"]
-        elif "Wgmma" in name:
-            # The last shows that ptxas has let one step's products overlap with the next's.
-            kind, stack = "wgmma", WGMMA_STACK_BYTES
-            needs = ["HGMMA", "UTMALDG.4D.MULTICAST", "UTMASTG", "USETMAXREG", "LE gsb0, 0x1"]
-        elif "TensorCoreTile" in name and arch != "sm_75":
-            kind, needs, stack = "tensor-core", ["HMMA", "LDSM", "LDGSTS"], TENSOR_CORE_STACK_BYTES
-            if used["SHARED"] - (1024 if arch == "sm_90" else 0) > TENSOR_CORE_STATIC_BYTES:
-                problems.append(f"{arch} {name[:200]} has {used['SHARED']} static shared bytes")
-        seen[kind] += 1
-        problems += [
-            f"{arch} {name[:200]} has no {x}" for x in needs if x not in listings[arch, name]
-        ]
-        if used["STACK"] > stack:
-            problems.append(f"{arch} {name[:200]} spills {used['STACK']} bytes")
-        if needs:
-            print(f"{arch:7}{kind:12}{used['REG']:4} registers, {used['STACK']:2} bytes of stack")
-    if seen["CUTLASS"] != args.cutlass or not {"wgmma", "tensor-core", "plain"} <= set(seen):
+        family = next(family for family in FAMILIES if re.search(family.pattern, name))
+        if arch == "sm_75" and not family.runs_on_sm75:
+            continue
+        seen[family.name] += 1
+        figures, found = check(family, arch, usage, listings[arch, name])
+        problems += [f"{arch} {name[:200]} {problem}" for problem in found]
+        for what, values in figures.items():
+            table[family.name, arch].setdefault(what, []).extend(values)
+    for (name, arch), figures in sorted(table.items()):
+        print(f"{name:22}{arch:7}", ", ".join(f"{span(x)} {what}" for what, x in figures.items()))
+    if seen["CUTLASS"] != args.cutlass or not all(seen[family.name] for family in FAMILIES[1:]):
         problems.append(f"some kernels are missing: there are {dict(seen)}")
     print(*problems, sep="\n")
     return int(bool(problems))

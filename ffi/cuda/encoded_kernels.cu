@@ -89,10 +89,10 @@ __global__ void __launch_bounds__(kBlockThreads)
     for (int64_t k = int64_t{kRunSteps} * slice; k < params.ld; k += int64_t{kRunSteps} * kSide) {
       copier.Copy(k, (first + line) * params.ld + k, info);
     }
-    sums[line][slice] = info.sum;
+    InShared(sums[line][slice]) = info.sum;
     __syncthreads();
     if (slice == 0) {
-      for (int i = 1; i < kSide; ++i) info.sum += sums[line][i];
+      for (int i = 1; i < kSide; ++i) info.sum += InShared(sums[line][i]);
       params.info[first + line] = info;
     }
     __syncthreads();

@@ -38,6 +38,7 @@ class EncodedTile {
   }
 
   // Replaces the stage by the steps from k on. Rows from the patch's last to `rows` are 0.
+  template <bool kAsTf32>
   static JG_DEVICE void Stage(const Problem& problem, const Patch& patch, Shared& shared, int64_t k,
                               int rows) {
     constexpr int kRuns = kDepth / kRunSteps;
@@ -46,14 +47,37 @@ class EncodedTile {
     for (int i = Thread(); i < rows * kRuns; i += kBlockThreads) {
       const int row = i / kRuns;
       const int step = i % kRuns * kRunSteps;
-      InShared(*reinterpret_cast<Eight*>(&shared.words[row * kStride + step])) =
-          row < patch.rows ? shared.rows.Read(problem, patch, row, k + step) : Eight{};
+      const Eight x = row < patch.rows ? shared.rows.Read(problem, patch, row, k + step) : Eight{};
+      JG_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        Quad quad;
+        JG_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          const float value = x.at[4 * half + j];
+          quad.at[j] = kAsTf32 ? AsFloat(RoundToTf32(AsBits(value))) : value;
+        }
+        InShared(*reinterpret_cast<Quad*>(&shared.words[PlaceOfHalf(row, step, half)])) = quad;
+      }
     }
     __syncthreads();
   }
 
   static JG_DEVICE Eight Staged(const Shared& shared, int row, int step) {
-    return InShared(*reinterpret_cast<const Eight*>(&shared.words[row * kStride + step]));
+    Eight x;
+    JG_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Quad quad =
+          InShared(*reinterpret_cast<const Quad*>(&shared.words[PlaceOfHalf(row, step, half)]));
+      JG_UNROLL
+      for (int j = 0; j < 4; ++j) x.at[4 * half + j] = quad.at[j];
+    }
+    return x;
+  }
+
+  // In every other 32 steps, the halves of a run change places. Eight threads that each store one
+  // half then fill the banks.
+  static JG_DEVICE int PlaceOfHalf(int row, int step, int half) {
+    return row * kStride + step + 4 * (half ^ (step >> 5 & 1));
   }
 
   // Each row holds kSlices times kWidth shares of its sums, which are added in order.
@@ -68,9 +92,9 @@ class EncodedTile {
       uint32_t sums[2] = {};
       for (int slice = 0; slice < kSlices; ++slice) {
         const int first = row * kStride + slice * kWidth + col;
-        sums[0] = AddSums(problem.is_integer(), sums[0], shared.words[first]);
-        sums[1] =
-            AddSums(problem.is_integer(), sums[1], shared.words[first + kWidth - Cols(problem)]);
+        sums[0] = AddSums(problem.is_integer(), sums[0], InShared(shared.words[first]));
+        sums[1] = AddSums(problem.is_integer(), sums[1],
+                          InShared(shared.words[first + kWidth - Cols(problem)]));
       }
       FinishEncoded(problem, problem.n.Advance(problem.m.Advance(patch.at, row), col), sums,
                     shared.rows[row].scale);
@@ -90,7 +114,9 @@ class FewRowsTile : public EncodedTile<kEncodedFewRows, kPanel, 1024> {
              [&]<int kBits>() { Multiply<kBits>(problem, patch, shared, sums); });
     __syncthreads();
     JG_UNROLL
-    for (int row = 0; row < kRows; ++row) shared.words[row * kStride + Thread()] = sums[row];
+    for (int row = 0; row < kRows; ++row) {
+      InShared(shared.words[row * kStride + Thread()]) = sums[row];
+    }
     Finish<kSlices>(problem, patch, shared);
   }
 
@@ -112,7 +138,7 @@ class FewRowsTile : public EncodedTile<kEncodedFewRows, kPanel, 1024> {
       for (int64_t i = 0; i < kRounds; ++i) {
         words[i] = column.Load<kBits>(k + i * kRoundSteps + own, depth);
       }
-      if (k % kDepth == 0) Stage(problem, patch, shared, k, patch.rows);
+      if (k % kDepth == 0) Stage<false>(problem, patch, shared, k, patch.rows);
       JG_UNROLL
       for (int64_t i = 0; i < kRounds; ++i) {
         const int64_t step = k + i * kRoundSteps + own;
@@ -153,7 +179,7 @@ class ManyRowsTile : public EncodedTile<kEncodedManyRows, 128, 128> {
       JG_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int row = 8 * group + Thread() % 4 * 2 + i % 2;
-        shared.words[row * kStride + Place(i / 2)] = sums[group][i];
+        InShared(shared.words[row * kStride + Place(i / 2)]) = sums[group][i];
       }
     }
     Finish<1>(problem, patch, shared);
@@ -179,7 +205,7 @@ class ManyRowsTile : public EncodedTile<kEncodedManyRows, 128, 128> {
     Words<kBits> words[] = {load(0, 0), load(1, 0)};
     JG_NO_UNROLL
     for (int64_t k = 0; k < depth; k += kEncodedRoundSteps) {
-      if (k % kDepth == 0) Stage(problem, patch, shared, k, RoundUp(patch.rows, 8));
+      if (k % kDepth == 0) Stage<true>(problem, patch, shared, k, RoundUp(patch.rows, 8));
       uint32_t w[kRunSteps / 2][4];
       float scales[2];
       JG_UNROLL
@@ -201,8 +227,7 @@ class ManyRowsTile : public EncodedTile<kEncodedManyRows, 128, 128> {
         float steps[4] = {};
         JG_UNROLL
         for (int j = 0; j < kRunSteps; j += 2) {
-          Mma<DType::kF32>(steps, w[j / 2], RoundToTf32(AsBits(x.at[j])),
-                           RoundToTf32(AsBits(x.at[j + 1])));
+          Mma<DType::kF32>(steps, w[j / 2], AsBits(x.at[j]), AsBits(x.at[j + 1]));
         }
         JG_UNROLL
         for (int i = 0; i < 4; ++i) {

@@ -94,8 +94,9 @@ class FmaTile {
 
  private:
   static constexpr int kDepth = 16;
-  // The two extra floats put the writes of a warp in distinct banks, whichever way it reads.
-  using Panel = T[kDepth][kTile + 2];
+  // The padding puts the writes of a warp in distinct banks, whichever way it reads. Along K, the
+  // threads that write together have two lanes of floats, but only one of a wider type.
+  using Panel = T[kDepth][kTile + (std::is_same_v<T, float> ? 2 : 1)];
 
   static JG_DEVICE int Row(int i) { return Thread() / kSide + i * kSide; }
 

@@ -56,10 +56,10 @@ JG_DEVICE T& InShared(T& value) {
 template <int kColumns>
 JG_DEVICE float ColumnTotal(float value) {
   __shared__ float values[kBlockThreads];
-  values[Thread()] = value;
+  InShared(values[Thread()]) = value;
   __syncthreads();
   float total = 0;
-  for (int i = Thread() % kColumns; i < kBlockThreads; i += kColumns) total += values[i];
+  for (int i = Thread() % kColumns; i < kBlockThreads; i += kColumns) total += InShared(values[i]);
   __syncthreads();
   return total;
 }

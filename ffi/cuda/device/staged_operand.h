@@ -67,23 +67,28 @@ class StagedOperand {
     }
   }
 
-  // Loads 16 values of x from `x` on, for one mma's depth. Register i covers half i % 2 of those,
-  // and half i / 2 of that depth.
+  // Loads 16 values of x from `x` on, for one mma's depth. For a, register i covers half i % 2 of
+  // those, and half i / 2 of that depth. For b it is the other way round: an mma needs its two
+  // words of b in adjacent registers, and would otherwise cost two moves.
+  template <Slot kSlot>
   static JG_DEVICE void Load(int thread, uint32_t (&to)[4], const std::byte* stage, int x,
                              int mma) {
     const int lane = thread % kWarpThreads;
-    const int x_half = lane / 8 % 2;
-    const int k_half = lane / 16;
+    const auto x_half = [](int i) { return kSlot == kA ? i % 2 : i / 2; };
+    const auto k_half = [](int i) { return kSlot == kA ? i / 2 : i % 2; };
+    const int matrix = lane / 8;
     if constexpr (kAlongK) {
-      LoadMatrices<false>(to, stage + Place(x + lane % 16, 2 * mma + k_half));
+      LoadMatrices<false>(
+          to, stage + Place(x + 8 * x_half(matrix) + lane % 8, 2 * mma + k_half(matrix)));
     } else if constexpr (kType != DType::kF32) {
-      LoadMatrices<true>(to, stage + Place(16 * mma + 8 * k_half + lane % 8, x / 8 + x_half));
+      LoadMatrices<true>(
+          to, stage + Place(16 * mma + 8 * k_half(matrix) + lane % 8, x / 8 + x_half(matrix)));
     } else {
       // ldmatrix transposes only 16-bit words.
       JG_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const int own = x + i % 2 * 8 + lane / 4;
-        const int place = Place(8 * mma + i / 2 * 4 + lane % 4, own / 4) + own % 4 * kSize;
+        const int own = x + 8 * x_half(i) + lane / 4;
+        const int place = Place(8 * mma + 4 * k_half(i) + lane % 4, own / 4) + own % 4 * kSize;
         to[i] = InShared(*reinterpret_cast<const uint32_t*>(stage + place));
       }
     }

@@ -158,14 +158,15 @@ class TensorCoreTile {
       uint32_t b[kWarpCols][4] = {};
       JG_UNROLL
       for (int j = 0; j < kWarpCols; ++j)
-        B::Load(thread, b[j], stage + kABytes, FirstCol(thread) + 16 * j, mma);
+        B::template Load<kB>(thread, b[j], stage + kABytes, FirstCol(thread) + 16 * j, mma);
       JG_UNROLL
       for (int i = 0; i < kWarpRows; ++i) {
         uint32_t a[4] = {};
-        A::Load(thread, a, stage, FirstRow(thread) + 16 * i, mma);
+        A::template Load<kA>(thread, a, stage, FirstRow(thread) + 16 * i, mma);
         JG_UNROLL
         for (int j = 0; j < 2 * kWarpCols; ++j) {
-          Mma<kType>(sum_[i][j], a, b[j / 2][j % 2], b[j / 2][j % 2 + 2]);
+          const int first = j % 2 * 2;
+          Mma<kType>(sum_[i][j], a, b[j / 2][first], b[j / 2][first + 1]);
         }
       }
     }

@@ -45,7 +45,7 @@ def tensor_core(rows: int, registers: int, stack_bytes: int, half: float, tf32: 
     )
 
 
-# A kernel belongs to the first that matches. The floors are about a tenth below nvcc 13.0's figures.
+# A kernel belongs to the first that matches. The floors are a tenth below nvcc 13.0's figures.
 FAMILIES = (
     Family("CUTLASS", "cutlass", 168, needs=("HGMMA", "UTMALDG", "UTMASTG")),
     # The wide one parks two words of its tile outside the main loop. The last need shows that ptxas

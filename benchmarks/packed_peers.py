@@ -1,6 +1,8 @@
 """Each library's fastest way to run a case with constant weights, as in peers.py."""
 
 import functools
+import pathlib
+import re
 from typing import Any
 
 import numpy as np
@@ -48,8 +50,13 @@ def numpy(case: PackedCase, device: str) -> Run | None:
     return functools.partial(case.evaluate, case.inputs())
 
 
+def has_byte_dot_product() -> bool:
+    info = pathlib.Path("/proc/cpuinfo")
+    return info.exists() and bool(re.search(r"_vnni|asimddp", info.read_text()))
+
+
 def onnxruntime(case: PackedCase, device: str) -> Run | None:
-    """Its uint8 kernels are exact, and its int8 ones saturate on AVX2."""
+    """Its int8 weights are faster than uint8 ones, but saturate without a dot product of bytes."""
     if case.dtype != "float32" or case.weights == "int8":
         return None
     from onnx import helper
@@ -59,13 +66,14 @@ def onnxruntime(case: PackedCase, device: str) -> Run | None:
 
     x, w, *scales = case.inputs()
     middle = np.array(128, np.uint8)
+    weights, zero = (w, np.array(0, np.int8)) if has_byte_dot_product() else (unsigned(w), middle)
     operator, constants, options = "MatMul", {"w": w}, dict[str, Any]()
     if case.weights == "exact":
         operator, x = "MatMulInteger", unsigned(x)
-        constants = {"w": unsigned(w), "x_zero": middle, "w_zero": middle}
+        constants = {"w": weights, "x_zero": middle, "w_zero": zero}
     elif case.weights == "dynamic":
         operator, options = "DynamicQuantizeMatMul", {"domain": "com.microsoft"}
-        constants = {"w": unsigned(w), "scale": scales[0][0], "zero": np.full(case.n, middle)}
+        constants = {"w": weights, "scale": scales[0][0], "zero": np.full(case.n, zero)}
     elif case.weights == "int4":
         nibbles = unsigned(w.T, 8).reshape(case.n, -1, INT4_BLOCK)
         constants = {"w": nibbles[..., ::2] | nibbles[..., 1::2] << 4, "scale": scales[0].T.ravel()}

@@ -47,6 +47,8 @@ if(JAX_GEMM_TESTING)
   find_package(Threads REQUIRED)
   add_executable(cpu_test EXCLUDE_FROM_ALL testing/cpu_test.cc)
   target_link_libraries(cpu_test PRIVATE cpu_backend Threads::Threads)
+  add_executable(schedule_test EXCLUDE_FROM_ALL testing/schedule_test.cc)
+  target_link_libraries(schedule_test PRIVATE cpu_backend Threads::Threads)
 endif()
 
 if(NOT JAX_GEMM_PYTHON)

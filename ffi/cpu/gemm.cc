@@ -6,7 +6,6 @@
 #include <optional>
 
 #include "cpu/grouped.h"
-#include "cpu/machine.h"
 #include "cpu/quantized_rows.h"
 #include "cpu/schedule.h"
 #include "cpu/scratch.h"
@@ -36,7 +35,7 @@ int64_t OutSize(const Problem& problem) {
 
 }  // namespace
 
-void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool) {
+void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool, int64_t l2_bytes) {
   if (problem.tensors.sum[0].present && problem.tensors.sum[0].dtype != DType::kF32) {
     throw InvalidCall("on the CPU, sum must be float32");
   }
@@ -49,7 +48,7 @@ void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool) {
       PreferHugePages(result.data, elements * SizeOf(result.dtype));
   }
 
-  const Resources resources{.threads = pool.threads(), .l2_bytes = L2CacheBytes()};
+  const Resources resources{.threads = pool.threads(), .l2_bytes = l2_bytes};
   std::optional<QuantizedRows> rows;
   if (problem.encoding.quantize_a) rows.emplace(problem, kernels, resources, pool);
   if (problem.ragged != Ragged::kNone) return GroupedGemm(problem, kernels, resources, pool);

@@ -5,11 +5,13 @@
 
 #include "core/problem.h"
 #include "cpu/kernels.h"
+#include "cpu/machine.h"
 #include "cpu/parallel.h"
 
 namespace jax_gemm::cpu {
 
-void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool);
+void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool,
+          int64_t l2_bytes = L2CacheBytes());
 
 // Names the kernel that Gemm runs.
 std::string Describe(Problem problem, const Kernels& kernels);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <span>
-#include <utility>
+#include <tuple>
 #include <vector>
 
 #include "cpu/scratch.h"
@@ -171,11 +171,17 @@ class Queue {
     return MakeTiles(dense, tile_, kernels_, resources_, tile_cycles);
   }
 
-  // The largest groups go first, and tiles shrink as the work runs out, so that the workers finish
-  // together without packing much twice.
+  // Few rows read their weights fastest uncut, so they are cut only to occupy every worker.
+  bool IsFew(const Group& group) const {
+    return problem_.ragged == Ragged::kM && group.size <= tile_.few_rows;
+  }
+
+  // Those go first, then the largest groups. Tiles shrink as the work runs out, so that the workers
+  // finish together without packing much twice.
   std::vector<Task> MakeTasks(int64_t workers, double cycles) {
     if (workers == 1) return {{0, groups_.size(), kAllTiles, cycles}};
-    std::ranges::sort(groups_, {}, [](const Group& g) { return std::pair(-g.cycles, g.index); });
+    std::ranges::sort(groups_, {},
+                      [&](const Group& g) { return std::tuple(!IsFew(g), -g.cycles, g.index); });
     const auto share = [&](double work) { return work / static_cast<double>(workers); };
     const double whole_share = share(cycles);
     const double least = Max(whole_share / 8, kCyclesPerTask);
@@ -184,9 +190,7 @@ class Queue {
     double bunched = kCyclesPerTask;
     for (size_t i = 0; i < groups_.size(); cycles -= groups_[i++].cycles) {
       const Group& group = groups_[i];
-      // Few rows read their weights fastest uncut, so they are cut only to occupy every worker.
-      const bool is_few = problem_.ragged == Ragged::kM && group.size <= tile_.few_rows;
-      const double tile_cycles = is_few ? whole_share : Max(share(cycles) / 2, least);
+      const double tile_cycles = IsFew(group) ? whole_share : Max(share(cycles) / 2, least);
       if (group.cycles > kCyclesPerTask && group.index != kNoGroup) {
         const int64_t tiles = Focus(dense, group, tile_cycles).tiles;
         for (int64_t tile = 0; tile < tiles; ++tile) tasks.push_back({i, 1, tile, tile_cycles});

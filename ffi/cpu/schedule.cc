@@ -12,6 +12,7 @@ constexpr int64_t kMaxFewCols = 4;
 constexpr int64_t kMaxNarrowCols = 48;
 constexpr int64_t kFewRowsFloats = 16384;  // The sums that a few-row tile keeps growing.
 constexpr int64_t kFewRowsSpanChunks = 16;
+constexpr int64_t kMinPairedDepth = 32;  // Below it, joining bfloat16 costs more than it saves.
 constexpr int64_t kPackedSpanRows = 32;  // Chunks of rows of A that each panel finds in the cache.
 
 // Weights that few rows use are bound by memory, which delivers whole rows of them fastest. Up to
@@ -24,6 +25,8 @@ constexpr int64_t kMaxGroupCols = 1024;
 constexpr int64_t kMaxPassRows = 1024;
 constexpr int64_t kSlabStrips = 16;  // A transposed A is read in runs of this many strips.
 constexpr int64_t kTailParts = 4;
+constexpr int64_t kManyWorkers = 8;
+constexpr double kClearlyBetter = 0.96;
 
 // Tiles are shrunk below this only as a last resort.
 constexpr int64_t kMinGroupCols = 64;
@@ -248,8 +251,9 @@ class Scheduler {
   void FitScratch() {
     const int64_t limit = kPoolScratchFloats / Max<int64_t>(resources_.threads, 16);
     MeasureWorker();
-    while (s_.worker.total() > limit && (ShrinkTile(kMinPassRows, kMinGroupCols) ||
-                                         ShrinkPackedA() || ShrinkTile(s_.tile_rows, kPanel))) {
+    while (s_.worker.total() > limit &&
+           (ShrinkTile(kMinPassRows, kMinGroupCols) || ShrinkPackedA() ||
+            ShrinkTile(s_.tile_rows, kPanel / s_.width))) {
       MeasureWorker();
     }
   }
@@ -267,22 +271,43 @@ class Scheduler {
     return can_shorten || can_narrow;
   }
 
+  int64_t matrices() const { return problem_.batch.size() * s_.k_parts; }
+
+  double Makespan(const Schedule& s) const {
+    const int64_t rounds = CeilDiv(matrices() * s.row_groups() * s.col_groups(), s.workers);
+    return static_cast<double>(rounds) * Cycles(s.group_rows, s.group_cols);
+  }
+
   // Makes the tiles smaller step by step, and keeps the size with which the workers finish first.
   void SplitForWorkers() {
-    const int64_t batch = problem_.batch.size() * s_.k_parts;
-    const auto tiles = [&](const Schedule& s) { return batch * s.row_groups() * s.col_groups(); };
-    const auto makespan = [&](const Schedule& s) {
-      return static_cast<double>(CeilDiv(tiles(s), s.workers)) * Cycles(s.group_rows, s.group_cols);
-    };
+    const Schedule uncut = s_;
     Schedule trial = s_;
     Cuts cuts{trial.row_groups(), trial.col_groups()};
-    while (batch * cuts.rows * cuts.cols < 8 * s_.workers && Cut(trial, cuts)) {
-      if (makespan(trial) < makespan(s_)) s_ = trial;
+    while (matrices() * cuts.rows * cuts.cols < 8 * s_.workers && Cut(trial, cuts)) {
+      if (Makespan(trial) < Makespan(s_)) s_ = trial;
+    }
+    if (blocked() && s_.workers >= kManyWorkers) TryOneTileEach(uncut);
+  }
+
+  // Those steps can miss the grids with a tile for each worker. These may split a register tile, so
+  // one has to be clearly better.
+  void TryOneTileEach(Schedule trial) {
+    double best = kClearlyBetter * Makespan(s_);
+    for (int64_t cuts = trial.col_groups(); matrices() * cuts <= s_.workers; ++cuts) {
+      trial.group_cols = PartSize(s_.cols, cuts, kPanel);
+      if (!sums_output()) {
+        const int64_t row_cuts = s_.workers / (matrices() * trial.col_groups());
+        trial.group_rows = PartSize(s_.rows, row_cuts, s_.tile_rows);
+      }
+      if (Makespan(trial) < best) {
+        best = Makespan(trial);
+        s_ = trial;
+      }
     }
   }
 
   void MakeTasks() {
-    s_.tiles = problem_.batch.size() * s_.k_parts * s_.row_groups() * s_.col_groups();
+    s_.tiles = matrices() * s_.row_groups() * s_.col_groups();
     const double cycles = Cycles(s_.group_rows, s_.group_cols);
     s_.tiles_per_task = static_cast<int64_t>(Max(kCyclesPerTask / cycles, 1.0));
     s_.workers = Min(s_.workers, s_.tiles);
@@ -307,8 +332,8 @@ Lane LaneOf(const Problem& problem, Path path, const Kernels& kernels) {
     return is_plain && kernels.bytes != nullptr ? Lane::kFourBytes : Lane::kTwoInt16;
   }
   const bool is_bf16 = t.a.dtype == DType::kBF16 && b_dtype == DType::kBF16;
-  return is_bf16 && path == Path::kBlocked && kernels.pairs != nullptr ? Lane::kTwoBf16
-                                                                       : Lane::kFloat;
+  const bool pays = path == Path::kBlocked && problem.depth() >= kMinPairedDepth;
+  return is_bf16 && pays && kernels.pairs != nullptr ? Lane::kTwoBf16 : Lane::kFloat;
 }
 
 const Arithmetic& ArithmeticOf(Lane lane, const Kernels& kernels) {

@@ -103,8 +103,9 @@ struct Schedule {
   void ForEachTile(int64_t task, const Visit& visit) const {
     const int64_t head_tiles = tiles - tail_tiles;
     if (const int64_t part = task - head_tasks(); part >= 0) {
-      Tile tile = TileAt(head_tiles + part / tail_parts());
-      tile.col_begin += part % tail_parts() * tail_cols;
+      // A tile's last part is its narrowest, so those come last of all.
+      Tile tile = TileAt(head_tiles + part % tail_tiles);
+      tile.col_begin += part / tail_tiles * tail_cols;
       tile.col_end = Min(tile.col_end, tile.col_begin + tail_cols);
       if (tile.col_begin < tile.col_end) visit(tile);
       return;

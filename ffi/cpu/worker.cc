@@ -101,14 +101,12 @@ void Worker::RunChunk(const Pass& pass, Steps steps) const {
 
 void Worker::RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, Lines a) const {
   const Tensors& tensors = problem_.tensors;
-  Pass part = pass;
-  part.at = problem_.m.Advance(pass.at, row);
-  part.rows = rows;
+  const auto offset = [&](Slot slot) { return pass.at[slot] + row * problem_.m.stride[slot]; };
 
   float* c = products_;
   int64_t c_stride = schedule_.product_stride() * problem_.products();
   if (schedule_.sums_in_output) {
-    c = Floats(tensors.out[0], part.at[kOut]);
+    c = Floats(tensors.out[0], offset(kOut));
     c_stride = problem_.m.stride[kOut] * schedule_.width;
   } else if (steps.size < problem_.depth()) {
     c += row * c_stride;
@@ -119,13 +117,18 @@ void Worker::RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, 
              c_stride);
   }
   if (pass.sums_a) {
-    Multiply(rows, 1, steps, a, {Ones(schedule_.lane), 0}, Floats(tensors.sum[0], part.at[kSum]),
+    Multiply(rows, 1, steps, a, {Ones(schedule_.lane), 0}, Floats(tensors.sum[0], offset(kSum)),
              problem_.m.stride[kSum]);
   }
   // Only after the last chunk: an activation of a partial sum would be wrong.
   if (steps.begin + steps.size < problem_.depth()) return;
+  if (schedule_.sums_in_output && !problem_.has_epilogue()) return;
+  Pass part{};
+  part.at = problem_.m.Advance(pass.at, row);
+  part.rows = rows;
+  part.cols = pass.cols;
   if (schedule_.sums_columns) SubtractZeroPoints(part, c, c_stride, column_sums_);
-  if (problem_.has_epilogue() || !schedule_.sums_in_output) Finish(part, c, c_stride);
+  Finish(part, c, c_stride);
 }
 
 void Worker::Multiply(int64_t rows, int64_t cols, Steps steps, Lines a, Lines b, float* c,

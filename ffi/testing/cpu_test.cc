@@ -8,6 +8,8 @@
 #include <cstring>
 #include <mutex>
 #include <random>
+#include <set>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -193,8 +195,8 @@ bool GroupsPass(DType dtype, int64_t pool_size, const cpu::Kernels& kernels, std
   return equals(y, exact_y) && equals(dw, exact_dw);
 }
 
-// Packed int8 weights with or without zero points, times floats, int8, or floats that the call
-// quantises. The floats are those that quantise to themselves, so every sum is exact.
+// Packed int8 weights with or without zero points, times int8, floats, floats that the call
+// quantises, or uint8. The floats are those that quantise to themselves, so every sum is exact.
 bool PackedPasses(int64_t m, int variant, bool has_zero_points, const cpu::Kernels& kernels,
                   std::mt19937& random) {
   constexpr int64_t kDepth = 1100;
@@ -211,14 +213,15 @@ bool PackedPasses(int64_t m, int variant, bool has_zero_points, const cpu::Kerne
   std::vector<float> floats(rows.begin(), rows.end());
   std::vector<int32_t> out(m * kCols);
 
-  const bool is_exact = variant == 0;
+  const bool is_unsigned = variant == 3;
+  const bool is_exact = variant == 0 || is_unsigned;
   const int64_t shapes[][3] = {{m, kDepth}, {kCols / kPanel, kDepth / 4, kPanel}, {m, kCols}};
   const auto buffer = [](auto& values, DType dtype, std::span<const int64_t> shape) {
     return Buffer{reinterpret_cast<std::byte*>(values.data()), dtype, shape};
   };
   const int32_t axes[][2] = {{kM, kK}, {kN, kK}, {kM, kN}};
   Call call{{},
-            {is_exact ? buffer(rows, DType::kS8, {shapes[0], 2})
+            {is_exact ? buffer(rows, is_unsigned ? DType::kU8 : DType::kS8, {shapes[0], 2})
                       : buffer(floats, DType::kF32, {shapes[0], 2}),
              buffer(panels, DType::kU32, shapes[1]), buffer(zero_points, DType::kS32, {&kCols, 1})},
             {buffer(out, is_exact ? DType::kS32 : DType::kF32, {shapes[2], 2})}};
@@ -242,7 +245,9 @@ bool PackedPasses(int64_t m, int variant, bool has_zero_points, const cpu::Kerne
     int32_t sum = 0;
     for (int64_t k = 0; k < kDepth; ++k) {
       const int64_t word = (j / kPanel * (kDepth / 4) + k / 4) * kPanel + j % kPanel;
-      sum += rows[at / kCols * kDepth + k] * (panels[4 * word + k % 4] - zero_points[j]);
+      const int8_t x = rows[at / kCols * kDepth + k];
+      sum +=
+          (is_unsigned ? static_cast<uint8_t>(x) : x) * (panels[4 * word + k % 4] - zero_points[j]);
     }
     if (is_exact ? out[at] != sum : std::bit_cast<float>(out[at]) != static_cast<float>(sum)) {
       return false;
@@ -291,7 +296,14 @@ bool WidePasses(DType dtype, bool transposed, const cpu::Kernels& kernels, std::
   return Run(call, kernels, transposed ? 256 : 5) && c == exact;
 }
 
-int RunAll() {
+// Names the kernels with the extensions that they use, as in "avx512+bytes+pairs".
+std::string NameOf(const cpu::Kernels& kernels) {
+  return std::string(kernels.name) + (kernels.bytes != nullptr ? "+bytes" : "") +
+         (kernels.pairs != nullptr ? "+pairs" : "");
+}
+
+// Fails unless the `required` kernels are among those that ran.
+int RunAll(std::set<std::string> required) {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
   int passed = 0;
   int failed = 0;
@@ -299,15 +311,17 @@ int RunAll() {
                                {6, 1030, 150}, {530, 40, 90}, {37, 530, 131}, {700, 600, 2},
                                {8, 9000, 20},  {200, 520, 70}};
   for (const cpu::Kernels& kernels : cpu::SupportedKernels()) {
+    std::printf("%s\n", NameOf(kernels).c_str());
+    required.erase(NameOf(kernels));
     for (int i = 0; i < 6; ++i) {
       const bool passes =
           GroupsPass(static_cast<DType>(i % 3), i % 2 == 0 ? 64 : 5, kernels, random);
       ++(passes ? passed : failed);
       if (!passes) std::printf("%s is wrong for groups, variant %d\n", kernels.name, i);
     }
-    for (int i = 0; i < 18; ++i) {
+    for (int i = 0; i < 24; ++i) {
       const bool passes =
-          PackedPasses(i < 6 ? 1 : (i < 12 ? 7 : 131), i % 3, i % 2 == 0, kernels, random);
+          PackedPasses(i < 8 ? 1 : (i < 16 ? 7 : 131), i % 4, i % 8 < 4, kernels, random);
       ++(passes ? passed : failed);
       if (!passes) std::printf("%s is wrong for packed weights, variant %d\n", kernels.name, i);
     }
@@ -335,11 +349,12 @@ int RunAll() {
     }
   }
   std::printf("%d passed, %d failed\n", passed, failed);
-  return failed == 0 ? 0 : 1;
+  for (const std::string& name : required) std::printf("%s did not run\n", name.c_str());
+  return failed == 0 && required.empty() ? 0 : 1;
 }
 
 }  // namespace
 }  // namespace jax_gemm
 
 // NOLINTNEXTLINE(bugprone-exception-escape)
-int main() { return jax_gemm::RunAll(); }
+int main(int count, char** words) { return jax_gemm::RunAll({words + 1, words + count}); }

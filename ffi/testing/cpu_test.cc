@@ -11,6 +11,7 @@
 #include <set>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "cpu/gemm.h"
@@ -310,20 +311,24 @@ int RunAll(std::set<std::string> required) {
   const int64_t shapes[][3] = {{1, 1, 1},      {7, 9, 17},    {13, 33, 71},   {1, 1100, 403},
                                {6, 1030, 150}, {530, 40, 90}, {37, 530, 131}, {700, 600, 2},
                                {8, 9000, 20},  {200, 520, 70}};
+  void (*floats)(const cpu::StripArgs&) = nullptr;
   for (const cpu::Kernels& kernels : cpu::SupportedKernels()) {
     std::printf("%s\n", NameOf(kernels).c_str());
     required.erase(NameOf(kernels));
-    for (int i = 0; i < 6; ++i) {
-      const bool passes =
-          GroupsPass(static_cast<DType>(i % 3), i % 2 == 0 ? 64 : 5, kernels, random);
-      ++(passes ? passed : failed);
-      if (!passes) std::printf("%s is wrong for groups, variant %d\n", kernels.name, i);
-    }
     for (int i = 0; i < 24; ++i) {
       const bool passes =
           PackedPasses(i < 8 ? 1 : (i < 16 ? 7 : 131), i % 4, i % 8 < 4, kernels, random);
       ++(passes ? passed : failed);
       if (!passes) std::printf("%s is wrong for packed weights, variant %d\n", kernels.name, i);
+    }
+    // Some differ from the ones before them only in their integer kernels.
+    if (std::exchange(floats, kernels.floats.multiply_strip) == kernels.floats.multiply_strip)
+      continue;
+    for (int i = 0; i < 6; ++i) {
+      const bool passes =
+          GroupsPass(static_cast<DType>(i % 3), i % 2 == 0 ? 64 : 5, kernels, random);
+      ++(passes ? passed : failed);
+      if (!passes) std::printf("%s is wrong for groups, variant %d\n", kernels.name, i);
     }
     for (const bool transposed : {false, true}) {
       const bool passes =

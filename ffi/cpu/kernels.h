@@ -55,6 +55,9 @@ struct StripArgs {
   float* c;
   int64_t c_stride;
   bool accumulate;
+  // How many rows further on the lines of a and of c are prefetched.
+  int64_t a_ahead = 0;
+  int64_t c_ahead = 0;
 };
 
 // The same product with b read in place, over any number of chunks. b is contiguous along one axis,

@@ -7,6 +7,8 @@
 namespace jax_gemm::cpu {
 namespace {
 
+constexpr int64_t kShallow = 64;
+
 // An operand is summed over K by multiplying it with ones, in the same kernel as the product.
 template <uint32_t kBits>
 constexpr auto kFilled = [] {
@@ -136,6 +138,9 @@ void Worker::Multiply(int64_t rows, int64_t cols, Steps steps, Lines a, Lines b,
   const bool in_pairs = schedule_.lane == Lane::kTwoBf16;
   auto multiply = in_pairs ? kernels_.pairs->multiply_strip : arithmetic_.multiply_strip;
   if (HoldsDoubles(problem_.tensors.a)) multiply = kernels_.multiply_doubles;
+  // A shallow tile is over before its own lines of the result could arrive. Scratch is never
+  // prefetched: what follows it may not be mapped, which costs a walk of the page table each time.
+  const bool is_shallow = schedule_.Floats(steps.size) < kShallow;
   multiply({.rows = rows,
             .cols = cols * schedule_.width,
             .depth = in_pairs ? CeilDiv(steps.size, 2) : schedule_.Floats(steps.size),
@@ -145,7 +150,9 @@ void Worker::Multiply(int64_t rows, int64_t cols, Steps steps, Lines a, Lines b,
             .panel_stride = b.stride,
             .c = c,
             .c_stride = c_stride,
-            .accumulate = steps.begin > 0});
+            .accumulate = steps.begin > 0,
+            .a_ahead = schedule_.packs_a ? 0 : rows,
+            .c_ahead = is_shallow && schedule_.sums_in_output ? rows : 0});
 }
 
 void Worker::RunFewRows(const Pass& pass) const {

@@ -6,8 +6,6 @@
 
 namespace jax_gemm::cpu {
 
-inline constexpr int64_t kShallow = 64;
-
 // Computes kRows x kVectors vectors of c from column `col` on, of which the last has `last` lanes.
 template <typename V, int kRows, int kVectors>
 JG_INLINE void MultiplyTile(const StripArgs& args, int64_t col, int64_t last) {
@@ -18,7 +16,7 @@ JG_INLINE void MultiplyTile(const StripArgs& args, int64_t col, int64_t last) {
   const float* b = args.b + col / kPanel * panel_stride + col % kPanel;
   float* c = args.c + col;
 
-  const int64_t c_ahead = args.depth < kShallow ? kRows * c_stride * 4 : 0;
+  const int64_t c_ahead = args.c_ahead * c_stride * 4;
   F sum[kRows][kVectors];
   JG_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -26,7 +24,6 @@ JG_INLINE void MultiplyTile(const StripArgs& args, int64_t col, int64_t last) {
     for (int v = 0; v < kVectors; ++v) {
       sum[r][v] = F{};
       if (v * kLanes % kPanel != 0) continue;
-      // A shallow tile is over before its own lines of c could arrive.
       Prefetch<kToL1>(c + r * c_stride, c_ahead + (v * kLanes + kPanel - 1) * 4);
     }
   }
@@ -51,7 +48,8 @@ JG_INLINE void MultiplyTile(const StripArgs& args, int64_t col, int64_t last) {
     b += kPanel;
   };
   // The last tile of a strip fetches the next strip of A.
-  const int64_t a_ahead = col + kVectors * kLanes >= args.cols ? kRows * args.a_stride * 4 : 0;
+  const int64_t a_ahead =
+      col + kVectors * kLanes >= args.cols ? args.a_ahead * args.a_stride * 4 : 0;
   while (k <= -kPanel) {
     JG_UNROLL
     for (int r = 0; r < kRows; ++r) Prefetch<kToL2>(a_end[r] + k, a_ahead);

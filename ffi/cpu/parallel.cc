@@ -30,7 +30,8 @@ class Job : public std::enable_shared_from_this<Job> {
     const FlushSubnormals flush;
     for (int64_t task = next_++; task < tasks_; task = next_++) {
       try {
-        for (int i = 0; i < kFanOut && asleep_ > 0 && asleep_-- > 0; ++i) {
+        for (int i = 0; i < kFanOut && asleep_ > 0; ++i) {
+          if (--asleep_ < 0) break;
           (*wake_)([job = shared_from_this()] { job->Work(); });
         }
         (*run_)(task);

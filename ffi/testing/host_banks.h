@@ -48,7 +48,7 @@ namespace jax_gemm::cuda {
 template <typename T>
 T& InShared(T& value, std::source_location site = std::source_location::current()) {
   if (testing::shared_log != nullptr) testing::LogShared(&value, sizeof(T), site);
-  return value;
+  return value;  // NOLINT(bugprone-return-const-ref-from-parameter): T& takes no temporary.
 }
 
 }  // namespace jax_gemm::cuda

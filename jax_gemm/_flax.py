@@ -1,5 +1,6 @@
 """What the layers for NNX and for Linen share. Importing it says how to get a missing Flax."""
 
+import importlib
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax_gemm._dot_general import dot_general
 from jax_gemm._dtypes import readable_as
 
 try:
-    import flax  # noqa: F401
+    import flax
 except ModuleNotFoundError as error:
     if error.name != "flax":
         raise
@@ -20,6 +21,18 @@ except ModuleNotFoundError as error:
         "the jax_gemm source folder.",
         name="flax",
     ) from None
+
+
+def require_nnx() -> None:
+    """NNX uses JAX's private interfaces, so a new JAX can break it until Flax catches up."""
+    try:
+        importlib.import_module("flax.nnx")
+    except ImportError as error:
+        raise ImportError(
+            f"The NNX of Flax {flax.__version__} does not import under JAX {jax.__version__} "
+            f'({error}). Run `pip install -U flax`, or `pip install "jax<{jax.__version__}"`.',
+            name="flax.nnx",
+        ) from error
 
 
 def has_own_product(layer: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,22 @@ def _is_object(x: Any) -> bool:
     return _is_instance(x, "flax.nnx", "Pytree", "Variable")
 
 
+def _map_objects(replace: Callable[[Any], Any], tree: Any) -> Any:
+    """Unlike `jax.tree.map`, it sorts no dict, and copies no part that is without NNX objects."""
+    if _is_object(tree):
+        return replace(tree)
+    if type(tree) is dict:
+        children, structure = list(tree.values()), None
+    else:
+        children, structure = jax.tree.flatten(tree, lambda x: x is not tree)
+    mapped = [x if x is tree else _map_objects(replace, x) for x in children]
+    if all(map(operator.is_, mapped, children)):
+        return tree
+    return (
+        dict(zip(tree, mapped, strict=True)) if structure is None else structure.unflatten(mapped)
+    )
+
+
 def _take_objects(tree: Any) -> tuple[list[Any], Any]:
     """The NNX objects in a pytree, and the rest of it."""
     leaves, structure = jax.tree.flatten(tree, _is_object)
@@ -35,9 +52,11 @@ def _put_back(objects: list[Any], structure: Any, rest: list[Any]) -> Any:
     return jax.tree.unflatten(structure, [next(remaining) if x is None else x for x in rest])
 
 
-def _through_copies(run: Run, objects: list[Any], call: Any) -> Any:
+def _through_copies(run: Run, call: Any) -> Any:
     """NNX lets a trace change only the objects that were made inside it."""
     nnx: Any = sys.modules["flax.nnx"]
+    objects: list[Any] = []
+    _map_objects(objects.append, call)
     with nnx.split_context(_TAG) as context:
         graph, state = context.split((objects, []))
 
@@ -45,7 +64,8 @@ def _through_copies(run: Run, objects: list[Any], call: Any) -> Any:
         with nnx.merge_context(_TAG, True) as context:
             copies, _ = context.merge(graph, jax.tree.map(lambda x: x, state))
         before = nnx.graphdef(copies), list(map(id, jax.tree.leaves(state)))
-        fn, args, kwargs = _put_back(copies, *call)
+        remaining = iter(copies)
+        fn, args, kwargs = _map_objects(lambda _: next(remaining), call)
         returned, result = _take_objects(fn(*args, **kwargs))
         # Objects that a caller's trace has only closed over cannot be updated, and need not be.
         after = nnx.graphdef(copies), list(map(id, jax.tree.leaves(nnx.state(copies))))
@@ -76,4 +96,4 @@ def call_through(run: Run, fn: Any, args: Any, kwargs: Any) -> Any:
     if nnx is None:
         return run(lambda: fn(*args, **kwargs))
     with nnx.update_context(_TAG):
-        return _through_copies(run, *_take_objects((fn, args, kwargs)))
+        return _through_copies(run, (fn, args, kwargs))

@@ -1,9 +1,11 @@
 """Flax NNX layers on our kernels, and packing for the linear layers of any NNX model."""
 
-from jax_gemm import _flax  # noqa: F401  # isort: skip
+from jax_gemm import _flax
 
-from jax_gemm._nnx_inference import for_inference
-from jax_gemm._nnx_layers import MLP, Linear, MoE
+_flax.require_nnx()
+
+from jax_gemm._nnx_inference import for_inference  # noqa: E402
+from jax_gemm._nnx_layers import MLP, Linear, MoE  # noqa: E402
 
 __all__ = ["MLP", "Linear", "MoE", "for_inference"]
 

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
-from flax import linen, nnx
 from jax import lax
 
 import jax_gemm as jg
@@ -106,12 +105,14 @@ def with_gradients(fn):
     return run
 
 
-class AccelerateTest(backends.BackendTest):
+class ComparingTest(backends.BackendTest):
     def assert_same(self, ours, theirs, *args, tolerance=2e-5):
         found, expected = (jax.jit(f)(*args) for f in (ours, theirs))
         self.assertEqual(*(jax.tree.map(jax.typeof, x) for x in (found, expected)))
         oracle.assert_close(found, jax.tree.map(oracle.wide, expected), tolerance)
 
+
+class AccelerateTest(ComparingTest):
     @parameterized.named_parameters((name, *case) for name, case in CASES.items())
     def test_what_is_fused(self, fn, fused):
         self.use("cpu")
@@ -264,61 +265,6 @@ class AccelerateTest(backends.BackendTest):
                 fast(*args).block_until_ready()
         self.assertLen([line for line in logs.output if "Compiling" in line], 1)
 
-    def test_the_gradient_of_stock_attention(self):
-        self.use("cpu")
-        model, x = linen.MultiHeadDotProductAttention(2), np.stack([X, R])
-        params = model.init(jax.random.key(0), x)
-        grad = jax.grad(lambda params, x: jnp.sin(model.apply(params, x)).sum())
-        self.run_natively(self.accelerate(grad), params, x)
-        self.assert_same(self.accelerate(grad), grad, params, x, tolerance=1e-4)
-        self.assertRaisesRegex(TypeError, "model's `apply`", self.accelerate(model), x)
-
     def test_a_weak_result_stays_weak(self):
         weak = jnp.full((4, 4), 1.0)
         self.assertTrue(jg.accelerate(lambda x: x @ x, config=jg.Config("xla"))(weak).weak_type)
-
-    def test_nnx_objects_keep_their_identity_and_every_change(self):
-        self.use("cpu")
-        rngs = nnx.Rngs(0)
-        model = nnx.Sequential(nnx.Linear(32, 32, rngs=rngs), nnx.BatchNorm(32, rngs=rngs))
-
-        def change(model, x):
-            model.last = nnx.Cache(model(x))
-            model.eval()
-            return model, nnx.Sequential(model.layers[0], model.layers[0])
-
-        for fn in (model.__call__, functools.partial(nnx.Sequential.__call__, model)):
-            before = np.asarray(model.layers[1].mean[...])
-            self.accelerate(fn)(X)
-            self.assertTrue((model.layers[1].mean[...] != before).all())
-        same, tied = self.accelerate(change)(model, X)
-        self.assertIs(same, model)
-        self.assertEqual({id(x) for x in tied.layers}, {id(model.layers[0])})
-        self.assertEqual((model.last.shape, model.layers[1].use_running_average), (X.shape, True))
-
-    def test_a_training_step_updates_its_nnx_objects(self):
-        self.use("cpu")
-
-        def make():
-            rngs = nnx.Rngs(0)
-            return nnx.Sequential(
-                nnx.Linear(32, 32, rngs=rngs),
-                nnx.BatchNorm(32, rngs=rngs),
-                nnx.Dropout(0.5, rngs=rngs),
-            )
-
-        def step(model, x):
-            loss, grads = nnx.value_and_grad(lambda model: (model(x) * R).sum())(model)
-            params = nnx.state(model, nnx.Param)
-            nnx.update(model, jax.tree.map(lambda p, g: p - 0.01 * g, params, grads))
-            return loss
-
-        found = []
-        for run in (step, self.accelerate(step), nnx.jit(self.accelerate(step))):
-            model = make()
-            losses = [run(model, jnp.asarray(X)) for _ in range(2)]
-            found.append((losses, jax.tree.leaves(nnx.state(model, nnx.Not(nnx.RngKey)))))
-        for ours in found[1:]:
-            oracle.assert_close(ours, jax.device_get(found[0]), 1e-4)
-        frozen = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
-        self.assert_same(self.accelerate(frozen), frozen.__call__, X)

@@ -156,6 +156,10 @@ class BackendTest(parameterized.TestCase):
         spy = self.enter_context(spy)
         return lambda: spy.call_count
 
+    def pretend_version(self, version):
+        self.addCleanup(self.host.pretend_version, 0)
+        self.host.pretend_version(version)
+
     def record(self):
         """What the host double has done since the last look."""
         return collections.Counter(self.host.take_record())

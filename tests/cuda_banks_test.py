@@ -76,11 +76,18 @@ class BankTest(backends.BackendTest):
         self.ragged_dot(x, w, [40], activation="silu").block_until_ready()
         self.assert_conflicts(0, {PLAIN: {"fma_tile.h": 3}})
 
-    @parameterized.product(dtype=("bfloat16", "float32"), rows=(16, 64, 128))
-    def test_tensor_core_kernels_in_every_layout(self, dtype: str, rows: int) -> None:
+    @parameterized.product(
+        [
+            {"tile": 16, "rows": 16, "size": 128},
+            {"tile": 64, "rows": 64, "size": 128},
+            {"tile": 128, "rows": 100, "size": 256},
+        ],
+        dtype=("bfloat16", "float32"),
+    )
+    def test_tensor_core_kernels_in_every_layout(self, tile, rows, size, dtype) -> None:
         self.count_on("host-sm80")
-        x, w = Random()(rows, 128, dtype=dtype), Random()(1, 128, 128, dtype=dtype)
-        config = jg.Config("cuda", avg_m=rows, avg_k=rows, sm_count=1)
+        x, w = Random()(rows, size, dtype=dtype), Random()(1, size, size, dtype=dtype)
+        config = jg.Config("cuda", sm_count=1)
         layer = functools.partial(
             jg.ragged_dot, group_sizes=np.array([rows]), precision="default", config=config
         )
@@ -88,7 +95,7 @@ class BankTest(backends.BackendTest):
         jax.block_until_ready(pull(y))
         # The weight gradient has no tile of 16 rows.
         sites = {"staged_operand.h": 2 if dtype == "float32" else 1, "tensor_core_tile.h": 3}
-        self.assert_conflicts(0, {tensor_core(tile): sites for tile in (rows, max(rows, 64))})
+        self.assert_conflicts(0, {tensor_core(x): sites for x in (tile, max(tile, 64))})
 
     # When the few-row kernel adds up its shares, a warp reads two rows, which meet in a bank. That
     # happens once a tile, so the count does not grow with K.

@@ -42,6 +42,22 @@ class EncodedRouteTest(backends.BackendTest):
         for name in expected:
             self.assertIn("cuBLASLt int8" if name == "lt INT8" else name, gemm.kernel)
 
+    @parameterized.parameters((130001, 40, {MANY: 1}), (130002, 65537, {"lt INT8": 2}))
+    def test_the_faults_of_cublaslt_s_int8_are_avoided(self, version, m, expected):
+        self.use("host-nothing")
+        self.pretend_version(version)
+        a, b = integers(Random(), "int8", m, 16), integers(Random(1), "int8", 16, 16)
+        assert_same_bits(self.integer_matmul(a, b, transpose_b=True), exact.integer_matmul(a, b.T))
+        self.assertEqual(launches(self.record()), expected)
+
+    @parameterized.parameters(("bfloat16", 0), ("float32", 1))
+    def test_scaled_blocks_are_rounded_to_tf32_only_beside_float32(self, dtype, tf32):
+        self.use("host-nothing")
+        w = jg.quantize(Random()(64, 32), block=32)
+        self.matmul(Random()(40, 64, dtype=dtype), w, precision="default").block_until_ready()
+        record = self.record()
+        self.assertEqual((record["lt DEFAULT"], record["tf32"]), (1, tf32))
+
     @parameterized.parameters(
         ("host-sm90", "e4m3fn", None, None, {"lt FP8": 1}),
         ("host-sm90", "e5m2", -1, -1, {"lt FP8": 1}),

@@ -213,6 +213,23 @@ class RouteTest(backends.BackendTest):
         assert_accurate(self.gemm(a, w, **options), oracle.gemm(x, w, **options))
         self.assertEqual(launches(self.record()), expected)
 
+    @parameterized.parameters(
+        (90, 130100, 66), (100, 130201, 1), (100, 130300, 66), (120, 130100, 66)
+    )
+    def test_algorithm_66_is_avoided_where_it_meets_tensor_memory(self, sm, version, algorithm):
+        self.use("host-nothing")
+        self.host.configure(self.host.Refuse.nothing, False, sm)
+        self.pretend_version(version)
+        x, w = Random()(8, 24), Random(1)(24, 8)
+        assert_accurate(self.matmul(x, w), oracle.matmul(x, w))
+        self.assertEqual(self.record()["algorithm"], algorithm)
+
+    def test_a_batch_too_large_for_cublaslt_is_staged(self):
+        self.use("host-nothing")
+        x, w = Random()(65536, 1, 2), Random(1)(65536, 2, 1)
+        assert_accurate(self.matmul(x, w), oracle.matmul(x, w))
+        self.assertEqual(launches(self.record()), {"lt DEFAULT": 2, "epilogue kernel": 2})
+
     def test_hints_and_precision_reach_cublaslt(self):
         self.use("host-nothing")
         x, w = self.x.astype("float32"), self.w.astype("float32")

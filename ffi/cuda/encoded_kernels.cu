@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   constexpr int kSide = kPanel;
   static_assert(kSide * kSide == kBlockThreads);
   __shared__ EncodedRows<kPanel> rows;
-  __shared__ uint32_t sums[kSide][kSide + 1];
+  __shared__ uint32_t sums[kBlockThreads];
   const Problem& problem = params.problem;
   const bool of_a = params.slot == kA;
   // Neighbouring threads read neighbours.
@@ -89,10 +89,11 @@ __global__ void __launch_bounds__(kBlockThreads)
     for (int64_t k = int64_t{kRunSteps} * slice; k < params.ld; k += int64_t{kRunSteps} * kSide) {
       copier.Copy(k, (first + line) * params.ld + k, info);
     }
-    InShared(sums[line][slice]) = info.sum;
+    InShared(sums[Thread()]) = info.sum;
     __syncthreads();
     if (slice == 0) {
-      for (int i = 1; i < kSide; ++i) info.sum += InShared(sums[line][i]);
+      const int step = along_k ? 1 : kSide;
+      for (int i = 1; i < kSide; ++i) info.sum += InShared(sums[Thread() + i * step]);
       params.info[first + line] = info;
     }
     __syncthreads();

@@ -17,6 +17,8 @@ constexpr double kMinBatchedWork = 0x1p24;
 constexpr int64_t kMaxCopyBytes = int64_t{32} << 20;
 // Beyond this a sum of int8 products may leave int32, and cuBLASLt does not promise to wrap around.
 constexpr int64_t kMaxIntegerDepth = 131071;
+// Some versions of cuBLAS 13 refuse more.
+constexpr int64_t kMaxIntegerRows = 65536;
 constexpr int64_t kMinSlab = 64;
 constexpr int64_t kMaxLtExtent = INT32_MAX - kWorkspaceAlignment;
 
@@ -116,7 +118,7 @@ std::optional<Slabs> PlanSlabs(const Problem& problem, int64_t workspace_bytes, 
   const int64_t most = RoundDown(kMaxLtExtent, kMinSlab);
   const int64_t copied_cols =
       kMaxCopyBytes / (slabs.depth * SizeOf(slabs.b_type) * problem.products());
-  slabs.rows = Min(problem.m.size, most);
+  slabs.rows = Min(problem.m.size, problem.is_integer() ? kMaxIntegerRows : most);
   slabs.cols =
       Min(problem.n.size, slabs.copies_b ? Max(RoundDown(copied_cols, kMinSlab), kMinSlab) : most);
   while (!Fits(problem, workspace_bytes, slabs)) {

@@ -61,25 +61,36 @@ uint32_t Alignment(const void* pointer) {
   return static_cast<uint32_t>(bits & (~bits + 1));
 }
 
-// From cuBLAS 12.6.3 to 13.7, algorithm 66 can be wrong when it splits K into unequal parts.
-bool IsKnownWrong(const cublasLtMatmulAlgo_t& algorithm, const LtProblem& problem) {
+int64_t ElementBytes(cudaDataType_t type) {
+  if (type == CUDA_C_64F) return 16;
+  if (type == CUDA_R_64F || type == CUDA_C_32F) return 8;
+  if (type == CUDA_R_32F || type == CUDA_R_32I) return 4;
+  return type == CUDA_R_16F || type == CUDA_R_16BF ? 2 : 1;
+}
+
+// The faults in NVIDIA's release notes, which docs/cuda.md lists.
+bool IsKnownWrong(const cublasLtMatmulAlgo_t& algorithm, const PlanKey& key) {
   const Vendor& lt = GetVendor();
-  if (lt.version() < 120603 || lt.version() >= 130800) return false;
+  const LtProblem& problem = key.problem;
+  const auto is_from = [&](size_t first, size_t fixed) {
+    return lt.version() >= first && lt.version() < fixed;
+  };
+  if (problem.a.type == CUDA_R_8I && is_from(130000, 130002)) return true;
   const auto get = [&](cublasLtMatmulAlgoConfigAttributes_t attribute) {
     int32_t value = 0;
     size_t written = 0;
     Check(lt.algo_get(&algorithm, attribute, &value, sizeof value, &written), "read an algorithm");
     return value;
   };
+  if (!is_from(120603, 130800) || get(CUBLASLT_ALGO_CONFIG_ID) != 66) return false;
   const int32_t splits = get(CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
   const int64_t k = problem.a.transposed ? problem.a.rows : problem.a.cols;
-  return get(CUBLASLT_ALGO_CONFIG_ID) == 66 && splits > 1 && k % splits != 0;
-}
-
-int64_t ResultBytes(cudaDataType_t type) {
-  if (type == CUDA_C_64F) return 16;
-  if (type == CUDA_R_64F || type == CUDA_C_32F) return 8;
-  return type == CUDA_R_16F || type == CUDA_R_16BF ? 2 : 4;
+  const auto is_wide = [](const LtMatrix& x) { return x.ld * ElementBytes(x.type) > INT32_MAX; };
+  const bool has_wide =
+      std::ranges::any_of(std::array{problem.a, problem.b, problem.c, problem.d}, is_wide);
+  const int major = lt.capability(key.device) / 10;
+  return (splits > 1 && k % splits != 0) ||
+         (is_from(120603, 130300) && (has_wide || major == 10 || major == 11));
 }
 
 // The products go to scratch, because d may be c. Without room for that, the first algorithm stays.
@@ -91,7 +102,7 @@ cublasLtMatmulAlgo_t Fastest(const Request& request, const Plan& plan,
   const int64_t elements = (problem.batch - 1) * d.batch_stride + (d.cols - 1) * d.ld + d.rows;
   const auto release = [&](void* data) { vendor.release(data, request.stream); };
   const std::unique_ptr<void, decltype(release)> scratch(
-      vendor.allocate(elements * ResultBytes(d.type), request.stream), release);
+      vendor.allocate(elements * ElementBytes(d.type), request.stream), release);
   if (scratch == nullptr) return algorithms.front();
   std::vector<float> times;
   for (const cublasLtMatmulAlgo_t& algorithm : algorithms) {
@@ -148,7 +159,7 @@ Plan MakePlan(const Request& request, cublasLtHandle_t handle) {
   std::vector<cublasLtMatmulAlgo_t> usable;
   for (const cublasLtMatmulHeuristicResult_t& candidate : std::span(candidates).first(count)) {
     if (candidate.state == CUBLAS_STATUS_SUCCESS &&
-        candidate.workspaceSize <= key.workspace_bytes && !IsKnownWrong(candidate.algo, problem)) {
+        candidate.workspaceSize <= key.workspace_bytes && !IsKnownWrong(candidate.algo, key)) {
       usable.push_back(candidate.algo);
     }
   }

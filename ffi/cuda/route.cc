@@ -11,6 +11,8 @@ namespace {
 
 constexpr int64_t kMinStagedRows = 16;
 constexpr int64_t kMaxSlices = 64;
+// cuBLASLt does not document this limit, but XLA keeps to it.
+constexpr int64_t kMaxLtBatch = 65535;
 constexpr int64_t kAuxMultiple = 8;
 constexpr int64_t kFloatBytes = sizeof(float);
 
@@ -37,7 +39,7 @@ std::optional<LtMatrix> Operand(DType dtype, Slot slot, const Axis& rows, const 
 std::optional<LtProblem> Product(const Problem& problem, const Axis& m, const Axis& batch) {
   const DType dtype = problem.tensors.a.dtype;
   if (problem.depth() == 0 || problem.empty()) return std::nullopt;
-  if (problem.tensors.b[0].dtype != dtype || batch.size > INT32_MAX) return std::nullopt;
+  if (problem.tensors.b[0].dtype != dtype || batch.size > kMaxLtBatch) return std::nullopt;
   if (SplitBatch(problem).outer.size() * problem.outer_k.size() > kMaxHostLoop) return std::nullopt;
   const auto a = Operand(dtype, kB, problem.n, problem.k, batch);
   const auto b = Operand(dtype, kA, problem.k, m, batch);
@@ -188,7 +190,10 @@ LtProblem PlainCall(const Problem& problem, DType dtype) {
   call.batch = 1;
   if (dtype == DType::kS8) call.compute = CUBLAS_COMPUTE_32I;
   if (dtype == DType::kF64 || dtype == DType::kC128) call.compute = CUBLAS_COMPUTE_64F;
-  if ((dtype == DType::kF32 || dtype == DType::kC64) && problem.allow_tf32) {
+  // Weights that were scaled block by block would be rounded, though no operand is float32.
+  const bool may_round =
+      problem.allow_tf32 && (problem.block == 0 || problem.tensors.a.dtype == dtype);
+  if ((dtype == DType::kF32 || dtype == DType::kC64) && may_round) {
     call.compute = CUBLAS_COMPUTE_32F_FAST_TF32;
   }
   call.fast_accumulation = IsFp8(dtype) && !problem.hints.split_accumulator;
@@ -261,7 +266,8 @@ std::optional<Staging> PlanStaging(const Problem& problem, int64_t workspace_byt
   const int64_t steps =
       rows >= problem.m.size ? 1 : CeilDiv(problem.m.size, RoundDown(rows, kMinStagedRows));
   staging.rows = Min(RoundUp(CeilDiv(problem.m.size, steps), kMinStagedRows), problem.m.size);
-  staging.count = std::clamp<int64_t>(rows / problem.m.size, 1, SplitBatch(problem).batch.size);
+  staging.count = std::clamp<int64_t>(rows / problem.m.size, 1,
+                                      Min(SplitBatch(problem).batch.size, kMaxLtBatch));
   return staging;
 }
 

@@ -138,6 +138,7 @@ NB_MODULE(cuda_host, module) {
     return std::exchange(bank_record, {});
   });
   module.def("touch_shared", &TouchShared);
+  module.def("pretend_version", &testing::PretendVersion);
   module.def("set_capturing", &testing::SetCapturing);
   module.def("take_record", &testing::TakeRecord);
 }

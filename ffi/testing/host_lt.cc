@@ -15,6 +15,7 @@ constexpr std::align_val_t kAlignment{256};
 
 std::atomic<Refuse> refusal = Refuse::kNothing;
 std::atomic<bool> is_capturing = false;
+std::atomic<size_t> pretended_version = 0;
 thread_local uint64_t last_algorithm = 0;
 std::mutex record_mutex;
 std::map<std::string, int64_t> record;
@@ -113,6 +114,8 @@ void InstallHostLt(cuda::Vendor& vendor) {
     *handle = reinterpret_cast<cublasLtHandle_t>(&record);
     return CUBLAS_STATUS_SUCCESS;
   };
+  static const auto real_version = vendor.version;
+  vendor.version = [] { return pretended_version > 0 ? pretended_version.load() : real_version(); };
   vendor.multiprocessors = [](int) { return kMultiprocessors; };
   vendor.heuristic = &Heuristic;
   vendor.algo_get = &AlgoGet;
@@ -131,6 +134,8 @@ void InstallHostLt(cuda::Vendor& vendor) {
 }
 
 void SetRefusal(Refuse refuse) { refusal = refuse; }
+
+void PretendVersion(size_t version) { pretended_version = version; }
 
 void SetCapturing(bool capturing) { is_capturing = capturing; }
 

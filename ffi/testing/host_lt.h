@@ -20,6 +20,9 @@ void InstallHostLt(cuda::Vendor& vendor);
 void SetRefusal(Refuse refuse);
 void SetCapturing(bool capturing);
 
+// 0 restores that of the real library.
+void PretendVersion(size_t version);
+
 // Events by name, and the last value of some attributes.
 void Count(const std::string& event);
 void Note(const std::string& name, int64_t value);

@@ -158,6 +158,7 @@ void Matmul::CheckShapes() const {
           "the shapes must agree");
   Require(a_.batch == d_.batch && b_.batch == d_.batch && c_.batch == d_.batch,
           "the batch counts must agree");
+  Require(d_.batch <= 65535, "the batch is too large");
   Require(d_.batch == 1 || d_.stride > 0, "the matrices of D must not overlap");
   Require(sm_count_ >= 0 && sm_count_ <= kMultiprocessors, "the device has not that many SMs");
 }

@@ -32,6 +32,21 @@ class BitsTest(backends.BackendTest):
                 )
             assert_same_bits(jax.vmap(layer, (1, None, None))(x.T.copy(), w, bias), whole)
 
+    @parameterized.parameters(*backends.CPU)
+    def test_a_complex_row_ignores_the_layout_of_the_result(self, backend):
+        self.use(backend)
+        a, b = Random()(8, 64, dtype="complex64"), Random(1)(64, 32, dtype="complex64")
+        by_columns = self.gemm(a, b, out=jg.view(np.zeros(256, a.dtype), (8, 32), (1, 8)))
+        assert_same_bits(by_columns[::8], self.gemm(a[0], b))
+
+    @parameterized.product(backend=backends.CPU, rows=(1, 13))
+    def test_the_padding_of_packed_weights_reaches_no_row(self, backend, rows):
+        self.use(backend)
+        w = jg.QArray(
+            np.full((3, 16), 255, "uint8"), np.full((1, 1), 1e37, "f"), np.full((1, 1), 255)
+        )
+        np.testing.assert_array_equal(self.matmul(np.ones((rows, 3), "f"), jg.pack(w)), 0)
+
     @parameterized.product(backend=backends.CPU, rows=(1, 6, 900))
     def test_threads_and_hints_change_nothing(self, backend, rows):
         self.use(backend)

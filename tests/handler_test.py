@@ -188,6 +188,14 @@ MALFORMED_ENCODINGS = {
     "float_result": (encoded(A8, B8), "out must be int32"),
     "integer_result": ({**encoded(A, B8), **INT32_OUT}, "out must be float32"),
     "activation": ({**encoded(A8, B8), **INT32_OUT, **epilogue(activation=np.int32(1))}, "no act"),
+    "wide_clamp": (
+        {
+            **encoded(A8, B8, *np.int32([1, 0, 0]), requantize=True, hi=np.int32(128)),
+            "b_params_axes": axes(),
+            "results": (np.ones((2, 4), "int8"),),
+        },
+        "must fit out's dtype",
+    ),
     "quantised_twice": (encoded(A8, B8, quantize_a=True), "a must be float32"),
     "k_first": ({**encoded(A.T, B8, quantize_a=True), "a_axes": axes(1, 0)}, "must end in K"),
     "sum": ({**encoded(A, B8), **SUM_OF_B}, "no derivative, sum"),
@@ -231,6 +239,11 @@ MALFORMED |= {
     "repeating_out": (into((2, 4), (0, 1)), "overlap"),
     "out_past_the_end": (into((2, 4), (5, 1)), "leaves that buffer"),
     "unaliased_out": ({**into((2, 4), (4, 1)), "aliases": {}}, "must be aliased"),
+    "aliased_operand": ({"operands": (f32(2, 4), f32(4, 4)), "aliases": {0: 0}}, "only out may"),
+    "aliased_bias": (
+        {"operands": (A, B, f32(2, 4)), "bias_axes": axes(0, 2), "aliases": {2: 0}},
+        "only out may",
+    ),
     "mixed_complex": ({"operands": (A.astype("complex64"), B)}, "b must be complex64"),
     "complex_activation": (
         {"operands": (A.astype("complex64"), B), **epilogue(activation=np.int32(1))},
@@ -239,9 +252,9 @@ MALFORMED |= {
 }
 
 
-class HandlerTest(backends.BackendTest):
-    def call(self, workspace=4096, **changes):
-        attributes = {k: v for k, v in {**VALID, **changes}.items() if v is not None}
+class CallingTest(backends.BackendTest):
+    def call(self, workspace=4096, base=VALID, **changes):
+        attributes = {k: v for k, v in {**base, **changes}.items() if v is not None}
         operands, results = attributes.pop("operands"), list(attributes.pop("results"))
         if self.backend == "cuda" and workspace is not None:
             results.append(np.zeros(workspace, np.uint8))
@@ -252,6 +265,8 @@ class HandlerTest(backends.BackendTest):
         # Traced afresh, because an eager call's cache takes 1 and np.int32(1) for the same value.
         return jax.device_get(jax.jit(lambda *xs: handler(*xs, **attributes))(*operands))
 
+
+class HandlerTest(CallingTest):
     @parameterized.parameters(*HANDLERS)
     def test_a_malformed_call_is_an_error(self, backend):
         self.use(backend)

@@ -50,7 +50,7 @@ class Binder {
 
   ValidCall& call_;
   LabelSet sized_ = 0;
-  int32_t blocked_ = -1;  // The label that BindBlocks is binding.
+  int32_t blocked_ = -1;  // The label that BindBlocks or BindPanels is binding.
   double volume_ = 1;
 };
 

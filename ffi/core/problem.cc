@@ -112,7 +112,8 @@ Problem MakeProblem(const Call& call) {
 
 bool CanTranspose(const Problem& problem) {
   return problem.products() == 1 && problem.epilogue.sum_of != SumOf::kOutput &&
-         problem.ragged != Ragged::kM && !problem.is_encoded();
+         problem.ragged != Ragged::kM && !problem.is_encoded() &&
+         !IsComplex(problem.tensors.a.dtype);
 }
 
 void Transpose(Problem& problem) {

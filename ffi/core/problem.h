@@ -194,7 +194,7 @@ struct Problem {
 Problem MakeProblem(const Call& call);
 
 // Whether Transpose keeps the meaning. Gating, ragged m, encodings and sums of the output treat m
-// and n differently.
+// and n differently. For complex numbers, it would change the order of the sum.
 bool CanTranspose(const Problem& problem);
 
 // Restates out = a b as out^T = b^T a^T. No data moves.

@@ -195,6 +195,11 @@ void BindBuffers(const Call& call, ValidCall& valid) {
   if (at.sum_axes) binder.Bind("sum", kSum, *at.sum_axes, results, {t.sum, outputs}, kFloats);
   Require(results.empty(), "more results than the attributes call for");
   Require(!e.aux || t.aux[0].dtype == t.out[0].dtype, "aux must have out's dtype");
+  if (encoding.requantize) {
+    const int32_t values = 1 << 8 * SizeOf(t.out[0].dtype);
+    const int32_t least = t.out[0].dtype == kU8 ? 0 : -values / 2;
+    Require(encoding.lo >= least && encoding.hi < least + values, "lo and hi must fit out's dtype");
+  }
 
   // These need to know N, which only out tells.
   if (encoding.packed) {
@@ -204,6 +209,24 @@ void BindBuffers(const Call& call, ValidCall& valid) {
   Require(valid.block == 0 || (!IsByte(t.a.dtype) && !encoding.quantize_a &&
                                valid.block % StepsPerWord(encoding.b_dtype) == 0),
           "blocks of K need a product of floats, and must be whole words of b");
+}
+
+// The kernels would read what they have already overwritten.
+void CheckAliases(const Call& call, const Tensors& t) {
+  const Attributes& at = call.attributes;
+  if (at.blas && at.blas->out) return;
+  const bool may_update = at.residual_axes && std::ranges::equal(*at.residual_axes, at.out_axes) &&
+                          t.residual.dtype == t.out[0].dtype && !(at.blas && at.blas->residual);
+  for (const Buffer& result : call.results) {
+    const auto shares = [&](const Buffer& operand) {
+      return operand.data == result.data && std::ranges::count(operand.shape, 0) == 0;
+    };
+    if (result.data == nullptr || std::ranges::count(result.shape, 0) > 0) continue;
+    const bool updates =
+        may_update && result.data == t.out[0].data && result.data == t.residual.data;
+    Require(std::ranges::count_if(call.operands, shares) <= (updates ? 1 : 0),
+            "only out may be aliased, and only to a residual with its axes and dtype");
+  }
 }
 
 // Returns the label of the groups, as a set.
@@ -259,6 +282,7 @@ ValidCall Validate(const Call& call) {
   ValidCall valid{};
   BindBuffers(call, valid);
   CheckRoles(valid, call.attributes);
+  CheckAliases(call, valid.tensors);
   return valid;
 }
 

@@ -67,7 +67,11 @@ bool SuitsFewRows(const Problem& problem, const Axis& rows, const Axis& cols, Sl
   if (problem.outer_k.rank > 0 || problem.k.size == 0 || problem.sums_operand()) return false;
   const bool is_kn = cols.stride[streamed] == 1;
   if (problem.is_wide() && (IsComplex(problem.tensors.a.dtype) || !is_kn)) return false;
-  if (problem.encoding.packed) return rows.size <= MaxPackedRows(problem);
+  if (problem.encoding.packed) {
+    // They multiply a word's padding by 0, and with a zero point that can decode to infinity.
+    const bool pads = problem.k.size % StepsPerWord(problem.encoding.b_dtype) != 0;
+    return rows.size <= MaxPackedRows(problem) && !(pads && problem.dequantizes_b());
+  }
   // Of the quantised forms, the other few-row kernels read only int8 that is scaled afterwards.
   if (problem.is_encoded() &&
       (problem.encoding.b_dtype != DType::kS8 || problem.is_integer() || problem.dequantizes_b()))
@@ -358,7 +362,7 @@ Tile Schedule::TileAt(int64_t index) const {
 
 Path ChoosePath(Problem& problem) {
   // Doubles have no few-row kernel for [N,K], but the blocked one reads an A with contiguous rows
-  // in place. For complex numbers, transposing would change the order of the sum.
+  // in place.
   if (problem.tensors.a.dtype == DType::kF64 && problem.m.size <= kMaxFewCols &&
       problem.m.size < problem.n.size && problem.k.stride[kB] == 1) {
     Transpose(problem);

@@ -138,8 +138,8 @@ void Worker::Multiply(int64_t rows, int64_t cols, Steps steps, Lines a, Lines b,
   const bool in_pairs = schedule_.lane == Lane::kTwoBf16;
   auto multiply = in_pairs ? kernels_.pairs->multiply_strip : arithmetic_.multiply_strip;
   if (HoldsDoubles(problem_.tensors.a)) multiply = kernels_.multiply_doubles;
-  // A shallow tile is over before its own lines of the result could arrive. Scratch is never
-  // prefetched: what follows it may not be mapped, which costs a walk of the page table each time.
+  // A shallow tile is over before its own lines of the result could arrive. Nothing past scratch is
+  // prefetched: it may not be mapped, which costs a walk of the page table each time.
   const bool is_shallow = schedule_.Floats(steps.size) < kShallow;
   multiply({.rows = rows,
             .cols = cols * schedule_.width,

@@ -3,7 +3,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <array>
 #include <atomic>
 #include <string>
 #include <utility>
@@ -22,7 +21,7 @@ namespace ffi = xla::ffi;
 
 // An index into SupportedKernels(), and how often each has run.
 std::atomic<size_t> selected_isa;
-std::array<std::atomic<int64_t>, cpu::kMaxSupportedKernels> calls_by_isa;
+std::vector<std::atomic<int64_t>> calls_by_isa;
 
 ffi::Error CpuGemm(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
                    RawAttributes attributes) {
@@ -65,6 +64,7 @@ size_t IndexOf(const std::string& isa) {
 NB_MODULE(cpu, module) {
   using namespace jax_gemm;  // NOLINT(google-build-using-namespace)
   selected_isa = cpu::SupportedKernels().size() - 1;
+  calls_by_isa = std::vector<std::atomic<int64_t>>(cpu::SupportedKernels().size());
   DefineBackend(module, kHandler, &PlanGemm);
   module.def("supported_isas", &SupportedIsas);
   module.def("selected_isa", [] { return SupportedIsas()[selected_isa]; });

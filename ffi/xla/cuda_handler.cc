@@ -37,7 +37,7 @@ xla::ffi::Error CudaGemm(cudaStream_t stream, xla::ffi::RemainingArgs args,
                          xla::ffi::RemainingRets rets, RawAttributes attributes) {
   return ReportErrors([&] {
     Call call = DecodeCall(args, rets, attributes);
-    const std::span<std::byte> workspace = TakeWorkspace(rets, call);
+    const std::span<std::byte> workspace = TakeWorkspace(call);
     cuda::Gemm(MakeProblem(call), workspace, stream);
     calls.fetch_add(1, std::memory_order_relaxed);
   });

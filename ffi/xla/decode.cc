@@ -113,9 +113,8 @@ Call DecodeCall(ffi::RemainingArgs args, ffi::RemainingRets rets, RawAttributes 
   return call;
 }
 
-std::span<std::byte> TakeWorkspace(ffi::RemainingRets rets, Call& call) {
-  if (rets.empty() ||
-      Unwrap(rets.get<ffi::AnyBuffer>(rets.size() - 1))->element_type() != ffi::U8 ||
+std::span<std::byte> TakeWorkspace(Call& call) {
+  if (call.results.empty() || call.results.back().dtype != DType::kU8 ||
       call.results.back().shape.size() != 1) {
     throw InvalidCall("the last result must be the workspace, a vector of uint8");
   }

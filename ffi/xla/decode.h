@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <exception>
+#include <new>
 #include <optional>
 #include <span>
 #include <string>
@@ -37,7 +38,7 @@ Call DecodeCall(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
                 RawAttributes attributes);
 
 // Removes the last result from a decoded call, and returns its bytes.
-std::span<std::byte> TakeWorkspace(xla::ffi::RemainingRets rets, Call& call);
+std::span<std::byte> TakeWorkspace(Call& call);
 
 // No exception may cross the FFI.
 template <typename Body>
@@ -47,6 +48,8 @@ xla::ffi::Error ReportErrors(const Body& body) {
     return xla::ffi::Error::Success();
   } catch (const InvalidCall& error) {
     return xla::ffi::Error::InvalidArgument(std::string("jax_gemm: ") + error.what());
+  } catch (const std::bad_alloc&) {
+    return {xla::ffi::ErrorCode::kResourceExhausted, "jax_gemm: out of host memory for scratch"};
   } catch (const std::exception& error) {
     return xla::ffi::Error::Internal(std::string("jax_gemm: ") + error.what());
   }

@@ -2,17 +2,18 @@
 //
 // An instruction set is a struct. Each source file derives a private one from it, so that no
 // kernel is shared between files that are compiled for different processors. It has:
-//   kLanes, and the vector types F (float) and U (uint32_t) of that many lanes
-//   kTileRows, kTileVectors       the register tile
-//   Splat(x), Fma(x, y, z)
-//   LoadFirst(p, n), StoreFirst(p, n, x)   the first n words, at any address; no other memory is
-//   touched Widen(p), Narrow(p, u)        between kLanes 16-bit words in memory and the low halves
-//   of a U WidenBytes(p)                 kLanes bytes from memory, with their signs extended
-//   DotPairs(x, y, z)             z plus both products of the int16 in each lane, wrapping
-//   DotBytes(x, y, z), kByteOfA   optional: likewise for four bytes, of that type in x and int8 in
-//   y SplatDouble(x), FmaDoubles(x, y, z)    on D, a vector of doubles as wide as F LoadF16(p),
-//   StoreF16(p, x), SplitF16(u, even, odd) Transpose(line, out)          word w of the 16 bytes at
-//   line(i) goes to lane i of out[w]
+//
+// - kLanes, and the vector types F (float) and U (uint32_t) of that many lanes.
+// - kTileRows, kTileVectors: the register tile.
+// - Splat(x), Fma(x, y, z).
+// - LoadFirst(p, n), StoreFirst(p, n, x): the first n words, at any address, and no other memory.
+// - Widen(p), Narrow(p, u): between kLanes 16-bit words in memory and the low halves of a U.
+// - WidenBytes(p): kLanes bytes from memory, with their signs extended.
+// - DotPairs(x, y, z): z plus both products of the int16 in each lane, wrapping.
+// - Optionally DotBytes(x, y, z): likewise for four bytes, kByteOfA in x and int8 in y.
+// - SplatDouble(x), FmaDoubles(x, y, z): on D, a vector of doubles as wide as F.
+// - LoadF16(p), StoreF16(p, x), SplitF16(u, even, odd).
+// - Transpose(line, out): word w of the 16 bytes at line(i) goes to lane i of out[w].
 #pragma once
 
 #include <cstddef>

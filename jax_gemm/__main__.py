@@ -1,25 +1,44 @@
 """Shows what this machine has, then checks and times a layer beside stock JAX."""
 
 import argparse
+import os
+import pathlib
+import platform
+import re
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import jaxlib.version
 import numpy as np
 
 import jax_gemm as jg
 from jax_gemm import _native
+from jax_gemm._check import check
+from jax_gemm._check_cases import Case, gelu_layer, share_of_bound
 
-# Rows, K, N and dtype: one token and a batch of them, through GPT-2's wide layer.
-_CASES = [(rows, 768, 3072, dtype) for dtype in ("float32", "bfloat16") for rows in (1, 512)]
+# Dtype, rows, K and N: one token and a batch of them, through GPT-2's wide layer.
+_CASES = [(dtype, rows, 768, 3072) for dtype in ("float32", "bfloat16") for rows in (1, 512)]
+
+
+def _processor() -> str:
+    info = pathlib.Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text("utf-8") if info.exists() else "")
+    return f"{name[1] if name else platform.machine()}, {os.cpu_count()} threads"
 
 
 def _describe_machine() -> None:
     print(
-        f"jax_gemm {jg.__version__}, jax {jax.__version__}, device {jax.devices()[0].device_kind}"
+        f"jax_gemm {jg.__version__}, jax {jax.__version__}, jaxlib {jaxlib.version.__version__}, "
+        f"NumPy {np.__version__}, Python {platform.python_version()}"
+    )
+    print(f"{platform.platform()}; {_processor()}")
+    device = jax.devices()[0]
+    print(
+        f"JAX:  {jax.device_count()} x {device.device_kind}",
+        *device.client.platform_version.split(),
     )
     cpu, cuda = (_native.LIBRARIES[name] for name in ("cpu", "cuda"))
     if cpu.module is None:
@@ -33,6 +52,9 @@ def _describe_machine() -> None:
         print(f"CUDA: built, with cuBLASLt {cuda.module.cublas_version()}")
     else:
         print("CUDA: built, but JAX sees no GPU")
+    for name, value in sorted(os.environ.items()):
+        if name.startswith(("JAX_GEMM_", "XLA_FLAGS", "JAX_PLATFORMS")):
+            print(f"{name}={value}")
 
 
 def _ours(x: jax.Array, w: jax.Array, bias: jax.Array) -> jax.Array:
@@ -43,18 +65,9 @@ def _stock(x: jax.Array, w: jax.Array, bias: jax.Array) -> jax.Array:
     return jax.nn.gelu(x @ w + bias)
 
 
-def _is_accurate(args: list[jax.Array]) -> bool:
-    """The accuracy test of docs/numerics.md."""
+def _is_accurate(case: Case) -> bool:
     with jax.default_matmul_precision("highest"):
-        result = _ours(*args)
-    y, x, w, bias = (np.asarray(array).astype(np.float64) for array in (result, *args))
-    z = x @ w + bias
-    exact = z * (1 + np.tanh(np.sqrt(2 / np.pi) * (z + 0.044715 * z * z * z))) / 2
-    allowed = 16 * 2.0**-23 * (abs(x) @ abs(w) + abs(bias) + 1)
-    allowed += float(jnp.finfo(result.dtype).eps) / 2 * abs(exact)
-    if jax.default_backend() == "gpu" and result.dtype.itemsize == 2:
-        allowed += 2.0**-10 * abs(z)
-    return bool(np.all(abs(y - exact) < allowed))
+        return share_of_bound(case, _ours(*case.args), jax.default_backend() == "gpu") < 1
 
 
 def _best_times(functions: list[Callable[..., Any]], args: list[jax.Array]) -> list[float]:
@@ -70,18 +83,13 @@ def _best_times(functions: list[Callable[..., Any]], args: list[jax.Array]) -> l
     return best
 
 
-def main() -> int:
-    argparse.ArgumentParser(prog="python -m jax_gemm", description=__doc__).parse_args()
-    _describe_machine()
-    random = np.random.default_rng(0)
-    cases = [
-        [jnp.asarray(random.standard_normal(s) * k**-0.25, dtype) for s in ((m, k), (k, n), (n,))]
-        for m, k, n, dtype in _CASES
-    ]
+def _compare() -> bool:
+    cases = [gelu_layer(*case) for case in _CASES]
     # All checks come first, because NumPy's threads keep spinning for a while after a product.
-    accurate = [_is_accurate(args) for args in cases]
+    accurate = [_is_accurate(case) for case in cases]
     print(f"\n{'gelu(x @ w + b)':32}{'kernel':26}check  jax_gemm, ms  stock, ms  speed-up")
-    for args, is_accurate in zip(cases, accurate, strict=True):
+    for case, is_accurate in zip(cases, accurate, strict=True):
+        args = list(jax.device_put(case.args))
         (gemm,) = jg.explain(_ours, *args)
         ours, stock = _best_times([jax.jit(_ours), jax.jit(_stock)], args)
         print(
@@ -89,7 +97,20 @@ def main() -> int:
             f"{ours * 1e3:14.3f}{stock * 1e3:11.3f}{stock / ours:9.2f}x",
             flush=True,
         )
-    return 0 if all(accurate) else 1
+    return all(accurate)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m jax_gemm", description=__doc__)
+    parser.add_argument(
+        "command",
+        nargs="?",
+        choices=["check"],
+        help="instead, test every back end against NumPy, and print a report for a bug ticket",
+    )
+    run = check if parser.parse_args().command else _compare
+    _describe_machine()
+    return 0 if run() else 1
 
 
 if __name__ == "__main__":

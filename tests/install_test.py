@@ -27,6 +27,14 @@ import jax_gemm as jg, numpy as np
 x = np.ones((9, 9), "f")
 print(jg.explain(jg.matmul, x, x, platform="cpu")[0].kernel)
 """
+# With the portable kernels, integers lose their last bit.
+CHECK = """
+import runpy, jax, _jax_gemm_native.cpu as cpu
+get = jax.device_get
+is_faulty = lambda y: y.dtype == "int32" and cpu.selected_isa() == "portable"
+jax.device_get = lambda y: get(y) & ~1 if is_faulty(y) else get(y)
+runpy.run_module("jax_gemm", run_name="__main__")
+"""
 
 
 class InstallTest(parameterized.TestCase):
@@ -41,6 +49,16 @@ class InstallTest(parameterized.TestCase):
         ).stdout
         self.assertIn(jg.__version__, report)
         self.assertEqual(len(re.findall(r"\bok\b", report)), 4, report)
+
+    def test_check_finds_just_the_fault_that_is_planted(self):
+        result = run_python(CHECK, "check", JAX_PLATFORMS="cpu", XLA_FLAGS="")
+        self.assertEqual(result.returncode, 1, result.stderr)
+        isas = backends.cpu_module.supported_isas()
+        self.assertRegex(result.stdout, " +".join((*isas, "xla")))
+        failures = re.findall(r"^(\w+): (.*), .*: the error is", result.stdout, re.MULTILINE)
+        self.assertEqual(set(failures), {("portable", "exact integers")}, result.stdout)
+        right, total = map(int, re.search(r"(\d+) of (\d+) calls", result.stdout).groups())
+        self.assertEqual(total - right, len(failures), result.stdout)
 
     def test_jax_gemm_isa_is_a_cap(self):
         self.assertStartsWith(self.output_of(KERNEL, JAX_GEMM_ISA="portable").stdout, "portable")
@@ -86,6 +104,11 @@ for name in ("nnx", "linen"):
         print(error)
 """)
         self.assertEqual(output.stdout.count("pip install flax"), 2, output.stdout)
+
+    def test_a_flax_that_does_not_fit_this_jax(self):
+        pytest.importorskip("flax")
+        result = run_python("import sys; sys.modules['flax.nnx'] = None; import jax_gemm.nnx")
+        self.assertIn(f'pip install "jax<{jax.__version__}"', result.stderr)
 
     def test_a_build_for_a_newer_jaxlib_leaves_jax_working(self):
         result = self.output_of(
@@ -140,6 +163,15 @@ class MemoryTest(backends.BackendTest):
         self.assertTrue((layer(x, w) == jnp.bfloat16(1100**2)).all())
         self.assertLessEqual(layer.memory_analysis().temp_size_in_bytes, 0)
         self.assertBetween(backends.cpu_module.scratch_bytes(), 1, 32 << 20)
+
+    @HUGE
+    def test_algorithm_66_is_avoided_for_lines_2_to_the_31_bytes_apart(self):
+        self.use("host-nothing")
+        self.pretend_version(130100)
+        buffer, w = jnp.ones(2**29 + 6), np.ones((6, 2), "f")
+        for stride, algorithm in ((2**29 - 1, 66), (2**29, 1)):
+            np.testing.assert_array_equal(self.gemm(jg.view(buffer, (2, 6), (stride, 1)), w), 6)
+            self.assertEqual(self.record()["algorithm"], algorithm)
 
     @HUGE
     @parameterized.parameters("cpu", "cuda")

@@ -64,15 +64,20 @@ def group_offset(caller: str, value: Any, experts: Any = None, groups: Any = Non
     return to_int32(value)
 
 
-def group_sizes(caller: str, sizes: Any, rows: Any) -> Any:
-    """Checks the values if they are concrete. The kernels clamp those that are not."""
-    if jax.export.is_symbolic_dim(rows):
-        return to_int32(sizes)
-    if rows > _groups.MAX_ROWS:
+def check_count(caller: str, owner: str, count: Any, things: str) -> None:
+    if not jax.export.is_symbolic_dim(count) and count > _groups.MAX_ROWS:
         raise ValueError(
-            f"{caller}: the ragged axis has {rows} rows, and can have {_groups.MAX_ROWS}. "
+            f"{caller}: {owner} has {count} {things}, and can have {_groups.MAX_ROWS}. "
             "Split the call."
         )
+
+
+def group_sizes(caller: str, sizes: Any, rows: Any) -> Any:
+    """Checks the values if they are concrete. The kernels clamp those that are not."""
+    check_count(caller, "the ragged axis", rows, "rows")
+    check_count(caller, "group_sizes", sizes.shape[-1] if sizes.ndim else 1, "groups")
+    if jax.export.is_symbolic_dim(rows):
+        return to_int32(sizes)
     if is_concrete(sizes) and sizes.size:
         values = np.asarray(sizes)
         if (least := int(values.min())) < 0:

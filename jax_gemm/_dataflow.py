@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,6 +26,20 @@ _IDENTITIES = ("copy", "pvary")
 _IGNORED_PARAMS = ("sharding", "weak_type")
 
 
+class _Constant(NamedTuple):
+    dtype: str
+    data: bytes
+
+
+def _constant(value: Any, dtype: Any) -> _Constant:
+    return _Constant(dtype.name, np.asarray(value, dtype).tobytes())
+
+
+def _known(atom: Any, known: dict[Any, Any]) -> Any:
+    aval = atom.aval
+    return _constant(atom.val, aval.dtype) if isinstance(atom, Literal) else known.get(atom)
+
+
 def open_jaxpr(jaxpr: Any) -> Any:
     """From JAX 0.11 on, a closed jaxpr is its own."""
     return getattr(jaxpr, "jaxpr", jaxpr)
@@ -40,6 +54,8 @@ def _formula(equation: Any, operands: list[Any]) -> Any:
     name, params = equation.primitive.name, equation.params
     if name in _IDENTITIES:
         return operands[0]
+    if name == "convert_element_type" and isinstance(operands[0], _Constant):
+        return _constant(np.frombuffer(operands[0].data, operands[0].dtype), params["new_dtype"])
     if name in ("jit", "custom_jvp_call"):
         inner = open_jaxpr(params["jaxpr" if name == "jit" else "call_jaxpr"])
         value = _formula_of(inner, operands)
@@ -49,17 +65,13 @@ def _formula(equation: Any, operands: list[Any]) -> Any:
     return name, repr(sorted(x for x in params.items() if x[0] not in _IGNORED_PARAMS)), *operands
 
 
-def _constant(atom: Any) -> Any:
-    return atom.aval.dtype.name, np.asarray(atom.val, atom.aval.dtype).tobytes()
-
-
 def _formula_of(jaxpr: Any, operands: list[Any]) -> Any:
     if jaxpr.constvars or len(jaxpr.outvars) != 1 or len(jaxpr.eqns) > _MAX_STEPS:
         return object()
     known = dict(zip(jaxpr.invars, operands, strict=True))
 
     def read(atom: Any) -> Any:
-        return _constant(atom) if isinstance(atom, Literal) else known.get(atom) or object()
+        return _known(atom, known) or object()
 
     for equation in jaxpr.eqns:
         if len(equation.outvars) == 1:
@@ -105,9 +117,11 @@ class Dataflow:
         known: dict[Any, Any] = {z: "z"}
 
         def read(atom: Any) -> Any:
-            if (cast := self.maker(atom, "pvary")) and isinstance(cast.invars[0], Literal):
-                atom = cast.invars[0]
-            return _constant(atom) if isinstance(atom, Literal) else known.get(atom)
+            # Inside shard_map, constants come through casts.
+            cast = self.maker(atom, "pvary") or self.maker(atom, "convert_element_type")
+            if cast and isinstance(inner := read(cast.invars[0]), _Constant):
+                return _formula(cast, [inner])
+            return _known(atom, known)
 
         waiting = set(self._users[z])
         while len(known) <= _MAX_STEPS and (index := min(waiting, default=None)) is not None:
@@ -130,7 +144,9 @@ class Dataflow:
         for index, formula in self._functions_of(z):
             steps.append(index)
             if formula in formulas and uses <= set(steps):
-                return formulas[formula], steps
+                # A cast among the steps may have made the value vary over more mesh axes.
+                result = self.equations[index].outvars[0]
+                return (formulas[formula], steps) if result.aval == z.aval else None
             users = self._users[self.equations[index].outvars[0]]
             uses |= set(users or [-1])  # A step that leads nowhere may have effects.
         return None

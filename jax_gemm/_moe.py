@@ -88,6 +88,7 @@ def _moe(options: Options, function: Any, *arrays: Any) -> Any:
             f"moe: {describe('weights', weights)} must have the shape of "
             f"{describe('expert_ids', ids)}: one weight for each chosen expert."
         )
+    _counts.check_count("moe", "expert_ids", ids.size, "assignments")
     if jnp.iscomplexobj(weights):
         raise TypeError(f"moe: {describe('weights', weights)} must be real.")
     if jnp.issubdtype(weights.dtype, jnp.floating):

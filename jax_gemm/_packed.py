@@ -135,6 +135,8 @@ def _pack_part(w: Any, transposed: bool) -> tuple[Any, ...]:
 def _check_part(w: Any, transposed: bool, activations: str | None) -> None:
     if w.ndim < 2:
         raise ValueError(f"pack: {describe('w', w)} must be a matrix, or a stack of them.")
+    if any(map(jax.export.is_symbolic_dim, w.shape[-2:])):
+        raise ValueError(f"pack: {describe('w', w)} needs a fixed K and N. Pack before exporting.")
     blocks = set()
     if isinstance(w, QArray):
         axis = -1 if transposed else -2

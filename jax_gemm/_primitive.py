@@ -9,7 +9,14 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from jax_gemm import _reference
-from jax_gemm._axes import explicit_sharding, select, select_sharding, select_type, vary_alike
+from jax_gemm._axes import (
+    explicit_sharding,
+    select,
+    select_sharding,
+    select_type,
+    splits,
+    vary_alike,
+)
 from jax_gemm._spec import LANE, GemmSpec, Operands, Results, flatten
 
 _PRIMITIVES: list[Primitive] = []
@@ -71,6 +78,11 @@ def _grouped_type(spec: GemmSpec, group: int, a: Any, b: Any, sizes: Any) -> Any
 
 def product_type(spec: GemmSpec, a: Any, b: Any, *groups: Any) -> Any:
     """Asking dot_general gives JAX's own rules and errors for shardings and varying axes."""
+    if spec.out_sharding and any(splits(spec.out_sharding)[len(spec.out) :]):
+        raise ValueError(
+            f"jax_gemm: out_sharding {spec.out_sharding.spec} splits more axes than the "
+            f"{len(spec.out)} of the result. Give it at most one entry for each."
+        )
     if spec.padding is not None:
         whole = tuple(LANE if label in spec.padded else label for label in spec.b)
         sharding = select_sharding(b.sharding, spec.b, whole)

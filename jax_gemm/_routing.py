@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jax_gemm import _compat
-from jax_gemm._axes import partition_spec, splits, splits_of, vary_alike
+from jax_gemm._axes import partition_spec, shards, splits, splits_of, vary_alike
 from jax_gemm._placement import Split
 from jax_gemm._spec import GemmSpec, Operands, flatten
 
@@ -118,7 +118,7 @@ class ShardedRouter(Router):
         return mapped(*jax.sharding.reshard(args, in_specs))
 
     def dispatch(self, x: jax.Array, ids: jax.Array, first: Any, count: Any, dtype: Any) -> Routed:
-        own = count // math.prod(self._mesh.shape[axis] for axis in self._experts)
+        own = count // shards(self._mesh, self._experts)
 
         def local(x: jax.Array, ids: jax.Array, first: jax.Array) -> Routed:
             if self._experts:
@@ -131,12 +131,12 @@ class ShardedRouter(Router):
 
     def layer(self, spec: GemmSpec, operands: Operands, last: bool) -> tuple[GemmSpec, Operands]:
         assert spec.ragged is not None
-        shards = math.prod(self._mesh.shape[axis] for axis in self._experts)
+        count = shards(self._mesh, self._experts)
 
         def by_shard(x: jax.Array) -> jax.Array:
             rest = [tuple(a for a in s if a not in self._experts) for s in splits_of(jax.typeof(x))]
             sharding = partition_spec((self._experts, (), *rest[1:]))
-            shape = (shards, x.shape[0] // shards, *x.shape[1:])
+            shape = (count, x.shape[0] // count, *x.shape[1:])
             return lax.reshape(x, shape, out_sharding=sharding)
 
         both = (self._TOKENS, self._EXPERTS)

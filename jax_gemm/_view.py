@@ -17,6 +17,7 @@ from jax_gemm._spec import accumulator
 
 # The most elements to compare one by one, and the most steps of NumPy's search for a shared one.
 _MAX_LISTED, _MAX_SEARCHED = 1 << 24, 1 << 16
+_MAX_VOLUME = 1 << 60
 
 
 class Layout(NamedTuple):
@@ -60,7 +61,7 @@ class Layout(NamedTuple):
         return np.may_share_memory(first, second, search)
 
     def _places(self, buffer: jax.Array) -> jax.Array:
-        dtype = np.dtype(np.int32 if buffer.size <= 2**31 else np.int64)
+        dtype = np.dtype(np.int32 if self.span[1] < 2**31 else np.int64)
         if jax.dtypes.canonicalize_dtype(dtype) != dtype:
             raise ValueError(
                 f"gemm: here a view of {describe('a buffer', buffer)} has to be copied, which "
@@ -146,6 +147,8 @@ def view(buffer: ArrayLike, shape: Sequence[int], strides: Sequence[int], offset
             f"view: {layout} do not fit {describe('buffer', buffer)}. A view needs a 1-D buffer, "
             "sizes that are not negative, and one stride for each."
         )
+    if math.prod(max(size, 1) for size in sizes) > _MAX_VOLUME:
+        raise ValueError(f"view: {layout} have over 2**60 elements. Use a smaller shape.")
     first, last = layout.span
     if 0 not in sizes and not 0 <= first <= last < buffer.shape[0]:
         raise ValueError(

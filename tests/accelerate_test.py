@@ -210,6 +210,16 @@ class AccelerateTest(ComparingTest):
                 self.assertEmpty(collectives(jax.jit(fast).lower(*args).compile()))
                 self.assert_same(with_gradients(fast), with_gradients(split(layer)), *args)
 
+    def test_a_cast_to_varying_is_not_lost_in_an_activation(self):
+        self.use("cpu")
+
+        @functools.partial(jax.shard_map, in_specs=jax.P("i"), out_specs=jax.P("i"))
+        def fn(scale):
+            return jax.nn.silu(lax.pcast(jnp.dot(X, W), "i", to="varying")) * scale
+
+        with jax.set_mesh(jax.make_mesh((2,), ("i",), devices=jax.devices("cpu")[:2])):
+            self.assert_same(self.accelerate(fn), fn, jax.device_put(B[:2], jax.P("i")))
+
     def test_a_bias_is_added_once_when_k_is_split(self):
         self.use("cpu")
 

@@ -1,5 +1,7 @@
 """Bad input is refused while tracing, with the shapes and a remedy."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,6 +53,19 @@ BAD_VALUES = {
     "backend": (lambda: jg.Config(backend="rocm"), "unknown backend 'rocm'"),
     "clamp": (lambda: jg.Clamp(2, 1), "lo <= hi"),
     "nan_clamp": (lambda: jg.Clamp(0, float("nan")), "lo <= hi"),
+    "groups": (
+        lambda: jg.ragged_dot(X, jnp.ones((2**31, 5, 6)), jnp.zeros(2**31, int)),
+        "2147483648 groups.*Split the call",
+    ),
+    "assignments": (
+        lambda: jg.moe(X, W[None], W.T[None], jnp.zeros((4, 2**29), int), jnp.ones((4, 2**29))),
+        "2147483648 assignments",
+    ),
+    "volume": (lambda: jg.view(ones(2), (2**70, 2), (0, 1)), "over 2\\*\\*60 elements"),
+    "symbolic_pack": (
+        lambda: jg.pack(jnp.ones((4, *jax.export.symbolic_shape("n")))),
+        "fixed K and N",
+    ),
     "platform": (lambda: jg.explain(jg.matmul, X, W, platform="gpu"), "unknown platform.*cuda"),
 }
 
@@ -89,6 +104,17 @@ class ErrorsTest(parameterized.TestCase):
     def test_bad_type(self, call, message):
         with self.assertRaisesRegex(TypeError, message):
             jax.eval_shape(call)
+
+    def test_an_out_sharding_with_too_many_axes(self):
+        with jax.set_mesh(jax.make_mesh((2,), ("i",), devices=jax.devices("cpu")[:2])):
+            for call in (
+                functools.partial(jg.matmul, X, W),
+                functools.partial(jg.mlp, X, W, None, W.T, None),
+                functools.partial(jg.dot_general, X, W, (((1,), (0,)), ((), ()))),
+                functools.partial(jg.ragged_dot, X, W[None], [4]),
+            ):
+                with self.assertRaisesRegex(ValueError, "more axes than the 2 of the result"):
+                    call(out_sharding=jax.P(None, None, "i"))
 
     @parameterized.parameters(
         ("cuda", X, {}, "for the cpu platform"),

@@ -1,6 +1,7 @@
 """dot_general against jax.lax and NumPy: types, values, gradients and errors."""
 
 import functools
+import warnings
 
 import hypothesis
 import jax
@@ -12,6 +13,7 @@ from jax import lax
 
 import jax_gemm as jg
 from tests import backends, oracle
+from tests.drawing import examples
 from tests.gemm_test import draw
 from tests.oracle import Random, assert_accurate
 
@@ -65,7 +67,7 @@ class DotGeneralTest(backends.BackendTest):
     def test_any_dimension_numbers(self, backend):
         self.use(backend)
 
-        @hypothesis.settings(max_examples=50, deadline=None, derandomize=True, database=None)
+        @examples(50)
         @hypothesis.given(products(), st.sampled_from(NATIVE))
         def check(product, types):
             (lhs, rhs, out), sizes, numbers = product
@@ -144,6 +146,12 @@ class DotGeneralTest(backends.BackendTest):
             oracle.assert_same_bits(ours(a, b), theirs(a, b))
         else:
             assert_accurate(ours(a, b), oracle.matmul(a, b), dtype)
+
+    def test_the_gradient_of_a_real_result_of_complex_operands(self):
+        a, b = Random()(1, 3, dtype="complex64"), Random(1)(3, 1, dtype="complex64")
+        with warnings.catch_warnings(action="ignore"):
+            found = jax.grad(lambda a: jg.dot_general(a, b, PLAIN, None, "float32").sum())(a)
+        np.testing.assert_array_equal(found, b.T)
 
     def test_weak_types(self):
         weak, strong = jnp.full((2, 2), 1.0), jnp.ones((2, 2), "float32")

@@ -13,6 +13,7 @@ from jax import lax
 
 import jax_gemm as jg
 from tests import backends, oracle
+from tests.drawing import examples
 from tests.oracle import Random
 
 Numbers = lax.RaggedDotDimensionNumbers
@@ -54,12 +55,7 @@ class RaggedGeneralTest(backends.BackendTest):
     def test_any_dimension_numbers(self, backend, mode):
         self.use(backend)
 
-        @hypothesis.settings(
-            max_examples=4 if backend == "xla" else 15,
-            deadline=None,
-            derandomize=True,
-            database=None,
-        )
+        @examples(4 if backend == "xla" else 15)
         @hypothesis.given(st.randoms(use_true_random=True))
         def check(choose):
             numbers, *subscripts = random_problem(choose, mode)

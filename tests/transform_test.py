@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import jax_gemm as jg
 from tests import backends, oracle
+from tests.drawing import examples
 from tests.oracle import Random, assert_close
 
 CASES = (
@@ -224,7 +225,7 @@ class TransformTest(backends.BackendTest):
         self.use(backend)
         ours, theirs, plain_args = self.losses(name)
 
-        @hypothesis.settings(max_examples=4, deadline=None, derandomize=True, database=None)
+        @examples(4)
         @hypothesis.given(st.randoms(use_true_random=True))
         def check(choose):
             random, args = Random(choose.getrandbits(32)), plain_args

@@ -1,5 +1,5 @@
-// Runs the CPU back end without Python, for the checks that the main suite cannot reach: another
-// architecture under emulation, and ThreadSanitizer. The reference is a plain loop in double.
+// Runs the CPU back end without Python, for the checks that the main suite cannot reach: guard
+// pages, emulation, and ThreadSanitizer. The reference is a plain loop in double.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -17,9 +17,12 @@
 #include "cpu/gemm.h"
 #include "cpu/schedule.h"
 #include "cpu/supported.h"
+#include "testing/guarded.h"
 
 namespace jax_gemm {
 namespace {
+
+using testing::Guarded;
 
 constexpr int32_t kM = 0;
 constexpr int32_t kK = 1;
@@ -57,7 +60,7 @@ struct Array {
 
   DType dtype;
   std::vector<int64_t> shape;
-  std::vector<std::byte> bytes;
+  Guarded<std::byte> bytes;
 };
 
 struct Case {
@@ -79,6 +82,9 @@ void RunOnThreads(const Problem& problem, const cpu::Kernels& kernels, int64_t p
     threads.emplace_back(task);
   });
   cpu::Gemm(problem, kernels, pool);
+  static int calls = 0;
+  // The period shares no factor with those of the variants.
+  testing::guards_the_start = ++calls % 7 < 2;
 }
 
 // Returns whether the threads' scratch stays within the bound that the manual gives.
@@ -155,7 +161,7 @@ bool GroupsPass(DType dtype, int64_t pool_size, const cpu::Kernels& kernels, std
   constexpr int64_t kRows = 330;
   constexpr int64_t kDepth = 70;
   constexpr int64_t kCols = 150;
-  std::vector<int32_t> sizes{1, 0, 7, 140, 0, 0, 9, 20, 21, 2, 100, 3};
+  Guarded<int32_t> sizes{1, 0, 7, 140, 0, 0, 9, 20, 21, 2, 100, 3};
   const std::vector<int64_t> groups{std::ssize(sizes)};
   Array x(dtype, {kRows, kDepth}, random);
   Array w(dtype, {groups[0], kDepth, kCols}, random);
@@ -203,7 +209,7 @@ bool PackedPasses(int64_t m, int variant, bool has_zero_points, const cpu::Kerne
   constexpr int64_t kDepth = 1100;
   constexpr int64_t kCols = 144;
   const auto draw = [&]<typename T>(int64_t count, T /*type*/, int range) {
-    std::vector<T> values(count);
+    Guarded<T> values(count);
     for (T& value : values) value = static_cast<T>(static_cast<int>(random() % range) - range / 2);
     return values;
   };
@@ -211,8 +217,8 @@ bool PackedPasses(int64_t m, int variant, bool has_zero_points, const cpu::Kerne
   auto panels = draw(kCols * kDepth, int8_t{}, has_zero_points ? 200 : 256);
   auto zero_points = draw(kCols, int32_t{}, has_zero_points ? 9 : 1);
   for (int64_t i = 0; i < m; ++i) rows[i * kDepth] = -128, rows[i * kDepth + 1] = 127;
-  std::vector<float> floats(rows.begin(), rows.end());
-  std::vector<int32_t> out(m * kCols);
+  Guarded<float> floats(rows.begin(), rows.end());
+  Guarded<int32_t> out(m * kCols);
 
   const bool is_unsigned = variant == 3;
   const bool is_exact = variant == 0 || is_unsigned;
@@ -264,17 +270,17 @@ bool WidePasses(DType dtype, bool transposed, const cpu::Kernels& kernels, std::
   constexpr int64_t kDepth = 530;
   constexpr int64_t kCols = 71;
   const auto draw = [&](int64_t count) {
-    std::vector<T> values(count);
+    Guarded<T> values(count);
     for (T& x : values) {
       x = static_cast<float>(random() % 9) - 4;
       if constexpr (!std::is_same_v<T, double>) x.imag(static_cast<float>(random() % 9) - 4);
     }
     return values;
   };
-  std::vector<T> a = draw(kRows * kDepth);
-  std::vector<T> b = draw(kDepth * kCols);
-  std::vector<T> c = draw(kRows * kCols);
-  std::vector<T> exact = c;
+  Guarded<T> a = draw(kRows * kDepth);
+  Guarded<T> b = draw(kDepth * kCols);
+  Guarded<T> c = draw(kRows * kCols);
+  Guarded<T> exact = c;
   for (int64_t at = 0; at < kRows * kCols; ++at) {
     for (int64_t k = 0, i = at / kCols, j = at % kCols; k < kDepth; ++k) {
       exact[at] +=
@@ -287,7 +293,7 @@ bool WidePasses(DType dtype, bool transposed, const cpu::Kernels& kernels, std::
     std::ranges::reverse(shapes[i]);
     std::ranges::reverse(axes[i]);
   }
-  const auto buffer = [&](std::vector<T>& values, int i) {
+  const auto buffer = [&](Guarded<T>& values, int i) {
     return Buffer{reinterpret_cast<std::byte*>(values.data()), dtype, shapes[i]};
   };
   Call call{{}, {buffer(a, 0), buffer(b, 1), buffer(c, 2)}, {buffer(c, 2)}};

@@ -93,9 +93,10 @@ int64_t ChunkOf(const Problem& problem, int64_t depth) {
 
 // A block of packed B takes half of the second-level cache. One of doubles takes all of it: with
 // half as many columns, reading A twice as often would cost more.
-int64_t BlockCols(const Problem& problem, int64_t chunk, int64_t l2_bytes) {
+int64_t BlockCols(const Problem& problem, Lane lane, int64_t chunk, int64_t l2_bytes) {
   const DType dtype = problem.tensors.a.dtype;
   int64_t bytes = problem.is_integer() ? 2 * RoundUp(chunk, 4) : chunk * SizeOf(DType::kF32);
+  if (lane == Lane::kFourBytes) bytes /= 2;
   if (IsComplex(dtype)) bytes *= 4;
   return Min(l2_bytes, kMaxL2Bytes) / 2 / bytes;
 }
@@ -178,9 +179,9 @@ class Scheduler {
     s_.rows = problem_.folded.size() * problem_.m.size;
     s_.cols = problem_.n.size;
 
-    const int64_t cols =
-        block_cols.value_or(Min(BlockCols(problem_, s_.chunk, resources_.l2_bytes), kMaxGroupCols) /
-                            problem_.products());
+    const int64_t cols = block_cols.value_or(
+        Min(BlockCols(problem_, s_.lane, s_.chunk, resources_.l2_bytes), kMaxGroupCols) /
+        problem_.products());
     const int64_t few_rows_cols = kFewRowsFloats / s_.width / problem_.m.size / problem_.products();
     s_.group_cols = EvenPartSize(s_.cols, blocked() ? cols : few_rows_cols, col_multiple_);
     s_.packs_a = PacksA(problem_) || (!blocked() && problem_.encoding.packed);
@@ -394,7 +395,8 @@ int64_t Workers(const Problem& problem, const Resources& resources, double cycle
 
 GroupTile ChooseGroupTile(const Problem& grouped, const Kernels& kernels, int64_t l2_bytes) {
   const AverageGroup average = Average(grouped);
-  const int64_t block_cols = BlockCols(grouped, ChunkOf(grouped, average.k), l2_bytes);
+  const Lane lane = LaneOf(grouped, Path::kBlocked, kernels);
+  const int64_t block_cols = BlockCols(grouped, lane, ChunkOf(grouped, average.k), l2_bytes);
   const bool streams = grouped.n.stride[kB] == 1 && average.m <= kMaxWideBlockRows &&
                        average.n * grouped.products() > block_cols;
   const int64_t cols = Min(block_cols * (streams ? kWideBlocks : 1), kMaxGroupCols);

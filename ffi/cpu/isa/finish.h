@@ -142,15 +142,30 @@ void Finish(const Problem& problem, const FinishArgs& args) {
 
 template <typename V>
 void FinishLinear(const Problem& problem, const FinishArgs& args) {
+  const Tensors& t = problem.tensors;
+  // With nothing to decide for each element, the loop runs on vectors.
+  const bool is_plain = !problem.has_scalars() && !t.residual.present &&
+                        !problem.encoding.requantize && problem.n.stride[kOut] == 1 &&
+                        (!t.bias[0].present || problem.n.stride[kBias] == 1);
   const auto finish = [&]<typename T>(T) {
     const int64_t cols = args.cols;
     for (int64_t r = 0; r < args.rows; ++r) {
-      const LinearEpilogue<T> row(problem, problem.m.Advance(args.at, r));
+      const Offsets at = problem.m.Advance(args.at, r);
       const auto* sums = reinterpret_cast<const std::byte*>(args.products[0] + r * args.stride);
-      for (int64_t col = 0; col < cols; ++col) {
-        T sum;
-        __builtin_memcpy(&sum, sums + col * sizeof sum, sizeof sum);
-        row.Finish(col, sum);
+      const auto sum = [&](int64_t col) JG_LAMBDA {
+        T value;
+        __builtin_memcpy(&value, sums + col * sizeof value, sizeof value);
+        return value;
+      };
+      auto* out = reinterpret_cast<T*>(t.out[0].At(at[kOut]));
+      if (!is_plain) {
+        const LinearEpilogue<T> row(problem, at);
+        for (int64_t col = 0; col < cols; ++col) row.Finish(col, sum(col));
+      } else if (t.bias[0].present) {
+        const auto* bias = reinterpret_cast<const T*>(t.bias[0].At(at[kBias]));
+        for (int64_t col = 0; col < cols; ++col) out[col] = sum(col) + bias[col];
+      } else {
+        __builtin_memmove(out, sums, cols * sizeof(T));
       }
     }
   };

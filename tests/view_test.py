@@ -50,6 +50,18 @@ class ViewTest(backends.BackendTest):
         found[places(*layouts[3])] = before
         np.testing.assert_array_equal(found.view("u1"), buffers[3].view("u1"))
 
+    @parameterized.product(backend=(*backends.ALL, "host-sm90"), dtype=("float32", "bfloat16"))
+    def test_round_sizes_at_addresses_that_are_not(self, backend, dtype):
+        self.use(backend)
+        shape, size = (64, 64), jnp.dtype(dtype).itemsize
+        for bytes_off in (size, 16, 32):
+            offset = bytes_off // size
+            buffers = [Random(seed)(offset + 64 * 64, dtype=dtype) for seed in range(4)]
+            *views, out = (jg.view(x, shape, (64, 1), offset) for x in buffers)
+            found = self.gemm(*views, activation="silu", out=out)[offset:].reshape(shape)
+            matrices = (x[offset:].reshape(shape) for x in buffers[:3])
+            oracle.assert_accurate(found, oracle.gemm(*matrices, activation="silu"))
+
     @parameterized.product(
         backend=BACKENDS, dtype=("float32", "bfloat16", "int8", "float64", "complex64")
     )

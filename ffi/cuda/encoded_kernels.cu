@@ -93,6 +93,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     __syncthreads();
     if (slice == 0) {
       const int step = along_k ? 1 : kSide;
+      JG_NO_UNROLL
       for (int i = 1; i < kSide; ++i) info.sum += InShared(sums[Thread() + i * step]);
       params.info[first + line] = info;
     }

@@ -10,8 +10,9 @@
 #include <cstring>
 #include <type_traits>
 
-// Debian's SIMDe lacks these, or lets a signed sum overflow, so they are written out a lane at a
-// time. NOLINTBEGIN(bugprone-reserved-identifier)
+// Debian's SIMDe lacks these, misdeclares them or lets a signed sum overflow, so they are ours.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+#undef _mm512_madd_epi16
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepu16_epi32
@@ -24,6 +25,7 @@
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_maskz_loadu_ps
 #undef _mm512_mask_storeu_ps
+#define _mm512_madd_epi16(x, y) jax_gemm::testing::Dot<int16_t, int16_t>(simde__m512i{}, x, y)
 #define _mm512_cvtph_ps jax_gemm::testing::FromHalves
 #define _mm512_cvtps_ph(x, rounding) jax_gemm::testing::ToHalves<rounding>(x)
 #define _mm512_cvtepu16_epi32 jax_gemm::testing::ZeroExtend
@@ -42,6 +44,7 @@ namespace jax_gemm::testing {
 namespace {
 
 using Words = uint32_t __attribute__((vector_size(64)));
+using SignedWords = int32_t __attribute__((vector_size(64)));
 using Halves = uint16_t __attribute__((vector_size(32)));
 
 inline simde__m512 FromHalves(__m256i x) {
@@ -69,8 +72,8 @@ inline simde__m512i SignExtend(__m128i x) {
 // Each word of z gains the products of the X and Y in the same words of x and y, and wraps.
 template <typename X, typename Y, typename Register>
 [[gnu::noinline]] Register Dot(Register z, Register x, Register y) {
-  using Unsigned [[gnu::vector_size(sizeof z)]] = uint32_t;
-  using Signed [[gnu::vector_size(sizeof z)]] = int32_t;
+  using Unsigned = std::conditional_t<sizeof z == 64, Words, __v8su>;
+  using Signed = std::conditional_t<sizeof z == 64, SignedWords, __v8si>;
   constexpr int kBits = 8 * sizeof(X);
   const auto element = [](Register words, int bit, bool is_signed) {
     const Unsigned top = Unsigned(words) << (32 - kBits - bit);

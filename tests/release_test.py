@@ -57,7 +57,7 @@ class ReleaseTest(backends.BackendTest):
 
         self.use("cpu")
         restored, x = nnx.eval_shape(model.make), release.numbers(3, 32) / 8
-        here = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+        here = jax.device_put(0).sharding
         like = jax.tree.map(lambda x: x.update(sharding=here), nnx.state(restored))
         state = ocp.StandardCheckpointer().restore(folder / "checkpoint", like)
         nnx.update(restored, state)

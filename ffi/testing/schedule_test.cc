@@ -127,6 +127,7 @@ Timeline Play(const Case& c, const Kernels& kernels, int64_t l2_bytes, int64_t t
   const Operand a(c, c.a);
   const Operand b(c, c.b);
   const Operand out(c, c.out);
+  const Operand z(c, c.out);
   const Operand sum(c, "n");
   const Operand groups(c, "g");
   std::vector<int32_t> sizes = UnevenSizes(c.m, c.count);
@@ -142,9 +143,9 @@ Timeline Play(const Case& c, const Kernels& kernels, int64_t l2_bytes, int64_t t
     attributes.ragged_axis = Label('m');
   }
   if (c.sums_columns) {
-    call.operands.push_back(out.buffer());
+    call.operands.push_back(z.buffer());
     call.results.push_back(sum.buffer());
-    attributes.z_axes = out.axes;
+    attributes.z_axes = z.axes;
     attributes.sum_axes = sum.axes;
     attributes.epilogue.activation = Activation::kSilu;
     attributes.epilogue.derivative = true;

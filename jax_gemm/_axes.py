@@ -1,7 +1,7 @@
 """Arrays whose axes carry labels, as in einsum."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -110,8 +110,8 @@ def splits_of(aval: Any) -> list[tuple[Any, ...]]:
     return [*splits(aval.sharding), *[()] * aval.ndim][: aval.ndim]
 
 
-def shards(mesh: Any, split: tuple[Any, ...]) -> int:
-    return int(math.prod(mesh.shape[axis] for axis in split))
+def shards(mesh_shape: Mapping[Any, int], split: tuple[Any, ...]) -> int:
+    return math.prod(mesh_shape[axis] for axis in split)
 
 
 def resharded_freely(function: Callable[..., Any], sharding: Any, *args: Any) -> Any:

@@ -112,7 +112,7 @@ def _in_whole_panels(
     aval = jax.typeof(x)
     splits = splits_of(aval)
     splits[leading:] = (
-        split if pad == 0 and size % shards(aval.sharding.mesh, split) == 0 else ()
+        split if pad == 0 and size % shards(aval.sharding.mesh.shape, split) == 0 else ()
         for split, size, pad in zip(splits[leading:], sizes, padding, strict=False)
     )
     sharding = explicit_sharding(aval)

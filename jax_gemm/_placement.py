@@ -1,12 +1,13 @@
 """Decides which mesh axes split which axes of a GEMM. It is arithmetic on labels, and no more."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jax_gemm._axes import Axes
+from jax_gemm._axes import Axes, shards
 from jax_gemm._spec import GemmSpec, accumulator, flatten
 
 # The mesh axes that split one axis, outermost first.
@@ -101,11 +102,9 @@ class _Search:
     def __init__(
         self, spec: GemmSpec, mesh: Mapping[Any, int], sizes: dict[int, Any], tensors: list[Tensor]
     ) -> None:
-        self.spec, self.mesh, self.sizes, self.tensors = spec, mesh, sizes, tensors
+        self.spec, self.sizes, self.tensors = spec, sizes, tensors
         self.operands = len(flatten(spec.operand_axes))
-
-    def shards(self, split: Split) -> int:
-        return math.prod(self.mesh[axis] for axis in split)
+        self.shards = functools.partial(shards, mesh)
 
     def divides(self, label: int, split: Split) -> bool:
         """Panels, words and blocks stay whole."""

@@ -117,7 +117,9 @@ def _quantize(
         kept = (*shape[:axis], max(shape[axis] // block, 1), *shape[axis + 1 :])
         if (sharding := explicit_sharding(jax.typeof(w))) is not None:
             splits = splits_of(jax.typeof(w))
-            splits[axis] = () if kept[axis] % shards(sharding.mesh, splits[axis]) else splits[axis]
+            splits[axis] = (
+                () if kept[axis] % shards(sharding.mesh.shape, splits[axis]) else splits[axis]
+            )
             w = jax.sharding.reshard(w, sharding.update(spec=partition_spec(splits)))
         w = w.reshape(*kept[: axis + 1], shape[axis] // kept[axis], *shape[axis + 1 :])
         axes = (axis + 1,)

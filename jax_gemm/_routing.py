@@ -118,7 +118,7 @@ class ShardedRouter(Router):
         return mapped(*jax.sharding.reshard(args, in_specs))
 
     def dispatch(self, x: jax.Array, ids: jax.Array, first: Any, count: Any, dtype: Any) -> Routed:
-        own = count // shards(self._mesh, self._experts)
+        own = count // shards(self._mesh.shape, self._experts)
 
         def local(x: jax.Array, ids: jax.Array, first: jax.Array) -> Routed:
             if self._experts:
@@ -131,7 +131,7 @@ class ShardedRouter(Router):
 
     def layer(self, spec: GemmSpec, operands: Operands, last: bool) -> tuple[GemmSpec, Operands]:
         assert spec.ragged is not None
-        count = shards(self._mesh, self._experts)
+        count = shards(self._mesh.shape, self._experts)
 
         def by_shard(x: jax.Array) -> jax.Array:
             rest = [tuple(a for a in s if a not in self._experts) for s in splits_of(jax.typeof(x))]

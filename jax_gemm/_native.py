@@ -49,8 +49,8 @@ def _cublas_wheel_folder() -> str | None:
 
 
 def load(name: str, platform: str, module_name: str) -> Library:
-    def missing(why: str) -> Library:
-        return Library(name, platform, problem=f"the {name} library {why}. {_REBUILD[name]}")
+    def missing(why: str, remedy: str = _REBUILD[name]) -> Library:
+        return Library(name, platform, problem=f"the {name} library {why}. {remedy}")
 
     try:
         module = importlib.import_module(f"_jax_gemm_native.{module_name}")
@@ -62,7 +62,10 @@ def load(name: str, platform: str, module_name: str) -> Library:
         return missing("belongs to another version of jax_gemm")
     # XLA refuses a handler newer than itself only when it starts, and then all of JAX fails.
     if _jaxlib_ffi_version() < module.FFI_VERSION:
-        return missing(f"was built for a newer jaxlib than that of JAX {jax.__version__}")
+        return missing(
+            f"was built for a newer jaxlib than that of JAX {jax.__version__}",
+            "Upgrade JAX, or build against this one with `pip install --no-build-isolation .`.",
+        )
     if name == "cuda" and (folder := _cublas_wheel_folder()):
         module.set_cublas_folder(folder)
     library = Library(name, platform, module)

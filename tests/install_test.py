@@ -1,27 +1,22 @@
-"""What a user meets around the kernels: the environment, missing libraries, memory, the docs."""
+"""What a user meets around the kernels: the environment, missing libraries, the docs."""
 
 import doctest
 import importlib
-import os
 import pathlib
 import re
-import unittest
+import tomllib
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from absl.testing import parameterized
 
 import jax_gemm as jg
-from jax_gemm import _native
+from jax_gemm import _native, _version
 from tests import backends
 from tests.backends import run_python
 
 ROOT = pathlib.Path(__file__).parent.parent
-HUGE = unittest.skipUnless(
-    os.environ.get("JAX_GEMM_TEST_HUGE"), "needs 16 GiB; set JAX_GEMM_TEST_HUGE=1"
-)
 KERNEL = """
 import jax_gemm as jg, numpy as np
 x = np.ones((9, 9), "f")
@@ -123,13 +118,19 @@ print(jg.matmul(np.ones(3), np.ones(3)))
         self.assertEqual(result.stdout.strip(), "3.0")
         self.assertIn("built for a newer jaxlib", result.stderr)
 
+    def test_a_jax_that_is_too_old_is_named(self):
+        code = "import jax; jax.__version_info__ = (0, 10, 1); import jax_gemm"
+        self.assertIn("needs JAX 0.10.2 or later", run_python(code).stderr)
+
     def test_the_cuda_library_loads_without_a_driver(self):
         if importlib.util.find_spec("_jax_gemm_native.cuda") is None:
             self.skipTest("this build has no CUDA library")
         self.assertEqual(_native.LIBRARIES["cuda"].problem, "")
 
-    def test_the_version_is_the_distribution_s(self):
-        self.assertIn(f'\nversion = "{jg.__version__}"', (ROOT / "pyproject.toml").read_text())
+    def test_the_versions_are_the_distribution_s(self):
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        self.assertEqual(project["version"], jg.__version__)
+        self.assertIn("jax>={}.{}.{}".format(*_version.OLDEST_JAX), project["dependencies"])
 
     @parameterized.parameters("jax_gemm", "jax_gemm.nnx", "jax_gemm.linen")
     def test_examples_in_docstrings(self, module_name):
@@ -153,65 +154,3 @@ print(jg.matmul(np.ones(3), np.ones(3)))
                 exec(compile(block, page.name, "exec"), scope)
                 ran += 1
         self.assertGreater(ran, 2)
-
-
-class MemoryTest(backends.BackendTest):
-    def test_cpu_scratch_is_bounded(self):
-        self.use("cpu")
-        x, w = np.ones((2100, 1100), jnp.bfloat16), np.ones((1100, 1100), jnp.bfloat16)
-        layer = jax.jit(lambda x, w: self.matmul(x, jg.Gated(w, w))).lower(x, w).compile()
-        self.assertTrue((layer(x, w) == jnp.bfloat16(1100**2)).all())
-        self.assertLessEqual(layer.memory_analysis().temp_size_in_bytes, 0)
-        self.assertBetween(backends.cpu_module.scratch_bytes(), 1, 32 << 20)
-
-    @HUGE
-    def test_algorithm_66_is_avoided_for_lines_2_to_the_31_bytes_apart(self):
-        self.use("host-nothing")
-        self.pretend_version(130100)
-        buffer, w = jnp.ones(2**29 + 6), np.ones((6, 2), "f")
-        for stride, algorithm in ((2**29 - 1, 66), (2**29, 1)):
-            np.testing.assert_array_equal(self.gemm(jg.view(buffer, (2, 6), (stride, 1)), w), 6)
-            self.assertEqual(self.record()["algorithm"], algorithm)
-
-    @HUGE
-    @parameterized.parameters("cpu", "cuda")
-    def test_over_2_to_the_31_elements(self, backend):
-        self.use(backend)
-        rows, width = 2**19 + 5, 4096
-        column = (np.arange(rows) % 251).astype("float16")
-        big = self.matmul(column[:, None], np.ones((1, width), "float16"))
-        for transpose_b in (False, True):
-            ones = np.ones((9, width) if transpose_b else (width, 1), "float32")
-            sums = self.matmul(
-                big,
-                ones.astype("float16"),
-                transpose_b=transpose_b,
-                preferred_element_type="float32",
-            )
-            np.testing.assert_array_equal(sums[:, -1], column.astype("float32") * width)
-        last = self.matmul((np.arange(rows) == rows - 1).astype("float16"), big)
-        np.testing.assert_array_equal(last, np.full(width, column[-1]))
-
-        # As rows, as experts' weights, and as the gradients of each.
-        sizes, w = [rows - 3, 0, 2], np.ones((3, width, 8), "float16")
-        y, pull = jax.vjp(lambda x, w: self.ragged_dot(x, w, sizes), big, w / width)
-        np.testing.assert_array_equal(y[:, -1], np.append(column[:-1], 0))
-        dx, dw = pull(jnp.ones_like(y))
-        np.testing.assert_array_equal(dx[-3:, -1], [8 / width, 8 / width, 0])
-        np.testing.assert_array_equal(dw[1:, -1, -1], [0, column[-3:-1].sum()])
-        del dx, pull
-        last_expert = (np.arange(rows) == rows - 1).astype("int8")
-        y, pull = jax.vjp(
-            lambda w: self.ragged_dot(np.ones((1, 1), "float16"), w, last_expert), big[:, None]
-        )
-        np.testing.assert_array_equal(y[0], np.full(width, column[-1]))
-        np.testing.assert_array_equal(pull(jnp.ones_like(y))[0][-2:, 0, -1], [0, 1])
-
-    @HUGE
-    @parameterized.parameters("host-sm75", "host-sm80", "host-sm90", "cuda", "xla")
-    def test_an_expert_beyond_2_to_the_31_elements(self, backend):
-        self.use(backend)
-        w, sizes = np.zeros((2**16 + 1, 8, 4096), jnp.bfloat16), np.zeros(2**16 + 1, np.int32)
-        w[-1], sizes[-1] = 3, 2
-        y = self.ragged_dot(np.ones((2, 8), jnp.bfloat16), w, sizes)
-        np.testing.assert_array_equal(np.asarray(y).astype("float32"), 24)

@@ -27,7 +27,7 @@ jobs:
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v4
-      - run: pipx run "cibuildwheel==3.*"
+      - run: pipx run "cibuildwheel==4.*"
         env:
           CIBW_BEFORE_ALL: ${{ matrix.toolkit }}
           CIBW_ENVIRONMENT: JAX_GEMM_CUDA=${{ matrix.cuda }} ${{ matrix.paths }}

@@ -21,6 +21,8 @@ INTEGER_CPU = tuple(f"cpu-{isa}" for isa in _native.ISAS)
 HOST = ("host-nothing", "host-epilogues", "host-everything")
 NATIVE = (*CPU, *HOST, "cuda")
 ALL = (*NATIVE, "xla")
+# Those that run on the CPU's devices, of which there are enough for a mesh.
+ON_HOST_DEVICES = tuple(backend for backend in ALL if backend != "cuda")
 # Grouped products need no cuBLASLt, but differ by GPU: plain kernels, mma.sync, and on
 # sm_90 our wgmma kernel or the CUTLASS instances, which have a double on the host.
 GROUPED_HOST = ("host-sm75", "host-sm80", "host-sm90", "host-cutlass")
@@ -142,10 +144,11 @@ class BackendTest(parameterized.TestCase):
         self._enable_wgmma(self.host, variant != "cutlass")
         sm = {"sm75": 75, "sm89": 89, "sm90": 90, "cutlass": 90}.get(variant, 80)
         refusal = variant if backend in HOST else "nothing"
-        # Between them, the variants that launch each of our kernels run both orders of threads.
-        self.host.configure(
-            self.host.Refuse[refusal], variant in ("everything", "sm75", "sm90"), sm
+        self.order_threads = lambda last_first: self.host.configure(
+            self.host.Refuse[refusal], last_first, sm
         )
+        # Between them, the variants that launch each of our kernels run both orders of threads.
+        self.order_threads(variant in ("everything", "sm75", "sm90"))
         self.host.take_record()
         return self.host.calls
 

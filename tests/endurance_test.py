@@ -10,7 +10,7 @@ import numpy as np
 from absl.testing import parameterized
 
 from tests import backends
-from tests.install_test import HUGE
+from tests.memory_test import HUGE
 
 MAX_PLANS = 4096
 

@@ -16,6 +16,17 @@ for ys in [program(copy) for copy in copies * 5]:
     assert all((np.asarray(y) == 256 * i * i).all() for i, y in enumerate(ys))
 print(backends.cpu_module.calls(backends.cpu_module.selected_isa()))
 """
+# Here the four devices run one program, so their calls all start together.
+SHARDED = """
+import jax, numpy as np, jax_gemm as jg
+mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:4])
+@jax.jit
+@jax.shard_map(mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
+def many(x):
+    return sum(jg.matmul(x + i, x, config=jg.Config(backend="cpu")) for i in range(16))
+for _ in range(10):
+    assert (np.asarray(many(np.ones((4 * 256, 256), np.float32))) == 256 * 136).all()
+"""
 
 
 class PoolTest(absltest.TestCase):
@@ -24,3 +35,7 @@ class PoolTest(absltest.TestCase):
             CROWDED, JAX_PLATFORMS="cpu", XLA_FLAGS="--xla_force_host_platform_device_count=4"
         )
         self.assertEqual(result.stdout.strip(), str(24 * 4 * 5), result.stderr)
+
+    def test_nor_do_those_of_one_sharded_program(self):
+        result = backends.run_python(SHARDED)
+        self.assertEqual(result.returncode, 0, result.stderr)

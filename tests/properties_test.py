@@ -99,6 +99,40 @@ class PropertiesTest(backends.BackendTest):
 
         self.holds(backend, check)
 
+    @parameterized.parameters(*backends.ALL, "host-sm90")
+    def test_the_backward_product(self, backend):
+        def check(draw):
+            rows = (*draw.choice(((), (2,))), draw.size())
+            hidden, n, transpose_b = draw.size(), draw.size(), draw.flag()
+            normal = functools.partial(draw.normal.maybe_gated, dtype=draw.choice(oracle.DTYPES))
+            dy, w = normal(False, *rows, n), normal(False, hidden, n)
+            z, activation = normal(draw.flag(), *rows, hidden), draw.choice(oracle.ACTIVATIONS)
+            stored = oracle.transposed(w) if transpose_b else w
+            found = self.matmul_dact(dy, stored, z, activation=activation, transpose_b=transpose_b)
+            dz, dbias = oracle.matmul_dact(dy, w, z, activation)
+            for y, expected in zip(jax.tree.leaves(found), (*dz, *dbias), strict=True):
+                assert_accurate(y, expected)
+
+        self.holds(backend, check)
+
+    @parameterized.parameters(*backends.ENCODED)
+    def test_exact_integers(self, backend):
+        def check(draw):
+            m, k, n, transpose_b = draw.size(), draw.size(), draw.size(), draw.flag()
+            integers = functools.partial(exact.integers, draw.normal)
+            a, b = (integers(draw.choice(("int8", "uint8")), *shape) for shape in ((m, k), (k, n)))
+            zeros = {
+                "a_zero_point": draw.choice((0, integers(a.dtype))),
+                "b_zero_point": draw.choice((0, integers(b.dtype), integers(b.dtype, n))),
+            }
+            bias, stored = integers("int32", n), oracle.transposed(b) if transpose_b else b
+            if draw.flag():
+                stored, transpose_b = jg.pack(stored, transpose_b=transpose_b), False
+            y = self.integer_matmul(a, stored, bias, transpose_b=transpose_b, **zeros)
+            oracle.assert_same_bits(y, exact.integer_matmul(a, b, bias, **zeros))
+
+        self.holds(backend, check)
+
     @parameterized.parameters(*backends.GROUPED)
     def test_a_grouped_layer(self, backend):
         def check(draw):

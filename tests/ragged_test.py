@@ -307,15 +307,21 @@ class RaggedBitsTest(backends.BackendTest):
         for g, rows in enumerate(oracle.group_rows(self.sizes, len(x))):
             assert_same_bits(y[rows], self.matmul(x[rows], w[g], bias[g], activation="gelu"))
 
-    @parameterized.parameters("cpu", "cuda")
+    @every_backend
     def test_no_race_at_a_group_boundary(self, backend):
         self.use(backend)
         self.sizes = np.arange(41) * 7 % 23
         random = functools.partial(Random(), dtype="bfloat16", scale=0.1)
         self.args = (random(470, 72), random(41, 72, 136), random(41, 136))
         run = jax.jit(lambda: self.step())  # noqa: PLW0108
-        expected = run()
-        for _ in range(200):
+        expected = jax.device_get(run())
+        x, w, bias = self.args
+        assert_accurate(expected[0], oracle.ragged_dot(x, w, self.sizes, bias, "gelu"))
+        # On the host, a kernel's threads take their turns in one of just two orders.
+        is_host = backend.startswith("host")
+        for i in range(2 if is_host else 200):
+            if is_host:
+                self.order_threads(bool(i))
             jax.tree.map(assert_same_bits, run(), expected)
 
     def test_scratch_does_not_grow_with_empty_groups(self):

@@ -48,7 +48,24 @@ class ShardingRulesTest(backends.BackendTest):
                 loss = lambda args, fn=fn: jax.numpy.sin(fn(*args, out_sharding=out)).sum()  # noqa: E731
                 oracle.assert_close(self.run_natively(jax.grad(loss), args), self.expected)
 
-    def test_out_sharding_and_the_bias_added_once(self):
+    @parameterized.product(
+        backend=backends.ON_HOST_DEVICES, axis_type=(AxisType.Auto, AxisType.Explicit)
+    )
+    def test_each_step_of_the_epilogue_runs_once_when_k_is_split(self, backend, axis_type):
+        self.use(backend)
+        out = P() if axis_type == AxisType.Explicit else None
+        ones, ten = np.ones((8, 8), np.float32), np.full(8, 10, np.float32)
+        with jax.set_mesh(mesh_of(axis_type)):
+            x, w = jax.device_put((ones, ones), (P(None, "d"), P("d")))
+            for options, expected in (
+                ({"bias": ten}, 18),
+                ({"residual": ten}, 18),
+                ({"activation": jg.Clamp(0, 5)}, 5),
+            ):
+                layer = functools.partial(self.matmul, out_sharding=out, **options)
+                np.testing.assert_array_equal(self.run_natively(layer, x, w), ones * expected)
+
+    def test_out_sharding(self):
         self.use("cpu")
         with jax.set_mesh(mesh_of(AxisType.Explicit)):
             x = jax.device_put(np.ones((4, 8), np.float32), P(None, "d"))
@@ -92,9 +109,9 @@ class ShardingRulesTest(backends.BackendTest):
                 self.assertEqual(jax.typeof(found).sharding.spec.unreduced, {"d"})
                 oracle.assert_accurate(jax.sharding.reshard(found, P()), oracle.matmul(*operands))
 
-    @parameterized.parameters(False, True)
-    def test_a_scan_inside_shard_map(self, check_vma):
-        self.use("cpu")
+    @parameterized.product(backend=backends.ON_HOST_DEVICES, check_vma=(False, True))
+    def test_a_scan_inside_shard_map(self, backend, check_vma):
+        self.use(backend)
 
         @jax.shard_map(
             mesh=mesh_of(AxisType.Auto),
@@ -385,16 +402,3 @@ class ShardingRulesTest(backends.BackendTest):
         self.assertIn(
             "CustomSPMDPartitioning" if axis_type == AxisType.Auto else "tensor<2x128xf32>", text
         )
-
-    def test_handlers_that_fill_the_pool_do_not_wait_on_it(self):
-        result = backends.run_python("""
-import jax, numpy as np, jax_gemm as jg
-mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:4])
-@jax.jit
-@jax.shard_map(mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
-def many(x):
-    return sum(jg.matmul(x + i, x, config=jg.Config(backend="cpu")) for i in range(16))
-for _ in range(10):
-    assert (np.asarray(many(np.ones((4 * 256, 256), np.float32))) == 256 * 136).all()
-""")
-        self.assertEqual(result.returncode, 0, result.stderr)

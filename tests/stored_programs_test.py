@@ -91,29 +91,42 @@ class ExportTest(backends.BackendTest):
 CACHED = """
 import json, sys
 import jax, numpy as np, jax_gemm as jg
+from tests import backends
 from tests.collectives import make_mesh
-hits = []
+forced, hits = backends.BackendTest(), []
+forced.setUp()
+forced.use(sys.argv[3])
 jax.monitoring.register_event_listener(lambda name, **_: hits.append("/cache_hits" in name))
 mesh = make_mesh((4,), "d", sys.argv[1])
 x = jax.device_put(np.full((4, 2), -1, "f"), jax.NamedSharding(mesh, jax.P("d")))
 found = []
 for activation in (None, "relu", jg.Clamp(-1, 0), jg.Clamp(-0.5, 0))[:: int(sys.argv[2])]:
-    y = jax.jit(lambda x: jg.matmul(x, np.ones((2, 2), "f"), activation=activation))(x)
+    y = jax.jit(lambda x: forced.matmul(x, np.ones((2, 2), "f"), activation=activation))(x)
     found.append(np.asarray(y)[-1, -1].item())
+assert forced.doCleanups(), "that back end did not run"
 print(json.dumps([found[:: int(sys.argv[2])], sum(hits)]))
 """
 
 
-class CacheTest(parameterized.TestCase):
-    @parameterized.parameters(("e", "0"), ("a", "0"), ("a", "1"))
-    def test_one_epilogue_s_program_is_never_served_for_another(self, types, strips_pointers):
+class CacheTest(backends.BackendTest):
+    @parameterized.parameters(
+        ("cpu", "e", "0"),
+        ("cpu", "a", "0"),
+        ("cpu", "a", "1"),
+        ("host-nothing", "a", "1"),
+        ("xla", "a", "1"),
+    )
+    def test_one_epilogue_s_program_is_never_served_for_another(
+        self, backend, types, strips_pointers
+    ):
+        self.use(backend, must_run=False)
         environment = {
             "JAX_COMPILATION_CACHE_DIR": self.enter_context(tempfile.TemporaryDirectory()),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
             "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY": strips_pointers,
         }
         for order in ("1", "-1"):
-            result = backends.run_python(CACHED, types, order, **environment)
+            result = backends.run_python(CACHED, types, order, backend, **environment)
             self.assertEqual(result.returncode, 0, result.stderr)
             values, hits = json.loads(result.stdout)
             self.assertEqual(values, [-2, 0, -1, -0.5])

@@ -68,6 +68,31 @@ def vmap_leaves(fn, args, in_axes):
     return lambda *given: flat(*jax.tree.leaves(given))
 
 
+def in_a_scan(fn):
+    return lambda *args: jax.lax.map(lambda x: fn(*x), jax.tree.map(lambda x: x[None], args))[0]
+
+
+def in_a_cond(fn):
+    """Under vmap, the predicate is mapped whenever the first argument is."""
+
+    def branch(*args):
+        is_number = jnp.isfinite(jax.tree.leaves(args)[0]).all()
+        return jax.lax.cond(is_number, fn, lambda *args: -fn(*args), *args)
+
+    return branch
+
+
+# None of them changes a function's values.
+WRAPPERS = (
+    lambda fn: fn,
+    jax.jit,
+    jax.checkpoint,
+    functools.partial(jax.checkpoint, policy=jg.gemms_saveable),
+    in_a_scan,
+    in_a_cond,
+)
+
+
 class TransformTest(backends.BackendTest):
     def case(self, name):
         """Our function, the oracle's, and arguments for both."""
@@ -221,7 +246,7 @@ class TransformTest(backends.BackendTest):
         assert_close(self.run_natively(every_subset, all_args), expected)
 
     @on(("cpu", "host-nothing", "host-everything", "cuda"))
-    def test_random_stacks_of_vmap_and_grad(self, backend, name):
+    def test_random_stacks_of_transformations(self, backend, name):
         self.use(backend)
         ours, theirs, plain_args = self.losses(name)
 
@@ -243,7 +268,7 @@ class TransformTest(backends.BackendTest):
                 return fn
 
             def with_jax(fn, in_axes):
-                return vmap_leaves(fn, args, in_axes)
+                return vmap_leaves(choose.choice(WRAPPERS)(fn), args, in_axes)
 
             def with_numpy(fn, in_axes):
                 return lambda *args: numpy_vmap(fn, args, in_axes)

@@ -3,14 +3,17 @@
 import functools
 import itertools
 
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
+from hypothesis import strategies as st
 
 import jax_gemm as jg
 from jax_gemm._view import Layout
 from tests import backends, oracle
+from tests.drawing import examples
 from tests.gemm_test import BACKENDS, assert_right, draw, other_scalars
 from tests.oracle import Random, assert_accurate
 
@@ -67,13 +70,19 @@ class ViewTest(backends.BackendTest):
     )
     def test_any_strides(self, backend, dtype):
         self.use(backend)
-        random = Random(BACKENDS.index(backend))
-        for i in range(3 if backend == "xla" else 12):
+
+        @examples(3 if backend == "xla" else 12)
+        @hypothesis.given(st.integers(0, 2**32))
+        def check(seed):
+            random = Random([seed, BACKENDS.index(backend), *dtype.encode()])
             m, n, k = map(int, random.generator.choice((1, 3, 18, 37), 3))
+            i = random.generator.integers(6)
             batch = ((), (2,), (2, 3))[i % 3]
             shapes = [(*batch, *pair) for pair in ((m, k), (k, n), (m, n), (m, n))]
             strides = [any_strides(random.generator, x, j < 3) for j, x in enumerate(shapes)]
             self.check(random, dtype, shapes, strides, other_scalars(dtype) if i % 2 else (1, 1))
+
+        check()
 
     @parameterized.product(backend=("cpu", "host-sm90", "cuda"), step=(1, -1, 0))
     def test_aligned_matrices_with_any_batch_stride(self, backend, step):

@@ -1,5 +1,6 @@
 """Bounded scratch, and arrays too large for offsets of 32 bits."""
 
+import gc
 import os
 import unittest
 
@@ -13,11 +14,17 @@ from tests import backends, oracle
 from tests.oracle import Random
 
 HUGE = unittest.skipUnless(
-    os.environ.get("JAX_GEMM_TEST_HUGE"), "needs 16 GiB; set JAX_GEMM_TEST_HUGE=1"
+    os.environ.get("JAX_GEMM_TEST_HUGE"), "needs 17 GiB; set JAX_GEMM_TEST_HUGE=1"
 )
 
 
 class MemoryTest(backends.BackendTest):
+    def tearDown(self):
+        # JAX lets go of a call's arrays only after the next call and a collection.
+        (jnp.ones(1) + 1).block_until_ready()
+        gc.collect()
+        super().tearDown()
+
     def test_cpu_scratch_is_bounded(self):
         self.use("cpu")
         x, w = np.ones((2100, 1100), jnp.bfloat16), np.ones((1100, 1100), jnp.bfloat16)
@@ -74,9 +81,11 @@ class MemoryTest(backends.BackendTest):
     def test_rows_that_reach_beyond_2_to_the_31_elements(self, backend):
         self.use(backend)
         self.enter_context(jax.enable_x64(backend == "xla"))
-        stride, buffer = 2**28 + 8, np.zeros(2**31 + 128, jnp.bfloat16)
+        # To scatter into bfloat16, XLA would make a float32 copy of the whole buffer.
+        stride, buffer = 2**28 + 8, np.zeros(2**31 + 128, "float16")
         rows = np.lib.stride_tricks.as_strided(buffer, (9, 32), (2 * stride, 2))
-        rows[:], w = Random()(9, 32), Random(1)(32, 32, dtype="bfloat16")
+        rows[:], w = Random()(9, 32), Random(1)(32, 32, dtype="float16")
+        buffer = jax.device_put(buffer)
         a, out = (jg.view(buffer, (9, 32), (stride, 1), offset) for offset in (0, 32))
         found = np.asarray(self.gemm(a, w, activation="silu", out=out))
         found = np.lib.stride_tricks.as_strided(found[32:], rows.shape, rows.strides)

@@ -166,7 +166,7 @@ def _jvp(flat: Sequence[Any], flat_tangents: Sequence[Any], *, spec: GemmSpec) -
 def toward(spec: GemmSpec, aval: Any, *, a: Role, b: Role, out: Role) -> GemmSpec:
     """The spec of a product that yields the cotangent of an operand with type `aval`."""
     return spec.rearranged(a, b, out).replace(
-        out_dtype=aval.dtype, out_sharding=explicit_sharding(aval)
+        out_dtype=aval.dtype, out_sharding=explicit_sharding(aval), is_cotangent=True
     )
 
 

@@ -58,6 +58,7 @@ def map_product(spec: GemmSpec, axis_data: Any, a_dim: Dim, b_dim: Dim) -> tuple
         b=inserted(spec.b, b_dim, label),
         out=inserted(spec.out, position, label),
         out_sharding=sharding,
+        per_example=spec.per_example or (spec.is_cotangent and None not in (a_dim, b_dim)),
     )
     return mapped, position
 

@@ -171,7 +171,8 @@ def _lower(
 ) -> Any:
     run: Any = functools.partial(expanded, spec=spec, blas=blas, linear_in=())
     if platform is not None and not _partition.spans_devices(ctx):
-        run = choose(spec, blas, ctx.avals_in, platform).run
+        choice = choose(spec, blas, ctx.avals_in, platform)
+        run = _lowering.dispatched(choice, ctx, spec, tensor_types(blas, ctx.avals_in))
     return mlir.lower_fun(_lowering.with_types(run, ctx.avals_out))(ctx, *flat)
 
 

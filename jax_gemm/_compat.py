@@ -11,7 +11,11 @@ from jax._src.core import get_axis_env
 from jax._src.lax.lax import _convert_element_type, canonicalize_precision
 from jax._src.sharding_impls import canonicalize_sharding
 
+# An equation's name stack mixes the caller's scopes with the names of transformations.
+from jax._src.source_info_util import Scope
+
 __all__ = [
+    "Scope",
     "canonicalize_precision",
     "canonicalize_sharding",
     "tiling",

@@ -1,6 +1,8 @@
 """Reports where each GEMM of a function runs."""
 
+import collections
 import dataclasses
+import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,10 +10,13 @@ import jax
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jax_gemm import _blas, _partition
+from jax_gemm import _blas, _partition, _results, _scopes
+from jax_gemm._fusion import PRODUCTS
 from jax_gemm._lowering import Choice, choose, splits_itself
 from jax_gemm._primitive import gemm_p
+from jax_gemm._reasons import Reason
 from jax_gemm._two_layers import chain_p, chain_product
+from jax_gemm._widened import as_read, widened_p
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -41,13 +46,23 @@ class Explanation(tuple[Explained, ...]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def _operands(avals: Sequence[Any]) -> str:
+    return " x ".join(aval.str_short(short_dtypes=True) for aval in avals[:2])
+
+
 def _entry(avals: Sequence[Any], choice: Choice) -> Explained:
-    operands = " x ".join(aval.str_short(short_dtypes=True) for aval in avals[:2])
-    return Explained(operands, choice.backend, choice.kernel, choice.fused, choice.reason)
+    return Explained(_operands(avals), choice.backend, choice.kernel, choice.fused, choice.reason)
+
+
+def _stock_entry(equation: Any) -> Explained:
+    reason = _scopes.noted(equation) or Reason.unreached
+    operands = _operands([atom.aval for atom in equation.invars])
+    return Explained(operands, "xla", equation.primitive.name, (), reason.value)
 
 
 def _explain(equation: Any, platform: str) -> list[Explained]:
     spec, avals = equation.params["spec"], [var.aval for var in equation.invars]
+    avals = as_read(avals, equation.params.get("widened", ()))
     if equation.primitive is chain_p:
         spec, avals = chain_product(spec, avals)
     if equation.primitive is _blas.blas_p:
@@ -65,9 +80,12 @@ def _explain(equation: Any, platform: str) -> list[Explained]:
 
 def _walk(jaxpr: Any, platform: str) -> Iterator[Explained]:
     for equation in jaxpr.eqns:
-        for inner in jaxprs_in_params(equation.params):
+        name = equation.primitive.name
+        for inner in () if name == "pallas_call" else jaxprs_in_params(equation.params):
             yield from _walk(inner, platform)
-        if equation.primitive in (gemm_p, chain_p, _blas.blas_p):
+        if name in PRODUCTS:
+            yield _stock_entry(equation)
+        elif equation.primitive in (gemm_p, widened_p, chain_p, _blas.blas_p):
             with equation.ctx.manager:  # Its mesh, which inside a shard_map is not the caller's.
                 found = _explain(equation, platform)
             yield from found
@@ -81,8 +99,30 @@ def default_platform() -> str:
     return "rocm" if "rocm" in jax.devices("gpu")[0].client.platform_version.lower() else "cuda"
 
 
-def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> Explanation:
-    """Lists the GEMMs of `jax.jit(fn)(*args)`, each with the back end that lowering picks for it.
+def _is_array(x: Any) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, type)
+
+
+def _trace(fn: Callable[..., Any], arguments: Any, is_traced: Callable[[Any], bool]) -> Any:
+    """The other arguments reach `fn` as they are, and results that are not arrays are dropped."""
+    leaves, tree = jax.tree.flatten(arguments)
+
+    def on_arrays(*arrays: jax.Array) -> Any:
+        given = iter(arrays)
+        args, keywords = jax.tree.unflatten(
+            tree, [next(given) if is_traced(x) else x for x in leaves]
+        )
+        return _results.arrays_in(fn(*args, **dict(keywords)))
+
+    return jax.make_jaxpr(on_arrays)(*filter(is_traced, leaves)).jaxpr
+
+
+def explain(
+    fn: Callable[..., Any], *args: Any, platform: str | None = None, **kwargs: Any
+) -> Explanation:
+    """Lists the products of `fn(*args, **kwargs)`, each with the back end that it gets under `jit`.
+
+    Stock products are among them, with the back end `"xla"` and the reason why they stay there.
 
     Nothing runs, so the arguments may be `jax.ShapeDtypeStruct`s, and `platform` (`"cpu"`,
     `"cuda"`, `"rocm"` or `"tpu"`; by default JAX's own) need not be present. A GEMM in a loop is
@@ -103,6 +143,13 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
         platform = default_platform()
     elif platform not in _PLATFORMS:
         raise ValueError(f"explain: unknown platform {platform!r}. Use one of {_PLATFORMS}.")
-    jaxpr = jax.make_jaxpr(fn)(*args).jaxpr
+    arguments = args, collections.OrderedDict(kwargs)
+    try:
+        jaxpr = _trace(fn, arguments, lambda x: _is_array(x) or isinstance(x, numbers.Number))
+    except (TypeError, ValueError, IndexError):
+        # A Python number is traced, as jit would, unless `fn` needs its value or its hash.
+        if not any(type(x) in (bool, int, float, complex) for x in jax.tree.leaves(arguments)):
+            raise
+        jaxpr = _trace(fn, arguments, _is_array)
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     return Explanation(_walk(live, platform))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_gemm import _activation, _kernel_types
+from jax_gemm import _activation, _dispatch, _kernel_types
 from jax_gemm._native import SCHEMA_VERSION, Library
 from jax_gemm._primitive import result_types
 from jax_gemm._spec import A_PARAMS, B_PARAMS, GemmSpec
@@ -113,8 +113,13 @@ def plan(library: Library, call: Call, max_workspace: int) -> tuple[int | None, 
     return workspace, kernel
 
 
-def run(library: Library, call: Call, workspace: int | None, *flat: jax.Array) -> list[jax.Array]:
+def run(
+    library: Library, call: Call, workspace: int | None, *flat: jax.Array, waits: bool = False
+) -> list[jax.Array]:
+    """A call that `waits` for a token makes its program asynchronous."""
     operands = [flat[i].astype(x.dtype) for i, x in zip(call.passed, call.operands, strict=True)]
+    if waits:
+        operands.append(_dispatch.token())
     scratch = [] if workspace is None else [jax.ShapeDtypeStruct((workspace,), np.uint8)]
     aliases = {} if call.updated is None else {call.updated: 0}
     handler = jax.ffi.ffi_call(library.target, call.results + scratch, input_output_aliases=aliases)

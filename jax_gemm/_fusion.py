@@ -1,13 +1,14 @@
 """Grows a stock product into one call of our primitive, with what precedes and follows it."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
 from jax.extend.core import Literal, Var
 
-from jax_gemm import _dot_general, _ragged
-from jax_gemm._axes import Axes, explicit_sharding, select, select_type
+from jax_gemm import _dot_general, _ragged, _scopes, _widened
+from jax_gemm._axes import Axes, explicit_sharding, positions, select, select_type
 from jax_gemm._config import Config
 from jax_gemm._dataflow import Dataflow
 from jax_gemm._dtypes import FLOATS, WIDE
@@ -29,12 +30,21 @@ def is_plain(equation: Any) -> bool:
     )
 
 
+class _Factor(NamedTuple):
+    """The array that the kernels read, and the one that is differentiated, which may be wider."""
+
+    atom: Any
+    axes: Axes
+    wide: Any
+    wide_axes: Axes
+
+
 class Fusion:
     """The call replaces the equations in `absorbed`, at the place of the last."""
 
     def __init__(self, flow: Dataflow, index: int, config: Config) -> None:
         self._flow = flow
-        self._product = equation = flow.equations[index]
+        self._product = equation = _scopes.with_note(flow.equations[index], None)
         self._helpers: list[Any] = []
         self.absorbed, self._result = [index], equation.outvars[0]
 
@@ -45,7 +55,8 @@ class Fusion:
             a, b, out, ragged = _ragged.label(numbers, *ranks, sizes[0].aval.ndim)
         else:
             a, b, out = _dot_general.label(equation.params["dimension_numbers"], *ranks)
-        (lhs, a), (rhs, b) = self._source(lhs, a), self._source(rhs, b)
+        self._factors = self._factor(lhs, a), self._factor(rhs, b)
+        (lhs, a, *_), (rhs, b, *_) = self._factors
         dtype, precision = self._result.aval.dtype, equation.params["precision"]
         self.spec = GemmSpec(a, b, out, dtype, precision, config, ragged=ragged)
         self.operands = [lhs, rhs]
@@ -55,19 +66,26 @@ class Fusion:
         self.spec = self.spec.replace(out_sharding=explicit_sharding(self._result.aval))
 
     def equations(self) -> list[Any]:
+        wide = [self._like_original(factor) for factor in self._factors]
         call = self._product.replace(
             primitive=gemm_p,
             params={"spec": self.spec},
-            invars=self.operands,
+            invars=[*wide, *self.operands[2:]],
             outvars=[self._result],
         )
-        return [*self._helpers, call]
+        pairs = zip(wide, self.operands, strict=False)
+        originals = {x: original for x, original in pairs if x is not original}
+        return [*self._helpers, _widened.with_originals(call, originals)]
 
-    def _source(self, atom: Any, axes: Axes) -> tuple[Any, Axes]:
+    def _untransposed(self, atom: Any, axes: Axes) -> tuple[Any, Axes]:
+        while equation := self._flow.maker(atom, "transpose"):
+            atom = equation.invars[0]
+            axes = tuple(axes[i] for i in np.argsort(equation.params["permutation"]))
+        return atom, axes
+
+    def _factor(self, atom: Any, axes: Axes) -> _Factor:
         """Looks through transposes, and through the widening that the kernels do as they read."""
-        if equation := self._flow.maker(atom, "transpose"):
-            order = np.argsort(equation.params["permutation"])
-            return self._source(equation.invars[0], tuple(axes[i] for i in order))
+        wide = atom, axes = self._untransposed(atom, axes)
         if equation := self._flow.maker(atom, "convert_element_type"):
             (narrow,) = equation.invars
             is_exact = (
@@ -75,8 +93,16 @@ class Fusion:
             )
             has_algorithm = not isinstance(self._product.params["precision"], tuple | None)
             if is_exact and not has_algorithm and narrow.aval.sharding == atom.aval.sharding:
-                return self._source(narrow, axes)
-        return atom, axes
+                atom, axes = self._untransposed(narrow, axes)
+        return _Factor(atom, axes, *wide)
+
+    def _like_original(self, factor: _Factor) -> Any:
+        """The widened array, with its axes in the order of the one that the kernels read."""
+        if factor.wide_axes == factor.axes:
+            return factor.wide
+        aval = select_type(factor.wide.aval, factor.wide_axes, factor.axes)
+        order = positions(factor.wide_axes, factor.axes)
+        return self._helper(lax.transpose_p, factor.wide, aval, permutation=order)
 
     def _helper(self, primitive: Any, atom: Any, aval: Any, **params: Any) -> Any:
         changes = {"primitive": primitive, "params": params, "invars": [atom]}
@@ -91,10 +117,17 @@ class Fusion:
         aval = sizes.aval.update(dtype=int32, weak_type=False)
         return self._helper(lax.convert_element_type_p, sizes, aval, **params)
 
-    def _addend(self, atom: Any) -> tuple[Any, Axes]:
-        """Without the axes along which it is only repeated."""
+    def _addend(self, atom: Any) -> tuple[Any, Axes] | None:
+        """Without the axes along which it is only repeated.
+
+        The uses of a shared broadcast add their cotangents before these are summed and rounded.
+        Summing each by itself would be less accurate, so there the result is None.
+        """
         axes, sizes = self.spec.out, dict(zip(self.spec.out, self._result.aval.shape, strict=True))
         while equation := self._flow.maker(atom, "broadcast_in_dim"):
+            repeats = math.prod(equation.invars[0].aval.shape) != math.prod(atom.aval.shape)
+            if repeats and self._flow.is_shared(atom):
+                return None
             axes = tuple(axes[i] for i in equation.params["broadcast_dimensions"])
             atom = equation.invars[0]
         shape = atom.aval.shape
@@ -130,9 +163,9 @@ class Fusion:
         if equation.primitive is not lax.add_p or equation.outvars[0].aval.shape != z.aval.shape:
             return False
         other = next(x for x in equation.invars if isinstance(x, Literal) or x is not z)
-        if other.aval.sharding.spec.reduced:
+        if other.aval.sharding.spec.reduced or (found_addend := self._addend(other)) is None:
             return False
-        addend, axes = self._addend(other)
+        addend, axes = found_addend
         self.operands.append(addend)
         is_first = spec.bias is None and spec.activation is None
         is_bias = is_first and (

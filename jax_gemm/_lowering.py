@@ -2,13 +2,23 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.interpreters import mlir
 
-from jax_gemm import _encoded, _ffi, _grouped_loop, _kernel_types, _native, _partition, _reference
+from jax_gemm import (
+    _dispatch,
+    _encoded,
+    _ffi,
+    _grouped_loop,
+    _kernel_types,
+    _native,
+    _partition,
+    _reference,
+)
 from jax_gemm._axes import cast_like
 from jax_gemm._partition import Run
 from jax_gemm._primitive import gemm_p, unfused
@@ -76,6 +86,15 @@ def _product_alone(spec: GemmSpec, avals: Sequence[Any], platform: str, reason: 
     return dataclasses.replace(choose(plain, operands, platform), reason=reason, run=run, call=None)
 
 
+def _is_bulky_gradient(spec: GemmSpec, avals: Sequence[Any]) -> bool:
+    """Whether it is a gradient for each example, and these are larger than what makes them."""
+    if not spec.per_example or spec.ragged or spec.encoding or spec.derivative:
+        return False
+    sizes = spec.typical_sizes(avals)
+    a, b, out = (math.prod(sizes[x] for x in axes) for axes in (spec.a, spec.b, spec.out))
+    return out > a + b
+
+
 def choose(spec: GemmSpec, avals: Sequence[Any], platform: str) -> Choice:
     """The decision that lowering acts on and `explain` reports."""
     wanted = spec.config.backend
@@ -91,6 +110,9 @@ def choose(spec: GemmSpec, avals: Sequence[Any], platform: str) -> Choice:
             f"jax_gemm: Config(backend={wanted!r}) cannot run {avals[0].str_short()} @ "
             f"{avals[1].str_short()}: {objection.rstrip('.')}. With backend=None, XLA would."
         )
+    if wanted is None and _is_bulky_gradient(spec, avals):
+        reason = "XLA can sum per-example gradients without storing each"
+        return _on_xla(spec, avals, platform, reason)
     if spec.sum_of == "b" and 0 in avals[0].shape:
         reason = "an empty product does not read the operand that dbias sums"
         return _product_alone(spec, avals, platform, reason)
@@ -103,6 +125,17 @@ def choose(spec: GemmSpec, avals: Sequence[Any], platform: str) -> Choice:
 def splits_itself(spec: GemmSpec, choice: Choice) -> bool:
     """XLA can partition its own dots, but neither our calls nor a loop over groups."""
     return choice.backend == "xla" and spec.ragged is None
+
+
+def dispatched(
+    choice: Choice, ctx: mlir.LoweringRuleContext, spec: GemmSpec, avals: Sequence[Any]
+) -> Run:
+    """`choice.run`, such that a large CPU call does not hold up the caller's thread."""
+    is_plain_call = choice.backend == "cpu" and choice.call is not None
+    is_stored = ctx.module_context.lowering_parameters.for_export
+    if not is_plain_call or is_stored or _partition.spans_devices(ctx):
+        return choice.run
+    return functools.partial(choice.run, waits=_dispatch.is_large(spec, avals))
 
 
 def with_types(run: Run, types: Sequence[Any]) -> Run:
@@ -121,7 +154,7 @@ def _lower(
     choice = choose(spec, avals, platform)
 
     def run(*flat: jax.Array) -> list[jax.Array]:
-        return list(map(cast_like, choice.run(*flat), ctx.avals_out))
+        return list(map(cast_like, dispatched(choice, ctx, spec, avals)(*flat), ctx.avals_out))
 
     if _partition.spans_devices(ctx) and any(0 in x.shape for x in avals):
         # There is nothing to multiply, and XLA cannot compile a shard_map over empty operands.

@@ -12,6 +12,9 @@ import jax
 
 SCHEMA_VERSION = 1
 
+# No exported program has this call, so it is no part of the schema.
+TOKEN_TARGET = "jax_gemm_token"
+
 # Within an architecture, slowest first.
 ISAS = ("portable", "dotprod", "i8mm", "avx2", "avxvnni", "avx512")
 
@@ -58,7 +61,8 @@ def load(name: str, platform: str, module_name: str) -> Library:
         return missing("is not part of this build")
     except ImportError as error:
         return missing(f"does not load ({error})")
-    if module.SCHEMA_VERSION != SCHEMA_VERSION:
+    lacks_token = name == "cpu" and not hasattr(module, "token_handler")
+    if module.SCHEMA_VERSION != SCHEMA_VERSION or lacks_token:
         return missing("belongs to another version of jax_gemm")
     # XLA refuses a handler newer than itself only when it starts, and then all of JAX fails.
     if _jaxlib_ffi_version() < module.FFI_VERSION:
@@ -72,6 +76,8 @@ def load(name: str, platform: str, module_name: str) -> Library:
     jax.ffi.register_ffi_target(
         library.target, module.handler, "CUDA" if platform == "cuda" else platform
     )
+    if name == "cpu":
+        jax.ffi.register_ffi_target(TOKEN_TARGET, module.token_handler, platform)
     return library
 
 

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
@@ -170,6 +171,10 @@ class GemmSpec:
     sum_dtype: np.dtype[Any] | None = None
     encoding: Encoding | None = None
 
+    # Whether a transpose rule made it, and whether vmap has then mapped both of its operands.
+    is_cotangent: bool = False
+    per_example: bool = False
+
     @property
     def derivative(self) -> bool:
         return self.z is not None
@@ -238,6 +243,11 @@ class GemmSpec:
         pairs = zip((self.a, self.b, *self.operand_axes.groups), shapes, strict=True)
         return {label: n for axes, shape in pairs for label, n in zip(axes, shape, strict=True)}
 
+    def typical_sizes(self, flat: Sequence[Any]) -> dict[int, int]:
+        """For decisions by size, in which a symbolic dimension counts as 1024."""
+        sizes = self.sizes(flat).items()
+        return {label: 1024 if jax.export.is_symbolic_dim(n) else n for label, n in sizes}
+
     def b_shape(self, stored: Sequence[Any]) -> tuple[Any, ...]:
         if self.encoding is None or self.encoding.padding is None:
             return tuple(stored)
@@ -282,7 +292,8 @@ class GemmSpec:
     def product(self, **changes: Any) -> "GemmSpec":
         """The same product with no epilogue and no encoding, and then the changes."""
         plain = GemmSpec(self.a, self.b, self.out, self.out_dtype, self.precision, self.config)
-        return plain.replace(**{"out_sharding": self.out_sharding, "ragged": self.ragged} | changes)
+        kept = ("out_sharding", "ragged", "is_cotangent", "per_example")
+        return plain.replace(**{name: getattr(self, name) for name in kept} | changes)
 
     def without(self, labels: Axes) -> "GemmSpec":
         """The dense product at one index of these axes."""
@@ -299,7 +310,7 @@ class GemmSpec:
         hints = {"a": config.avg_n, "b": config.avg_m, "out": config.avg_k}  # By who lacks them.
         config = dataclasses.replace(config, avg_m=hints[b], avg_n=hints[a], avg_k=hints[out])
         axes = {"a": self.a, "b": self.b, "out": self.out}
-        return self.product(a=axes[a], b=axes[b], out=axes[out], config=config)
+        return self.product(a=axes[a], b=axes[b], out=axes[out], config=config, per_example=False)
 
     def replace(self, **changes: Any) -> "GemmSpec":
         return dataclasses.replace(self, **changes)

@@ -146,7 +146,8 @@ class AccelerateTest(ComparingTest):
         self.enter_context(mock.patch.object(_accelerate, "default_platform", lambda: platform))
         fast = jg.accelerate(lambda x, w: jax.nn.silu(x @ w))
         types = (jax.ShapeDtypeStruct(shape, dtype) for shape in (x, w))
-        self.assertLen(jg.explain(fast, *types, platform=platform), is_rerouted)
+        (gemm,) = jg.explain(fast, *types, platform=platform)
+        self.assertEqual(gemm.backend, platform if is_rerouted else "xla")
 
     def test_weights_are_neither_transposed_nor_widened(self):
         self.use("cpu")
@@ -245,10 +246,10 @@ class AccelerateTest(ComparingTest):
 
     def test_other_dtypes(self):
         self.use("cpu")
-        for dtype, count in (("int8", 1), ("complex64", 1), ("int32", 0)):
+        for dtype, backend in (("int8", "cpu"), ("complex64", "cpu"), ("int32", "xla")):
             x = (X * 9).astype(dtype)
             fast = self.accelerate(lambda x: x @ x + x)
-            self.assertLen(jg.explain(fast, x), count)
+            self.assertEqual([gemm.backend for gemm in jg.explain(fast, x)], [backend])
             self.assert_same(fast, lambda x: x @ x + x, x)
 
     def test_any_arguments_and_results_pass_through(self):

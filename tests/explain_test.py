@@ -74,10 +74,11 @@ class ExplainTest(parameterized.TestCase):
             jg.matmul(x, w, activation="silu")
             x = jax.lax.fori_loop(0, 3, lambda _, x: jg.matmul(x, w, activation="relu"), x)
             x = jax.lax.cond(x[0, 0] > 0, jax.jit(jg.matmul), jnp.matmul, x, w)
-            return jax.jvp(lambda x: jg.mlp(x, w, None, w, None), (x,), (x,))[1]
+            return jax.jvp(lambda x: jg.mlp(x, w, x[0], w, None), (x,), (x,))[1]
 
-        fused = [gemm.fused for gemm in jg.explain(fn, X, W, platform="cpu")]
-        self.assertEqual(fused, [("relu",), (), ("aux", "gelu"), (), ()])
+        found = [(gemm.backend, *gemm.fused) for gemm in jg.explain(fn, X, W, platform="cpu")]
+        first = [("cpu", "relu"), ("xla",), ("cpu",)]
+        self.assertEqual(found, [*first, ("cpu", "bias"), ("cpu",), ("cpu",)])
 
     def test_prints_a_table_that_names_the_kernels(self):
         def fn(x, w):

@@ -23,10 +23,25 @@ namespace ffi = xla::ffi;
 std::atomic<size_t> selected_isa;
 std::vector<std::atomic<int64_t>> calls_by_isa;
 
+// A large call waits for a token, and ignores it. jax_gemm/_dispatch.py says why.
+ffi::Error MakeToken(ffi::AnyBuffer /*ballast*/, ffi::Result<ffi::Token> /*token*/) {
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER(kTokenHandler, MakeToken,
+                       ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Ret<ffi::Token>());
+
+bool EndsInToken(ffi::RemainingArgs args) {
+  if (args.empty()) return false;
+  const ffi::ErrorOr<ffi::AnyBuffer> last = args.get<ffi::AnyBuffer>(args.size() - 1);
+  return last.has_value() && last->element_type() == ffi::DataType::TOKEN;
+}
+
 ffi::Error CpuGemm(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
                    RawAttributes attributes) {
   return ReportErrors([&] {
-    const Call call = DecodeCall(args, rets, attributes);
+    Call call = DecodeCall(args, rets, attributes);
+    if (EndsInToken(args)) call.operands.pop_back();
     const cpu::ThreadPool threads(pool.num_threads(), [&pool](std::function<void()> task) {
       pool.Schedule(std::move(task));
     });
@@ -66,6 +81,7 @@ NB_MODULE(cpu, module) {
   selected_isa = cpu::SupportedKernels().size() - 1;
   calls_by_isa = std::vector<std::atomic<int64_t>>(cpu::SupportedKernels().size());
   DefineBackend(module, kHandler, &PlanGemm);
+  module.attr("token_handler") = nanobind::capsule(reinterpret_cast<void*>(kTokenHandler));
   module.def("supported_isas", &SupportedIsas);
   module.def("selected_isa", [] { return SupportedIsas()[selected_isa]; });
   module.def("select_isa", [](const std::string& isa) { selected_isa = IndexOf(isa); });

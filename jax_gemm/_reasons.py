@@ -1,0 +1,16 @@
+"""Why a stock product stays with XLA, in the words that `explain` prints."""
+
+import enum
+
+
+class Reason(enum.Enum):
+    unreached = "a stock product that no accelerate reaches"
+    skipped = "accelerate's skip matches its scope"
+    platform = "there are no kernels for this platform"
+    types = "the kernels do not take its dtypes or its precision"
+    unusual = "it has a weak or unreduced type, or an option that the kernels lack"
+    narrow = "XLA is as fast for so short an N or K"
+    small = "XLA is as fast for so small a product"
+    strided = "the kernels are slow when a batch axis is the contiguous one"
+    cublas = "XLA calls cuBLASLt too, and there is too little to fuse"
+    fused = "XLA can fuse it with what follows, and never store its result"

@@ -1,0 +1,61 @@
+"""Decides which stock products `accelerate` takes. docs/flax.md lists these rules."""
+
+import math
+from typing import Any, NamedTuple
+
+from jax_gemm import _kernel_types, _native
+from jax_gemm._fusion import Fusion
+from jax_gemm._reasons import Reason
+from jax_gemm._spec import GemmSpec
+
+# On a CPU, XLA's loops are as fast or faster for a shorter N or K, and for fewer multiply-adds in
+# all or in each matrix.
+_MIN_SIDE, _MIN_WORK, _MIN_MATRIX_WORK = 16, 1 << 20, 1 << 16
+# But so many weights we read faster, and fewer still if XLA would convert or transpose them.
+_MIN_WEIGHTS, _MIN_COPIED_WEIGHTS = 1 << 18, 1 << 12
+# On a GPU: from so many elements on, a fused activation saves more than it costs.
+_MIN_GPU_RESULT = 1 << 21
+
+
+class _Shape(NamedTuple):
+    matrices: int
+    m: int
+    n: int
+    k: int
+
+
+def _shape(spec: GemmSpec, avals: list[Any]) -> _Shape:
+    sizes = spec.typical_sizes(avals)
+    m, n, k = (
+        math.prod(sizes[x] for x in axes if x not in lacking)
+        for axes, lacking in ((spec.a, spec.b), (spec.b, spec.a), (spec.a, spec.out))
+    )
+    return _Shape(math.prod(sizes[x] for x in spec.out if x in spec.a and x in spec.b), m, n, k)
+
+
+def objection(fusion: Fusion, platform: str) -> Reason | None:
+    """Why the call would be no better than the equations that it replaces."""
+    spec, avals = fusion.spec, [atom.aval for atom in fusion.operands]
+    library = _native.LIBRARIES.get(spec.config.backend or platform)
+    if library is None and not spec.config.backend:
+        return Reason.platform
+    if _kernel_types.objection(spec, avals):
+        return Reason.types
+    # Stock JAX multiplies every row by every expert.
+    if spec.config.backend or spec.ragged:
+        return None
+    if library is None or library.module is None:
+        return Reason.platform
+    count, m, n, k = _shape(spec, avals)
+    if min(n, k) < _MIN_SIDE:
+        return Reason.narrow
+    if any(x in spec.a and x in spec.b and x in spec.out for x in (*spec.a[-1:], *spec.b[-1:])):
+        return Reason.strided
+    if platform == "cuda":
+        is_half = all(x.dtype.itemsize == 2 for x in avals[:2])
+        fuses = is_half and spec.activation is not None and count * m * n >= _MIN_GPU_RESULT
+        return None if fuses else Reason.cublas
+    is_copied = avals[1].dtype.itemsize < 4 or (m == 1 and spec.b[-1] in spec.a)
+    has_weights = n * k >= (_MIN_COPIED_WEIGHTS if is_copied else _MIN_WEIGHTS)
+    has_work = m * n * k >= _MIN_MATRIX_WORK and count * m * n * k >= _MIN_WORK
+    return None if has_weights or has_work else Reason.small

@@ -14,7 +14,7 @@ class Dataflow:
     """Equations go by their index."""
 
     def __init__(self, jaxpr: Any) -> None:
-        self.equations = jaxpr.eqns
+        self.arguments, self.equations, self.results = jaxpr.invars, jaxpr.eqns, jaxpr.outvars
         # Those that no call may take in: another has replaced them, or they are to be left alone.
         self.closed: set[int] = set()
         self._makers = {var: i for i, x in enumerate(jaxpr.eqns) for var in x.outvars}
@@ -31,6 +31,9 @@ class Dataflow:
         if index is None or index in self.closed or self.equations[index].primitive.name != name:
             return None
         return self.equations[index]
+
+    def users(self, var: Any) -> list[int]:
+        return self._users[var]
 
     def is_shared(self, var: Any) -> bool:
         return len(self._users[var]) > 1

@@ -34,4 +34,4 @@ def token() -> Any:
     index = lax.optimization_barrier(np.uint32(0))
     squares = lax.square(lax.iota(np.uint8, _OPERATIONS))
     ballast = lax.dynamic_slice(squares, (index,), (1,))
-    return jax.ffi.ffi_call(TOKEN_TARGET, jax.core.abstract_token)(ballast)
+    return jax.ffi.ffi_call(TOKEN_TARGET, jax.typeof(lax.create_token()))(ballast)

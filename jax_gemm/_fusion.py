@@ -44,7 +44,7 @@ class Fusion:
 
     def __init__(self, flow: Dataflow, index: int, config: Config) -> None:
         self._flow = flow
-        self._product = equation = _scopes.with_note(flow.equations[index], None)
+        self.product = equation = _scopes.with_note(flow.equations[index], None)
         self._helpers: list[Any] = []
         self.absorbed, self._result = [index], equation.outvars[0]
 
@@ -67,7 +67,7 @@ class Fusion:
 
     def equations(self) -> list[Any]:
         wide = [self._like_original(factor) for factor in self._factors]
-        call = self._product.replace(
+        call = self.product.replace(
             primitive=gemm_p,
             params={"spec": self.spec},
             invars=[*wide, *self.operands[2:]],
@@ -91,7 +91,7 @@ class Fusion:
             is_exact = (
                 narrow.aval.dtype.name in ("bfloat16", "float16") and atom.aval.dtype == np.float32
             )
-            has_algorithm = not isinstance(self._product.params["precision"], tuple | None)
+            has_algorithm = not isinstance(self.product.params["precision"], tuple | None)
             if is_exact and not has_algorithm and narrow.aval.sharding == atom.aval.sharding:
                 atom, axes = self._untransposed(narrow, axes)
         return _Factor(atom, axes, *wide)
@@ -106,7 +106,7 @@ class Fusion:
 
     def _helper(self, primitive: Any, atom: Any, aval: Any, **params: Any) -> Any:
         changes = {"primitive": primitive, "params": params, "invars": [atom]}
-        self._helpers.append(self._product.replace(**changes, outvars=[Var(aval)]))
+        self._helpers.append(self.product.replace(**changes, outvars=[Var(aval)]))
         return self._helpers[-1].outvars[0]
 
     def _as_int32(self, sizes: Any) -> Any:

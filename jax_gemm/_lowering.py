@@ -86,13 +86,17 @@ def _product_alone(spec: GemmSpec, avals: Sequence[Any], platform: str, reason: 
     return dataclasses.replace(choose(plain, operands, platform), reason=reason, run=run, call=None)
 
 
-def _is_bulky_gradient(spec: GemmSpec, avals: Sequence[Any]) -> bool:
-    """Whether it is a gradient for each example, and these are larger than what makes them."""
-    if not spec.per_example or spec.ragged or spec.encoding or spec.derivative:
+def _need_not_be_stored(spec: GemmSpec, avals: Sequence[Any]) -> bool:
+    """Whether it is a gradient that is larger than what makes it, and is often summed at once.
+
+    That goes for an outer product, which a loop adds up, and for a gradient for each example.
+    """
+    if not spec.is_cotangent or spec.ragged or spec.encoding or spec.derivative:
         return False
     sizes = spec.typical_sizes(avals)
     a, b, out = (math.prod(sizes[x] for x in axes) for axes in (spec.a, spec.b, spec.out))
-    return out > a + b
+    is_outer = all(sizes[x] == 1 for x in spec.a if x not in spec.out)
+    return (is_outer or spec.per_example) and out > a + b
 
 
 def choose(spec: GemmSpec, avals: Sequence[Any], platform: str) -> Choice:
@@ -110,8 +114,8 @@ def choose(spec: GemmSpec, avals: Sequence[Any], platform: str) -> Choice:
             f"jax_gemm: Config(backend={wanted!r}) cannot run {avals[0].str_short()} @ "
             f"{avals[1].str_short()}: {objection.rstrip('.')}. With backend=None, XLA would."
         )
-    if wanted is None and _is_bulky_gradient(spec, avals):
-        reason = "XLA can sum per-example gradients without storing each"
+    if wanted is None and _need_not_be_stored(spec, avals):
+        reason = "XLA can sum such gradients without storing each"
         return _on_xla(spec, avals, platform, reason)
     if spec.sum_of == "b" and 0 in avals[0].shape:
         reason = "an empty product does not read the operand that dbias sums"

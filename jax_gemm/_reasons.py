@@ -13,4 +13,4 @@ class Reason(enum.Enum):
     small = "XLA is as fast for so small a product"
     strided = "the kernels are slow when a batch axis is the contiguous one"
     cublas = "XLA calls cuBLASLt too, and there is too little to fuse"
-    fused = "XLA can fuse it with what follows, and never store its result"
+    fused = "XLA fuses it with a reduction, which saves storing an array"

@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
@@ -11,29 +11,40 @@ from jax_gemm._config import Config
 from jax_gemm._dataflow import Dataflow
 from jax_gemm._jaxprs import OPAQUE, open_jaxpr
 from jax_gemm._reasons import Reason
+from jax_gemm._reductions import Reductions, Surroundings
 
 Path = tuple[str, ...]
+
+
+class _Place(NamedTuple):
+    """What a jaxpr's rewrite depends on, of the equation that holds it."""
+
+    path: Path = ()
+    surroundings: Surroundings = Surroundings()
 
 
 class Rewriter:
     def __init__(self, config: Config, platform: str, skip: re.Pattern[str] | None) -> None:
         self._config, self._platform, self._skip = config, platform, skip
         # A jitted function keeps its jaxpr. It is compiled only once if we keep ours too.
-        self._done: weakref.WeakKeyDictionary[Any, dict[Path, Any]] = weakref.WeakKeyDictionary()
+        self._done: weakref.WeakKeyDictionary[Any, dict[_Place, Any]] = weakref.WeakKeyDictionary()
 
-    def __call__(self, value: Any, path: Path = ()) -> Any:
-        """Any parameter of an equation in these scopes. If nothing changes, the same object."""
+    def __call__(self, jaxpr: Any) -> Any:
+        return self._parameter(jaxpr, _Place())
+
+    def _parameter(self, value: Any, place: _Place) -> Any:
+        """Any parameter of an equation. One in which nothing changes is returned itself."""
         if isinstance(value, tuple | list):
-            items = [self(item, path) for item in value]
+            items = [self._parameter(item, place) for item in value]
             if all(new is old for new, old in zip(items, value, strict=True)):
                 return value
             return getattr(value, "_make", type(value))(items)
         if not isinstance(value, Jaxpr | ClosedJaxpr):
             return value
         done = self._done.setdefault(value, {})
-        if path not in done:
-            done[path] = self._rewritten(value, path)
-        return done[path] or value
+        if place not in done:
+            done[place] = self._rewritten(value, place)
+        return done[place] or value
 
     def _path(self, outer: Path, equation: Any) -> Path:
         return () if self._skip is None else outer + _scopes.names(equation)
@@ -46,38 +57,43 @@ class Rewriter:
         scopes = ("/".join(path[: i + 1]) for i in range(len(path)))
         return self._skip is not None and any(map(self._skip.search, scopes))
 
-    def _inside(self, equation: Any, outer: Path) -> Any:
+    def _inside(self, equation: Any, outer: Path, reductions: Reductions) -> Any:
         if equation.primitive.name in OPAQUE:
             return equation
-        path = self._path(outer, equation)
-        params = {name: self(value, path) for name, value in equation.params.items()}
+        place = _Place(self._path(outer, equation), reductions.around(equation))
+        params = {name: self._parameter(value, place) for name, value in equation.params.items()}
         is_same = all(params[name] is value for name, value in equation.params.items())
         return equation if is_same else equation.replace(params=params)
 
-    def _replacements(self, flow: Dataflow, index: int) -> dict[int, list[Any]]:
+    def _replacements(
+        self, flow: Dataflow, index: int, reductions: Reductions
+    ) -> dict[int, list[Any]]:
         """For a product and each equation that it takes in, those that stand in its place."""
         equation = flow.equations[index]
         reason: Reason | None = Reason.skipped if index in flow.closed else Reason.unusual
         if index not in flow.closed and _fusion.is_plain(equation):
             fusion = _fusion.Fusion(flow, index, self._config)
-            if (reason := _selection.objection(fusion, self._platform)) is None:
+            if (reason := _selection.objection(fusion, reductions, self._platform)) is None:
                 flow.closed.update(fusion.absorbed)
                 *earlier, last = fusion.absorbed
                 return {i: [] for i in earlier} | {last: fusion.equations()}
         return {index: [_scopes.with_note(equation, reason)]}
 
-    def _rewritten(self, given: Any, path: Path) -> Any:
-        jaxpr = open_jaxpr(given)
+    def _rewritten(self, given: Any, place: _Place) -> Any:
+        jaxpr, path = open_jaxpr(given), place.path
         flow = Dataflow(jaxpr)
+        reductions = Reductions(flow, place.surroundings)
         flow.closed.update(i for i, x in enumerate(jaxpr.eqns) if self._is_skipped(path, x))
         replaced: dict[int, list[Any]] = {}
         for index, equation in enumerate(jaxpr.eqns):
             if equation.primitive.name in _fusion.PRODUCTS:
-                replaced |= self._replacements(flow, index)
+                replaced |= self._replacements(flow, index, reductions)
         equations = [
             new
             for index, old in enumerate(jaxpr.eqns)
-            for new in (replaced[index] if index in replaced else [self._inside(old, path)])
+            for new in (
+                replaced[index] if index in replaced else [self._inside(old, path, reductions)]
+            )
         ]
         if list(map(id, equations)) == list(map(id, jaxpr.eqns)):
             return None

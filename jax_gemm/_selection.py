@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from jax_gemm import _kernel_types, _native
 from jax_gemm._fusion import Fusion
 from jax_gemm._reasons import Reason
+from jax_gemm._reductions import Reductions
 from jax_gemm._spec import GemmSpec
 
 # On a CPU, XLA's loops are as fast or faster for a shorter N or K, and for fewer multiply-adds in
@@ -33,7 +34,22 @@ def _shape(spec: GemmSpec, avals: list[Any]) -> _Shape:
     return _Shape(math.prod(sizes[x] for x in spec.out if x in spec.a and x in spec.b), m, n, k)
 
 
-def objection(fusion: Fusion, platform: str) -> Reason | None:
+def _cuts_a_fusion(product: Any, shape: _Shape, reductions: Reductions) -> bool:
+    """Whether XLA would not store one of its tensors, and that one matters.
+
+    Among a layer's tensors that is only the largest, since the others are stored anyway. A batch of
+    products, as in attention, has no weights that would outweigh any of them.
+    """
+    matrices, m, n, k = shape
+    (a, b), (out,) = product.invars, product.outvars
+    tensors = (a, n, reductions.follows), (b, m, reductions.follows), (out, k, reductions.precedes)
+    # The largest is the one that lacks the shortest of M, N and K.
+    shortest, middle, _ = sorted((m, n, k))
+    is_batch = matrices > 1 and shortest > 1
+    return any((is_batch or lacked < middle) and is_fused(x) for x, lacked, is_fused in tensors)
+
+
+def objection(fusion: Fusion, reductions: Reductions, platform: str) -> Reason | None:
     """Why the call would be no better than the equations that it replaces."""
     spec, avals = fusion.spec, [atom.aval for atom in fusion.operands]
     library = _native.LIBRARIES.get(spec.config.backend or platform)
@@ -46,7 +62,7 @@ def objection(fusion: Fusion, platform: str) -> Reason | None:
         return None
     if library is None or library.module is None:
         return Reason.platform
-    count, m, n, k = _shape(spec, avals)
+    count, m, n, k = shape = _shape(spec, avals)
     if min(n, k) < _MIN_SIDE:
         return Reason.narrow
     if any(x in spec.a and x in spec.b and x in spec.out for x in (*spec.a[-1:], *spec.b[-1:])):
@@ -58,4 +74,6 @@ def objection(fusion: Fusion, platform: str) -> Reason | None:
     is_copied = avals[1].dtype.itemsize < 4 or (m == 1 and spec.b[-1] in spec.a)
     has_weights = n * k >= (_MIN_COPIED_WEIGHTS if is_copied else _MIN_WEIGHTS)
     has_work = m * n * k >= _MIN_MATRIX_WORK and count * m * n * k >= _MIN_WORK
-    return None if has_weights or has_work else Reason.small
+    if not (has_weights or has_work):
+        return Reason.small
+    return Reason.fused if _cuts_a_fusion(fusion.product, shape, reductions) else None

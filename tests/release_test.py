@@ -1,15 +1,23 @@
 """Programs written against a release keep working, and what was stored with one still opens."""
 
+import dataclasses
 import json
 import lzma
 import pickle
 
 import jax
+import numpy as np
 import pytest
 from absl.testing import parameterized
 
+import jax_gemm as jg
 from jax_gemm import _native
 from tests import backends, oracle, release
+
+
+def unpickle(folder, name):
+    stored = pickle.loads(lzma.decompress((folder / "objects.pickle.xz").read_bytes()))
+    return pickle.loads(stored[name])
 
 
 class ReleaseTest(backends.BackendTest):
@@ -64,3 +72,60 @@ class ReleaseTest(backends.BackendTest):
         for name in model.MODES:
             tolerance = {"int4_weights": 0.15}.get(name, 0.03 if "int8" in name else 2e-5)
             oracle.assert_close(restored[name](x), model.expected(x), tolerance)
+
+    @parameterized.product(folder=release.FOLDERS)
+    def test_pickled_options(self, folder):
+        self.use("cpu")
+        stored = {name: unpickle(folder, name) for name in ("config", "hints", "clamp")}
+        fields = dataclasses.astuple(stored["config"])[:8]
+        self.assertEqual(fields, ("xla", 1, 2, 3, 4, False, 5, True))
+        for name, value in stored.items():
+            self.assertEqual(value, release.options()[name])
+            self.assertEqual(hash(value), hash(release.options()[name]))
+        x, w = release.numbers(5, 16) / 16, release.numbers(16, 20) / 32
+        expected = np.clip(oracle.matmul(x, w)[0], -0.125, 0.25)
+        for config in (stored["config"], stored["hints"]):
+            y = jg.matmul(x, w, activation=stored["clamp"], config=config)
+            oracle.assert_close(y, expected)
+
+    def skip_unless_flax_reads_its_own_pickles(self, folder):
+        pytest.importorskip("flax.nnx")
+        try:
+            unpickle(folder, "stock")["lora"](np.ones(32, "float32"))
+            unpickle(folder, "stock_state")
+        except Exception as error:
+            self.skipTest(f"Flax no longer loads its own pickles of that age: {error!r}")
+
+    @parameterized.product(folder=release.FOLDERS, name=("ours", "tied"))
+    def test_pickled_layers(self, folder, name):
+        self.skip_unless_flax_reads_its_own_pickles(folder)
+        from flax import nnx
+
+        from tests.release import layers
+
+        self.use("cpu")
+        model = unpickle(folder, name)
+        updated = nnx.eval_shape(lambda: layers.in_every_mode(getattr(layers, name)))
+        state = unpickle(folder, f"{name}_state")
+        merged = nnx.merge(nnx.graphdef(updated), state)
+        nnx.update(updated, state)
+        # The clone shows that NNX can still take the unpickled model apart, as `nnx.jit` does.
+        for restored in (nnx.clone(model), merged, updated):
+            for mode in layers.MODES:
+                getattr(layers, f"check_{name}")(restored[mode], mode)
+        packed_today = jg.nnx.for_inference(model["unpacked"], "int8_weights")
+        getattr(layers, f"check_{name}")(packed_today, "int8_weights")
+
+    @parameterized.product(folder=release.FOLDERS)
+    def test_a_checkpoint_with_tied_kernels_and_lora(self, folder):
+        nnx, ocp = map(pytest.importorskip, ("flax.nnx", "orbax.checkpoint"))
+        from tests.release import layers
+
+        self.use("cpu")
+        graph, like = nnx.split(nnx.eval_shape(lambda: layers.in_every_mode(layers.tied)))
+        here = jax.device_put(0).sharding
+        like = jax.tree.map(lambda x: x.update(sharding=here), like)
+        state = ocp.StandardCheckpointer().restore(folder / "tied_checkpoint", like)
+        restored = nnx.merge(graph, state)
+        for mode in layers.MODES:
+            layers.check_tied(restored[mode], mode)

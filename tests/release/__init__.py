@@ -1,7 +1,7 @@
 """What releases have promised: their interface, and what users could store with them.
 
 `python -m tests.release` writes the folder of the current version. Folders of released versions
-are never changed, and neither are the definitions here that made them; new ones are added.
+only gain files, and the definitions here that made them are never changed; new ones are added.
 """
 
 import functools
@@ -51,6 +51,15 @@ def numbers(*shape, dtype="float32"):
     """Whole numbers from -7 to 7, from a formula, because NumPy's generators may change."""
     i = np.arange(np.prod(shape)).reshape(shape)
     return ((i * i * 7 + i // 3) % 15 - 7).astype(jnp.dtype(dtype))
+
+
+def options():
+    """The options that users may pickle. `config` has another value than the default throughout."""
+    return {
+        "config": jg.Config("xla", 1, 2, 3, 4, False, 5, True),
+        "hints": jg.Config(sm_count=1),
+        "clamp": jg.Clamp(-0.125, 0.25),
+    }
 
 
 def programs():

@@ -1,8 +1,11 @@
-"""Replaces the linear layers of an NNX model by ones with packed weights."""
+"""Chooses the linear layers of an NNX model to pack, and packs each kernel once."""
 
+import collections
+import contextlib
 import math
+import warnings
 from collections.abc import Callable
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +13,41 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
 from jax_gemm import _flax, _qarray
-from jax_gemm._api import matmul
-from jax_gemm._arguments import OutSharding
 from jax_gemm._axes import explicit_sharding, splits_of
-from jax_gemm._dtypes import FLOATS, describe
-from jax_gemm._nnx_layers import MLP, Experts, MoE, is_plain, result_dtype, value_of
+from jax_gemm._dtypes import FLOATS
+from jax_gemm._nnx_layers import MLP, Experts, MoE
+from jax_gemm._nnx_metadata import Heritage
+from jax_gemm._nnx_packed import (
+    PackedExperts,
+    PackedKernel,
+    PackedLinear,
+    PackedParam,
+    become_packed,
+    features,
+    has_own_call,
+)
 from jax_gemm._packed import Packed, pack
+
+# The pickles of 0.1.0 look for the packed layers here.
+__all__ = ["PackedExperts", "PackedKernel", "PackedLinear", "PackedParam", "for_inference"]
 
 Model = TypeVar("Model")
 Mode = Literal["int8", "int8_weights", "int4_weights", "unpacked"] | None
 Path = tuple[str | int, ...]
+# For each thing that the caller should know, the layers that it is true of.
+Remarks = dict[str, list[Path]]
 
 _MODES = (None, "int8", "int8_weights", "int4_weights", "unpacked")
 _INT4_BLOCK, _INT4_PER_WORD = 32, 8
+_PATHS_SHOWN = 4
 
-
-class PackedParam(nnx.Variable[Any]):
-    """Not a `Param`, so that optimisers and gradients pass it by."""
+_COPIED = (
+    "These layers got a packed copy of a tied kernel, which the model also holds in another form"
+)
+_UNSPLIT = (
+    "These kernels are split over fewer devices than before, because a shard would not be whole "
+    "panels of 16 outputs, or whole words and blocks of inputs"
+)
 
 
 def _packed(kernel: jax.Array, mode: Mode) -> Packed:
@@ -38,141 +59,154 @@ def _packed(kernel: jax.Array, mode: Mode) -> Packed:
     return pack(_qarray.quantize(kernel, jnp.int4, block=None if block % _INT4_PER_WORD else block))
 
 
-class PackedKernel(nnx.Module):
-    """A `Packed` as plain variables, which every checkpoint library can store.
-
-    The words look alike for all dtypes. So their name says what they hold, and a checkpoint cannot
-    be restored into a model that would misread it.
-    """
-
-    def __init__(self, packed: Packed) -> None:
-        self.format = nnx.static(packed.format)
-        setattr(self, self._name(), PackedParam(packed.panels_v1))
-        self.scale = None if packed.scale is None else PackedParam(packed.scale)
-
-    def _name(self) -> str:
-        return f"{self.format.dtype}_panels_v1"
-
-    def __getitem__(self, index: Any) -> NoReturn:
-        raise TypeError(
-            "This kernel is packed, and cannot be read as an array. To keep its layer as it is, "
-            'pass for_inference a function that returns "unpacked" for its path.'
-        )
-
-    def packed(self) -> Packed:
-        panels = getattr(self, self._name())[...]
-        return Packed.unchecked(panels, value_of(self.scale), None, self.format)
+def _ranks(layer: Any) -> tuple[int, int]:
+    """How many of the kernel's last axes are inputs, and how many outputs."""
+    if isinstance(layer, Experts):
+        return 1, 1
+    return len(features(layer.in_features)), len(features(layer.out_features))
 
 
-def _features(value: Any) -> tuple[int, ...]:
-    return tuple(value) if isinstance(value, tuple | list) else (value,)
-
-
-class PackedExperts(nnx.Module):
-    def __init__(self, layer: Any, kernel: jax.Array, mode: Mode) -> None:
-        self.dtype, self.param_dtype = layer.dtype, kernel.dtype
-        # Flax would round the kernel to a narrower dtype in every call.
-        narrows = mode is None and layer.dtype is not None and jnp.dtype(layer.dtype).itemsize == 2
-        self.kernel = PackedKernel(_packed(kernel.astype(layer.dtype) if narrows else kernel, mode))
-        self.bias = layer.bias
-
-    def packed_operands(self, x: Any) -> tuple[Any, Packed, Any]:
-        stand_in = jnp.zeros((), self.param_dtype)
-        x, _, bias = _flax.promote(self.dtype, x, stand_in, value_of(self.bias))
-        return x, self.kernel.packed(), bias
-
-
-class PackedLinear(PackedExperts):
-    """Stands in for a `Linear`, or for a `LinearGeneral` as one matrix."""
-
-    def __init__(self, layer: Any, mode: Mode) -> None:
-        inputs, outputs = _features(layer.in_features), _features(layer.out_features)
-        kernel = layer.kernel[...]
-        stack = kernel.shape[: kernel.ndim - len(inputs + outputs)]
-        super().__init__(layer, kernel.reshape(*stack, math.prod(inputs), math.prod(outputs)), mode)
-        self.axis = _features(getattr(layer, "axis", -1))
-        self.in_features, self.out_features = layer.in_features, layer.out_features
-        self.precision, self.preferred_element_type = layer.precision, layer.preferred_element_type
-        self.activation = getattr(layer, "activation", None)
-        self.config = getattr(layer, "config", None)
-
-    def __call__(self, inputs: jax.Array, out_sharding: OutSharding = None) -> jax.Array:
-        x, kernel, bias = self.packed_operands(inputs)
-        summed, outputs = _features(self.in_features), _features(self.out_features)
-        # Like Flax, it takes the axes in ascending order.
-        axes = sorted(axis % max(x.ndim, 1) for axis in self.axis)
-        if tuple(x.shape[axis] for axis in axes if axis < x.ndim) != summed:
-            raise ValueError(
-                f"Linear: {describe('inputs', x)} must have the sizes {summed} along the axes "
-                f"{self.axis}."
-            )
-        x = jnp.moveaxis(x, axes, range(-len(axes), 0))
-        rows = x.shape[: -len(axes)]
-        is_flat = len(outputs) == 1
-        y = matmul(
-            x.reshape(*rows, math.prod(summed)),
-            kernel,
-            None if bias is None else bias.reshape(-1),
-            activation=self.activation,
-            precision=self.precision,
-            preferred_element_type=result_dtype(self.preferred_element_type, bias),
-            out_sharding=out_sharding if is_flat else _leading(out_sharding, len(rows) + 1),
-            config=self.config,
-        )
-        return y if is_flat else y.reshape(*rows, *outputs, out_sharding=out_sharding)
-
-
-def _leading(sharding: Any, rank: int) -> Any:
-    """The sharding of a result whose axes from the last of these on are one."""
-    if isinstance(sharding, jax.NamedSharding):
-        return sharding.update(spec=_leading(sharding.spec, rank))
-    return None if sharding is None else jax.P(*sharding[:rank])
-
-
-def _is_one_matrix(layer: Any) -> bool:
+def _is_split_inside(layer: Any) -> bool:
     """Axes merge only if no mesh axis splits any but the first of them."""
-    aval = jax.typeof(layer.kernel[...])
-    splits = splits_of(aval) if explicit_sharding(aval) else [()] * aval.ndim
-    inputs, outputs = (len(_features(x)) for x in (layer.in_features, layer.out_features))
-    own = splits[-inputs - outputs :]
-    return not (getattr(layer, "batch_axis", None) or any(own[1:inputs] + own[inputs + 1 :]))
+    aval, (inputs, outputs) = jax.typeof(layer.kernel[...]), _ranks(layer)
+    own = splits_of(aval)[-inputs - outputs :] if explicit_sharding(aval) else []
+    return any(own[1:inputs] + own[inputs + 1 :])
 
 
-def _can_pack(layer: Any) -> bool:
-    if not isinstance(layer, Experts) and not (
-        is_plain(layer) and layer.promote_dtype is promote_dtype and _is_one_matrix(layer)
-    ):
-        return False
-    return all(jnp.dtype(x).name in FLOATS for x in (layer.kernel.dtype, layer.dtype or "float32"))
+def _obstacle(layer: Any, subclasses: bool) -> str | None:
+    """Why a layer cannot be packed, as the end of a sentence."""
+    if not isinstance(layer, Experts):
+        if has_own_call(type(layer)) and not subclasses:
+            return (
+                f"{type(layer).__name__} has its own __call__ (if that reads the kernel only "
+                "through super().__call__, as LoRALinear does, pass subclasses=True)"
+            )
+        if _flax.has_own_product(layer) or layer.promote_dtype is not promote_dtype:
+            return "they have their own dot_general or promote_dtype"
+        if getattr(layer, "batch_axis", None):
+            return "they have a batch_axis"
+        if _is_split_inside(layer):
+            return "an explicit mesh axis splits an inner axis of their inputs or outputs"
+    for dtype in map(jnp.dtype, (layer.kernel.dtype, layer.dtype or "float32")):
+        if dtype.name not in FLOATS:
+            return f"{dtype.name} has no packed form"
+    return None
 
 
-def _spared(node: Any) -> list[Any]:
-    """A small error in a router changes which experts run, and the norms read their kernels."""
-    if isinstance(node, nnx.SpectralNorm | nnx.WeightNorm):
-        return [x for _, x in nnx.iter_graph(node)]
-    return [node.router] if isinstance(node, MoE) else []
+def _choose(
+    nodes: list[tuple[Path, Any]],
+    mode_of: Callable[[Path], Mode],
+    subclasses: bool,
+    remarks: Remarks,
+) -> list[tuple[Path, Any, Mode]]:
+    # A small error in a router changes which experts run.
+    routers = {id(node.router) for _, node in nodes if isinstance(node, MoE)}
+    norms = [node for _, node in nodes if isinstance(node, nnx.SpectralNorm | nnx.WeightNorm)]
+    normed = {id(x) for _, x in nnx.iter_graph(norms)}
+    chosen = []
+    for path, node in nodes:
+        is_gated = isinstance(node, MLP | MoE) and node.gate is not None
+        if is_gated and mode_of((*path, "gate")) != mode_of((*path, "up")):
+            raise ValueError(f"for_inference: the gate and up of {path} must be quantised alike.")
+        if isinstance(node, PackedExperts):
+            if mode_of(path) not in (None, "unpacked"):
+                raise ValueError(
+                    f"for_inference: {path} is already packed. Pass the original model."
+                )
+            continue
+        if id(node) in routers or not isinstance(node, nnx.Linear | nnx.LinearGeneral | Experts):
+            continue
+        why = "a norm reads their kernel" if id(node) in normed else _obstacle(node, subclasses)
+        if why is None:
+            if (mode := mode_of(path)) != "unpacked":
+                chosen.append((path, node, mode))
+            continue
+        # The caller's function need only know the layers that can be packed.
+        with contextlib.suppress(Exception):
+            if mode_of(path) == "unpacked":
+                continue
+        remarks[f"These layers stay unpacked, because {why}"].append(path)
+    return chosen
 
 
-def _become(layer: Any, packed: nnx.Module) -> None:
-    """In place, so that it stays shared, keeps any further attributes, and may lie in a tuple."""
-    object.__setattr__(layer, "__class__", type(packed))
-    for name, value in vars(packed).items():
-        if not name.startswith("_"):
-            setattr(layer, name, value)
+def _pack_kernel(
+    layer: Any, mode: Mode, made: dict[Any, PackedKernel], keeps_floats: bool
+) -> tuple[PackedKernel, Heritage]:
+    """Reads the weights that are already there, if that gives the same numbers."""
+    value, ranks = layer.kernel[...], _ranks(layer)
+    k_start, n_start = value.ndim - sum(ranks), value.ndim - ranks[1]
+    sizes = (math.prod(x) for x in (value.shape[k_start:n_start], value.shape[n_start:]))
+    shape = (*value.shape[:k_start], *sizes)
+    # Flax would round the kernel to a narrower dtype in every call.
+    narrows = mode is None and layer.dtype is not None and jnp.dtype(layer.dtype).itemsize == 2
+    dtype = jnp.dtype(layer.dtype) if narrows else value.dtype
+
+    def run() -> Packed:
+        return _packed(value.reshape(shape).astype(dtype), mode)
+
+    key = id(layer.kernel), shape, dtype, "int8_weights" if mode == "int8" else mode
+    source = made.get(key)
+    if keeps_floats and mode is None and ranks == (1, 1) and not isinstance(layer, Experts):
+        source = layer.kernel
+    packed = run() if source is None else jax.eval_shape(run)
+    heritage = Heritage(layer.kernel, value, ranks, packed)
+    kernel = PackedKernel(packed, heritage, source)
+    if source is None and isinstance(layer.kernel, nnx.Variable):
+        made[key] = kernel
+    return kernel, heritage
 
 
-def for_inference(model: Model, quantize: Mode | Callable[[Path], Mode] = None) -> Model:
+def _pack_layers(model: Any, chosen: list[tuple[Path, Any, Mode]], remarks: Remarks) -> None:
+    # A state has each variable at its first path. A layer may only read what comes before it,
+    # since the weights would otherwise move to another path than checkpoints have them at.
+    replaced = {(*path, "kernel") for path, _, _ in chosen}
+    # This also keeps the kernels alive, and so their ids distinct.
+    variables = [(path, x) for path, x in nnx.iter_graph(model) if isinstance(x, nnx.Variable)]
+    staying = {id(x) for path, x in variables if path not in replaced}
+    made: dict[Any, PackedKernel] = {}
+    packed_by = collections.defaultdict(list)
+    for path, layer, mode in chosen:
+        kernel, heritage = _pack_kernel(layer, mode, made, id(layer.kernel) in staying)
+        if not hasattr(kernel, "source"):
+            if isinstance(layer.kernel, nnx.Variable):
+                packed_by[id(layer.kernel)].append(path)
+            if heritage.loses_a_split():
+                remarks[_UNSPLIT].append(path)
+        become_packed(layer, kernel)
+    left = {id(x) for _, x in nnx.iter_graph(model) if isinstance(x, nnx.Variable)}
+    for variable, paths in packed_by.items():
+        if copies := paths if variable in left else paths[1:]:
+            remarks[_COPIED] += copies
+
+
+def _warn(remarks: Remarks) -> None:
+    for remark, paths in remarks.items():
+        shown, more = ", ".join(map(str, paths[:_PATHS_SHOWN])), len(paths) - _PATHS_SHOWN
+        warnings.warn(
+            f"for_inference: {remark}: {shown}{f' and {more} more' if more > 0 else ''}. To leave "
+            'a layer as it is, without this warning, pass a function that returns "unpacked" for '
+            "its path.",
+            stacklevel=3,
+        )
+
+
+def for_inference(
+    model: Model, quantize: Mode | Callable[[Path], Mode] = None, *, subclasses: bool = False
+) -> Model:
     """Returns a copy of an NNX model whose linear layers have packed, and maybe quantised, weights.
 
     It packs `Linear` and `LinearGeneral`, which attention uses, and the layers of our `MLP` and
-    `MoE` but for the router. A layer with a `__call__`, `dot_general` or `promote_dtype` of its own
-    stays as it is. To restore a checkpoint of the result, get its structure from
+    `MoE` but for the router. The packed weights keep their sharding and other metadata, and tied
+    kernels stay tied. It warns of each linear layer that it cannot pack, and of each kernel that it
+    has to copy or to split less. To restore a checkpoint of the result, get its structure from
     `nnx.eval_shape(lambda: for_inference(make_model(), quantize))`.
 
     Args:
       quantize: `None`; `"int8"`, which quantises the inputs too; `"int8_weights"`; or
         `"int4_weights"`, in blocks of 32. Or a function that returns one of those for a layer's
         path, such as `("blocks", 0, "up")`, or `"unpacked"` to leave that layer as it is.
+      subclasses: whether to pack subclasses with a `__call__` of their own too, such as
+        `nnx.LoRALinear`. They must read their kernel only through `super().__call__`.
 
     >>> from flax import nnx
     >>> rngs = nnx.Rngs(0)
@@ -196,19 +230,8 @@ def for_inference(model: Model, quantize: Mode | Callable[[Path], Mode] = None) 
         return mode
 
     model = nnx.clone(model)
+    remarks: Remarks = collections.defaultdict(list)
     nodes: list[tuple[Any, Any]] = list(nnx.iter_graph(model))
-    spared = {id(x) for _, node in nodes for x in _spared(node)}
-    for path, node in nodes:
-        if isinstance(node, PackedExperts) and mode_of(path) not in (None, "unpacked"):
-            raise ValueError(f"for_inference: {path} is already packed. Pass the original model.")
-        is_gated = isinstance(node, MLP | MoE) and node.gate is not None
-        if is_gated and mode_of((*path, "gate")) != mode_of((*path, "up")):
-            raise ValueError(f"for_inference: the gate and up of {path} must be quantised alike.")
-        if id(node) in spared or not _can_pack(node) or (mode := mode_of(path)) == "unpacked":
-            continue
-        is_experts = isinstance(node, Experts)
-        _become(
-            node,
-            PackedExperts(node, node.kernel[...], mode) if is_experts else PackedLinear(node, mode),
-        )
+    _pack_layers(model, _choose(nodes, mode_of, subclasses, remarks), remarks)
+    _warn(remarks)
     return model

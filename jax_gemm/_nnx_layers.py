@@ -38,7 +38,7 @@ def result_dtype(preferred: Any, bias: Any) -> Any:
     )
 
 
-def is_plain(layer: Any) -> bool:
+def _is_plain(layer: Any) -> bool:
     """Whether it is known to compute just a product, its bias and any `activation` of ours."""
     known = (nnx.Linear.__call__, nnx.LinearGeneral.__call__, Linear.__call__)
     return (
@@ -48,19 +48,31 @@ def is_plain(layer: Any) -> bool:
     )
 
 
+def _is_packed(layer: Any) -> bool:
+    return hasattr(layer, "_packed_operands")
+
+
 def _fuses(layer: Any) -> bool:
     """Whether a block may read this layer's parameters, and not call it."""
-    is_known = hasattr(layer, "packed_operands") or (
-        is_plain(layer) and isinstance(layer, nnx.Linear)
+    is_known = (
+        not layer._has_own_call
+        if _is_packed(layer)
+        else _is_plain(layer) and isinstance(layer, nnx.Linear)
     )
     extras = (getattr(layer, name, None) for name in ("activation", "preferred_element_type"))
     return layer is None or (is_known and all(x is None for x in extras))
 
 
+def _are_stored_alike(gate: Any, up: Any) -> bool:
+    """One of them may be packed and the other not, or be packed for a block that shares it."""
+    first, second = (x.kernel._format_in_use() if _is_packed(x) else None for x in (gate, up))
+    return gate is None or first == second
+
+
 def _operands(layer: Any, x: Any) -> tuple[Any, Any, Any]:
     """x, the kernel and the bias, for a layer of ours, a stock one or a packed one."""
-    if hasattr(layer, "packed_operands"):
-        operands: tuple[Any, Any, Any] = layer.packed_operands(x)
+    if _is_packed(layer):
+        operands: tuple[Any, Any, Any] = layer._packed_operands(x)
         return operands
     given = x, layer.kernel[...], value_of(layer.bias)
     if getattr(layer, "promote_dtype", promote_dtype) is promote_dtype:
@@ -181,7 +193,8 @@ class MLP(nnx.Module):
         *,
         residual: jax.Array | None = None,
     ) -> jax.Array:
-        if not all(map(_fuses, (self.gate, self.up, self.down))):
+        layers = self.gate, self.up, self.down
+        if not (all(map(_fuses, layers)) and _are_stored_alike(self.gate, self.up)):
             hidden = self.up(inputs)
             gate = _flax.activate(
                 self.activation, self.gate(inputs) if self.gate else hidden, "MLP"
@@ -301,7 +314,7 @@ class MoE(nnx.Module):
         self, inputs: jax.Array, out_sharding: OutSharding = None
     ) -> tuple[jax.Array, jax.Array]:
         for part in (self.gate, self.up, self.down):
-            if not (part is None or isinstance(part, Experts) or hasattr(part, "packed_operands")):
+            if not (part is None or isinstance(part, Experts) or _is_packed(part)):
                 raise TypeError(
                     f"MoE: its experts cannot be replaced by a {type(part).__name__}. Change their "
                     "kernel and bias, or call jax_gemm.moe from a layer of your own."

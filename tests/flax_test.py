@@ -123,7 +123,8 @@ class LayerTest(backends.BackendTest):
         for block in (ours, theirs):
             block.up = nnx.LoRALinear(16, 32, lora_rank=2, b_initializer=NOISE, rngs=nnx.Rngs(1))
         oracle.assert_close(gradients(ours, X), jax.device_get(gradients(theirs, X)))
-        oracle.assert_close(jg.nnx.for_inference(ours)(X, residual=X), oracle.wide(theirs(X)) + X)
+        fast = jg.nnx.for_inference(ours, subclasses=True)
+        oracle.assert_close(fast(X, residual=X), oracle.wide(theirs(X)) + X)
         layer = jg.nnx.MoE(16, 32, 2, rngs=nnx.Rngs(0))
         layer.up = ours.up
         self.assertRaisesRegex(TypeError, "cannot be replaced by a LoRALinear", layer, X)

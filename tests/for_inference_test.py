@@ -1,12 +1,19 @@
 """nnx.for_inference: which layers it packs, their values, and their checkpoints."""
 
+import contextlib
+import copy
+import io
 import pathlib
+import pickle
+import re
 import tempfile
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 from absl.testing import parameterized
 from flax import nnx
 
@@ -18,6 +25,9 @@ from tests.oracle import Random, assert_accurate
 
 MODES = (None, "int8", "int8_weights", "int4_weights")
 X = Random()(2, 5, 64)
+AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
+
+pytestmark = pytest.mark.filterwarnings("error:for_inference")
 
 
 class Model(nnx.Module):
@@ -41,6 +51,40 @@ def packed_paths(model):
         for path, _ in nnx.to_flat_state(nnx.state(model))
         if "panels" in path[-1]
     }
+
+
+def product(x, w, mode, block=32):
+    """`x @ w` and its gauge, with both rounded as that mode rounds them."""
+    w = np.asarray(w[...])
+    if mode is not None:
+        most, block = (7, block) if "int4" in mode else (127, len(w))
+        blocks = w.reshape(-1, block, w.shape[-1])
+        scale = abs(blocks).max(1, keepdims=True) / np.float32(most)
+        w = (np.rint(blocks / scale) * scale).reshape(w.shape)
+    return oracle.matmul(exact.quantized_rows(x) if mode == "int8" else x, w)
+
+
+def linear(k=64, n=64, seed=0, kind=nnx.Linear, **options):
+    return kind(k, n, use_bias=False, rngs=nnx.Rngs(seed), **options)
+
+
+def stored_bytes(model):
+    return sum(x.nbytes for x in jax.tree.leaves(nnx.state(model)))
+
+
+def restored(test, model, make):
+    graph, like = nnx.split(nnx.eval_shape(make))
+    return nnx.merge(graph, through_orbax(test, nnx.state(model), like))
+
+
+def with_warnings(*args, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fast = jg.nnx.for_inference(*args, **options)
+    return fast, "\n".join(str(x.message) for x in caught if x.filename == __file__)
+
+
+call = nnx.jit(lambda model, x: model(x))
 
 
 class ForInferenceTest(backends.BackendTest):
@@ -145,8 +189,9 @@ print(jg.explain(model.head, X)[0].kernel)
             for spec, count in ((jax.P(None, None, "x"), 0), (jax.P(None, "x"), 1)):
                 layer = nnx.LinearGeneral(64, (4, 8), rngs=nnx.Rngs(0))
                 layer.kernel.set_value(jax.device_put(layer.kernel[...], spec))
-                fast = jg.nnx.for_inference(layer)
+                fast, said = with_warnings(layer)
                 self.assertLen(packed_paths(fast), count)
+                self.assertEqual("splits an inner axis" in said, not count)
                 oracle.assert_close(fast(X), oracle.wide(layer(X)))
 
     def test_layers_that_do_more_stay_as_they_are(self):
@@ -163,9 +208,14 @@ print(jg.explain(model.head, X)[0].kernel)
             nnx.LinearGeneral(8, 8, batch_axis={0: 2}, **options),
             nnx.Linear(8, 8, param_dtype=jnp.complex64, **options),
         )
-        fast = jg.nnx.for_inference(model, "int8")
+        fast, said = with_warnings(model, "int8")
         self.assertEmpty(packed_paths(fast))
         np.testing.assert_array_equal(fast(X), model(X))
+        reasons = ("Doubled has", "dot_general", "a norm", "a norm", "batch_axis", "complex64")
+        for i, reason in enumerate(reasons):
+            self.assertRegex(said, rf"{reason}.*\('layers', {i}")
+        self.assertEmpty(with_warnings(model, lambda path: "unpacked")[1])
+        self.assertEqual(with_warnings(model, {}.__getitem__)[1], said)
 
     def test_bad_input(self):
         model = Model()
@@ -180,3 +230,346 @@ print(jg.explain(model.head, X)[0].kernel)
             jg.nnx.for_inference(model.head).kernel[...]
         self.assertEmpty(packed_paths(jg.nnx.for_inference(model, "unpacked")))
         self.assertRaisesRegex(ValueError, r"sizes \(64,\)", jg.nnx.for_inference(model.head), X.mT)
+
+
+def mesh_of(kind):
+    return jax.make_mesh((2, 2), ("x", "y"), (kind, kind), devices=jax.devices("cpu")[:4])
+
+
+def panels_of(layer):
+    return getattr(layer.kernel, packed_paths(layer)[()])
+
+
+def share(variable):
+    """Into how many pieces its array is split."""
+    array = variable[...]
+    return array.size // array.addressable_shards[0].data.size
+
+
+class MetadataTest(backends.BackendTest):
+    @parameterized.product(kind=(AUTO, EXPLICIT), mode=(None, "int8_weights", "int4_weights"))
+    def test_a_sharded_layer_is_packed_and_restored_in_shards(self, kind, mode):
+        self.use("cpu")
+
+        def make():
+            return linear(kernel_init=nnx.with_partitioning(NOISE, ("x", "y")))
+
+        def make_packed():
+            return jg.nnx.for_inference(make(), mode)
+
+        with jax.set_mesh(mesh := mesh_of(kind)):
+            layer = make()
+            fast = jg.nnx.for_inference(layer, mode)
+            graph, like = nnx.get_abstract_model(make_packed, mesh)
+            models = (
+                fast,
+                nnx.jit(make_packed)(),
+                restored(self, fast, make_packed),
+                nnx.merge(graph, through_orbax(self, nnx.state(fast), like)),
+            )
+            out = jax.P(None, None, "y") if kind == EXPLICIT else None
+            run = nnx.jit(lambda model, x: model(x, out))
+            for model in models:
+                self.assertEqual(panels_of(model).out_sharding, ("y", "x", None))
+                self.assertEqual(share(panels_of(model)), 4)
+                if mode is not None:
+                    self.assertEqual(share(model.kernel.scale), 4 if "int4" in mode else 2)
+                assert_accurate(run(model, X), product(X, layer.kernel, mode))
+            self.assertNotRegex(run.lower(fast, X).compile().as_text(), r"u32.* all-gather")
+
+    @parameterized.parameters(AUTO, EXPLICIT)
+    def test_experts_attention_and_stacks_stay_split(self, kind):
+        def make():
+            by_expert, rngs = {"out_sharding": ("x", None, "y")}, nnx.Rngs(0)
+            in_stack = nnx.vmap(
+                lambda key: linear(seed=key, kernel_metadata={"out_sharding": (None, "y")}),
+                transform_metadata={nnx.PARTITION_NAME: None},
+            )
+            return nnx.Dict(
+                experts=jg.nnx.MoE(64, 32, 2, kernel_metadata=by_expert, rngs=rngs),
+                query=nnx.LinearGeneral(
+                    64, (4, 16), kernel_metadata={"out_sharding": ("x", "y", None)}, rngs=rngs
+                ),
+                stack=in_stack(jax.random.split(jax.random.key(0), 3)),
+            )
+
+        with jax.set_mesh(mesh_of(kind)):
+            fast = jg.nnx.for_inference(make(), "int8")
+            fast = restored(self, fast, lambda: jg.nnx.for_inference(make(), "int8"))
+        for layer, spec, pieces in (
+            (fast["experts"].up, ("x", "y", None, None), 4),
+            (fast["query"], ("y", "x", None), 4),
+            (fast["stack"], (None, "y", None, None), 2),
+        ):
+            self.assertEqual(panels_of(layer).out_sharding, spec)
+            self.assertEqual(share(panels_of(layer)), pieces)
+
+    def test_every_way_to_declare_a_sharding(self):
+        mesh = mesh_of(AUTO)
+        rules = (("embed", None), ("heads", "y"), ("width", None))
+        for metadata, expected, pieces in (
+            ({"out_sharding": jax.P(None, ("x", "y"))}, jax.P(("x", "y"), None, None), 4),
+            ({"out_sharding": ("x",)}, (None, "x", None), 2),
+            ({"out_sharding": (None, "x", "y")}, (("x", "y"), None, None), 4),
+            (
+                {"out_sharding": ("embed", "width", "heads"), "sharding_rules": rules},
+                ("heads", None, None),
+                2,
+            ),
+            (
+                {"out_sharding": jax.NamedSharding(mesh, jax.P("x", "y"))},
+                jax.NamedSharding(mesh, jax.P("y", "x", None)),
+                4,
+            ),
+        ):
+            with jax.set_mesh(mesh):
+                layer = linear(64, (4, 16), kind=nnx.LinearGeneral, kernel_metadata=metadata)
+            # The mesh is no longer set.
+            panels = panels_of(jg.nnx.for_inference(layer))
+            self.assertEqual(panels.out_sharding, expected)
+            self.assertEqual(share(panels), pieces)
+
+    def test_a_mesh_and_rules_that_are_given_later(self):
+        metadata = {"out_sharding": ("embed", "mlp"), "eager_sharding": False}
+        fast = jg.nnx.for_inference(linear(kernel_metadata=metadata), "int8")
+        with nnx.logical_axis_rules((("embed", "x"), ("mlp", "y"))):
+            specs = nnx.to_pure_dict(nnx.get_partition_spec(nnx.state(fast)))["kernel"]
+        expected = {"int8_panels_v1": jax.P("y", "x", None), "scale": jax.P("y", None, None)}
+        self.assertEqual(specs, expected)
+
+    @parameterized.product(
+        (
+            {"k": 64, "n": 48, "mode": None, "spec": (None, "x", None)},
+            {"k": 64, "n": 30, "mode": "int8_weights", "spec": (None, "x", None)},
+            {"k": 96, "n": 64, "mode": "int4_weights", "spec": ("y", None, None)},
+            {"k": 30, "n": 64, "mode": "int8_weights", "spec": ("y", None, None)},
+        ),
+        kind=(AUTO, EXPLICIT),
+    )
+    def test_a_split_inside_a_panel_word_or_block_is_given_up(self, k, n, mode, spec, kind):
+        def make():
+            return linear(k, n, kernel_metadata={"out_sharding": ("x", "y")})
+
+        with jax.set_mesh(mesh_of(kind)):
+            fast, said = with_warnings(make(), mode)
+            self.assertIn("split over fewer devices", said)
+            for model in (fast, restored(self, fast, lambda: with_warnings(make(), mode)[0])):
+                self.assertEqual(panels_of(model).out_sharding, spec)
+                self.assertEqual(share(panels_of(model)), 2)
+
+    @pytest.mark.filterwarnings("ignore:Variable hooks")
+    def test_other_metadata_is_kept_and_hooks_run_once(self):
+        self.use("cpu")
+        metadata = {"tag": "frozen", "note": (1, 2), "on_get_value": lambda _, value: 2 * value}
+        layer = linear(kernel_metadata=metadata)
+        fast = jg.nnx.for_inference(layer, "int8_weights")
+        tagged = nnx.to_flat_state(nnx.state(fast, "frozen"))
+        self.assertEqual([x.note for _, x in tagged], [(1, 2)] * 2)
+        assert_accurate(fast(X), product(X, 2 * layer.kernel.get_raw_value(), "int8_weights"))
+
+    def test_a_kernel_in_a_ref(self):
+        layer = linear(kernel_metadata={"ref": True})
+        fast = jg.nnx.for_inference(layer, "int8_weights")
+        self.assertIsInstance(panels_of(fast).get_raw_value(), jax.Ref)
+        assert_accurate(fast(X), product(X, layer.kernel, "int8_weights"))
+
+
+def tied_pair(**options):
+    model = nnx.Dict(a=linear(**options), b=linear(kind=jg.nnx.Linear))
+    model["b"].kernel = model["a"].kernel
+    return model
+
+
+def tied_head(name="head"):
+    model = nnx.Dict({"embed": nnx.Embed(64, 64, rngs=nnx.Rngs(1)), name: linear()})
+    model[name].kernel = model["embed"].embedding
+    return model
+
+
+class TiedTest(backends.BackendTest):
+    @parameterized.parameters(*zip(MODES, MODES, strict=True), ("int8", "int8_weights"))
+    def test_a_tied_kernel_is_stored_once(self, first, second):
+        self.use("cpu")
+        model, modes = tied_pair(), {("a",): first, ("b",): second}
+        fast = jg.nnx.for_inference(model, modes.get)
+        again = restored(self, fast, lambda: jg.nnx.for_inference(tied_pair(), modes.get))
+        for found in (fast, again, pickle.loads(pickle.dumps(fast))):
+            self.assertEqual(
+                stored_bytes(found), stored_bytes(jg.nnx.for_inference(linear(), first))
+            )
+            for (name,), mode in modes.items():
+                y = nnx.jit(lambda model, name=name: model[name](X))(found)
+                assert_accurate(y, product(X, model["a"].kernel, mode))
+
+    def test_new_weights_reach_both_layers(self):
+        fast, other = jg.nnx.for_inference(tied_pair()), tied_pair(seed=1)
+        nnx.update(fast, nnx.state(jg.nnx.for_inference(other)))
+        assert_accurate(fast["b"](X), product(X, other["a"].kernel, None))
+
+    @parameterized.parameters(AUTO, EXPLICIT)
+    def test_a_tied_kernel_restores_in_shards(self, kind):
+        def make():
+            model = tied_pair(kernel_metadata={"out_sharding": (None, "y")})
+            return jg.nnx.for_inference(model, "int8_weights")
+
+        with jax.set_mesh(mesh := mesh_of(kind)):
+            graph, like = nnx.get_abstract_model(make, mesh)
+            fast = nnx.merge(graph, through_orbax(self, nnx.state(make()), like))
+            self.assertEqual(share(panels_of(fast["a"])), 2)
+            y = call(fast["b"], X)
+        assert_accurate(y, product(X, linear().kernel, "int8_weights"))
+
+    def test_tied_layers_in_a_scanned_stack(self):
+        stack = nnx.vmap(lambda key: tied_pair(seed=key))(jax.random.split(jax.random.key(0), 2))
+        run = nnx.scan(lambda x, m: m["b"](m["a"](x)), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        first, second = oracle.wide(stack["a"].kernel[...])
+        y = run(X, jg.nnx.for_inference(stack))
+        oracle.assert_close(y, X @ first @ first @ second @ second)
+
+    def test_a_head_reads_its_embedding(self):
+        self.use("cpu")
+        model = tied_head()
+        fast, floats = jg.nnx.for_inference(model), model["embed"].embedding[...]
+        # A head with a kernel of its own has the checkpoint that 0.1.0 wrote for a tied one.
+        model["head"].kernel = nnx.Param(floats)
+        for saved in (fast, jg.nnx.for_inference(model)):
+            found = restored(self, saved, lambda: jg.nnx.for_inference(tied_head()))
+            self.assertEqual(stored_bytes(found), floats.nbytes)
+            assert_accurate(call(found["head"], X), product(X, floats, None))
+        fast["embed"].embedding[...] = -floats
+        assert_accurate(fast["head"](X), product(X, -floats, None))
+        oracle.assert_same_bits(fast["head"].kernel.packed().unpack(), -floats)
+
+    @parameterized.parameters(("head", "int8_weights"), ("decoder", None))
+    def test_it_warns_of_a_copy_of_an_embedding(self, name, mode):
+        model = tied_head(name)
+        fast, said = with_warnings(model, mode)
+        self.assertRegex(said, f"copy of a tied kernel.*'{name}'")
+        assert_accurate(fast[name](X), product(X, model[name].kernel, mode))
+        spared = jg.nnx.for_inference(model, lambda path: "unpacked")
+        self.assertIs(spared[name].kernel, spared["embed"].embedding)
+
+    def test_it_warns_of_one_kernel_in_two_forms(self):
+        model = tied_pair()
+        fast, said = with_warnings(model, {("b",): "int4_weights"}.get)
+        self.assertRegex(said, r"copy of a tied kernel.*: \('b',\)\.")
+        assert_accurate(fast["a"](X), product(X, model["a"].kernel, None))
+        assert_accurate(fast["b"](X), product(X, model["a"].kernel, "int4_weights"))
+
+    def test_a_gated_block_that_shares_a_kernel_or_a_layer(self):
+        self.use("cpu")
+        block = jg.nnx.MLP(64, 64, gated=True, use_bias=False, rngs=nnx.Rngs(0))
+        gate, up, down = (np.asarray(x.kernel[...]) for x in (block.gate, block.up, block.down))
+        for owner in (block.gate.kernel, block.gate):
+            model = nnx.Dict(a=owner, block=block)
+            fast = jg.nnx.for_inference(model, {("a",): "unpacked"}.get)
+            self.assertEqual(stored_bytes(fast), stored_bytes(model))
+            oracle.assert_close(
+                fast["block"](X), oracle.mlp(X, jg.Gated(gate, up), None, down, None)
+            )
+
+
+class Scored(nnx.Linear):
+    def best(self, x):
+        return self(x).max(-1)
+
+
+class Activated(nnx.Linear):
+    """Its attributes have the names of our layers' options."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.activation, self.config, self.axis = jax.nn.silu, "mine", 0
+
+    def __call__(self, x):
+        return self.activation(super().__call__(x))
+
+
+class Halved(jg.nnx.Linear, pytree=False):
+    def __call__(self, x):
+        return super().__call__(x) / 2
+
+
+class SubclassTest(backends.BackendTest):
+    @parameterized.parameters(*MODES)
+    def test_lora(self, mode):
+        self.use("cpu")
+
+        def make():
+            return linear(kind=nnx.LoRALinear, lora_rank=2, b_initializer=NOISE)
+
+        layer = make()
+        self.assertRegex(with_warnings(layer, mode)[1], "LoRALinear.*subclasses=True")
+        fast = jg.nnx.for_inference(layer, mode, subclasses=True)
+        self.assertLen(packed_paths(fast), 1)
+        adapter = oracle.wide(X) @ oracle.wide(layer.lora.lora_a) @ oracle.wide(layer.lora.lora_b)
+        again = restored(self, fast, lambda: jg.nnx.for_inference(make(), mode, subclasses=True))
+        for model in (fast, again):
+            oracle.assert_close(call(model, X), product(X, layer.kernel, mode)[0] + adapter)
+
+    def test_a_subclass_keeps_its_methods_and_can_be_pickled(self):
+        layer = linear(kind=Scored)
+        fast = jg.nnx.for_inference(layer, "int8_weights")
+        expected = product(X, layer.kernel, "int8_weights")[0].max(-1)
+        for model in (fast, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
+            self.assertIsInstance(model, Scored)
+            oracle.assert_close(jax.jit(Scored.best)(model, X), expected)
+        code = "import pickle, sys; print(pickle.loads(bytes.fromhex(sys.argv[1])).best.__name__)"
+        small = pickle.dumps(jg.nnx.for_inference(linear(2, 2, kind=Scored)))
+        result = backends.run_python(code, small.hex())
+        self.assertEqual(result.stdout, "best\n", result.stderr)
+
+    def test_a_block_calls_its_subclasses_and_each_activation_runs_once(self):
+        self.use("cpu")
+        block = jg.nnx.MLP(64, 64, activation=None, rngs=nnx.Rngs(0))
+        block.up, block.down = linear(kind=Activated), linear(kind=Halved, activation="relu")
+        fast = jg.nnx.for_inference(block, subclasses=True)
+        self.assertLen(packed_paths(fast), 2)
+        self.assertEqual((fast.up.config, fast.up.axis), ("mine", 0))
+        hidden = oracle.matmul(X, block.up.kernel[...], None, "silu")[0]
+        expected = oracle.matmul(hidden, block.down.kernel[...], None, "relu")[0] / 2
+        oracle.assert_close(call(fast, X), expected)
+
+    def test_a_subclass_that_reads_its_kernel_gets_the_remedy(self):
+        class Transposed(nnx.Linear):
+            def __call__(self, x):
+                return x @ self.kernel[...].T
+
+        fast = jg.nnx.for_inference(linear(kind=Transposed), subclasses=True)
+        self.assertRaisesRegex(TypeError, '"unpacked"', fast, X)
+
+
+class InspectionTest(backends.BackendTest):
+    def packed_model(self, mode):
+        block = jg.nnx.MLP(64, 64, gated=True, rngs=nnx.Rngs(0))
+        lora = linear(kind=nnx.LoRALinear, lora_rank=2)
+        model = nnx.Sequential(*tied_pair().values(), block, lora)
+        model.layers.append(jg.nnx.MoE(64, 32, 2, rngs=nnx.Rngs(0)))
+        return jg.nnx.for_inference(model, mode, subclasses=True)
+
+    @parameterized.parameters((None, False), ("int8", False), ("int4_weights", True))
+    def test_tabulate(self, mode, flops):
+        self.use("cpu")
+        fast = self.packed_model(mode)
+        plain = {"force_terminal": False, "width": 250}
+        table = nnx.tabulate(fast, X, console_kwargs=plain, compute_flops=flops)
+        self.assertRegex(table, r"layers/1 .*PackedLinear.*float32\[2,5,64\]")
+        self.assertRegex(table, r"layers/3 .*PackedLoRALinear")
+        self.assertNotIn("kernel/", table)
+        count = sum(x.size for x in jax.tree.leaves(nnx.state(fast)))
+        self.assertIn(f"Total Parameters: {count:,} ", table)
+
+    def test_printing_and_walking(self):
+        fast = self.packed_model("int8")
+        with contextlib.redirect_stdout(io.StringIO()) as shown:
+            nnx.display(fast)
+        for text in (repr(fast), str(fast), repr(nnx.state(fast)), shown.getvalue()):
+            self.assertLen(re.findall("int8_panels_v1", text), 9)
+        self.assertIn(("layers", 2, "up"), dict(nnx.iter_modules(fast)))
+        self.assertEqual(
+            nnx.find_duplicates(fast),
+            [[("layers", 0, "kernel"), ("layers", 1, "kernel", "source")]],
+        )
+        state = nnx.state(fast)
+        nnx.replace_by_pure_dict(state, nnx.to_pure_dict(state))
+        oracle.assert_same_bits(nnx.merge(nnx.graphdef(fast), state)(X)[0], fast(X)[0])

@@ -20,6 +20,8 @@ def unpickle(folder, name):
     return pickle.loads(stored[name])
 
 
+# The stored models have a LoRA layer, and a kernel that for_inference has to copy.
+@pytest.mark.filterwarnings("ignore:for_inference")
 class ReleaseTest(backends.BackendTest):
     def test_the_ffi_targets(self):
         targets = [library.target for library in _native.LIBRARIES.values()]

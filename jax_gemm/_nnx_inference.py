@@ -103,7 +103,7 @@ def _choose(
     routers = {id(node.router) for _, node in nodes if isinstance(node, MoE)}
     norms = [node for _, node in nodes if isinstance(node, nnx.SpectralNorm | nnx.WeightNorm)]
     normed = {id(x) for _, x in nnx.iter_graph(norms)}
-    chosen = []
+    chosen: list[tuple[Path, Any, Mode]] = []
     for path, node in nodes:
         is_gated = isinstance(node, MLP | MoE) and node.gate is not None
         if is_gated and mode_of((*path, "gate")) != mode_of((*path, "up")):

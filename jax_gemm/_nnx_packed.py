@@ -187,7 +187,7 @@ def packed_class(cls: Any) -> type:
 
 def become_packed(layer: Any, kernel: PackedKernel) -> None:
     """In place, so that it stays shared, keeps any further attributes, and may lie in a tuple."""
-    cls = type(layer)
+    cls: Any = type(layer)
     layer.param_dtype, layer.kernel = layer.kernel[...].dtype, kernel
     if isinstance(layer, Experts):
         object.__setattr__(layer, "__class__", PackedExperts)

@@ -72,8 +72,8 @@ def stored_bytes(model):
     return sum(x.nbytes for x in jax.tree.leaves(nnx.state(model)))
 
 
-def restored(test, model, make):
-    graph, like = nnx.split(nnx.eval_shape(make))
+def restored(test, model, make, mesh=None):
+    graph, like = nnx.get_abstract_model(make, mesh) if mesh else nnx.split(nnx.eval_shape(make))
     return nnx.merge(graph, through_orbax(test, nnx.state(model), like))
 
 
@@ -260,13 +260,9 @@ class MetadataTest(backends.BackendTest):
         with jax.set_mesh(mesh := mesh_of(kind)):
             layer = make()
             fast = jg.nnx.for_inference(layer, mode)
-            graph, like = nnx.get_abstract_model(make_packed, mesh)
-            models = (
-                fast,
-                nnx.jit(make_packed)(),
-                restored(self, fast, make_packed),
-                nnx.merge(graph, through_orbax(self, nnx.state(fast), like)),
-            )
+            models = fast, nnx.jit(make_packed)(), restored(self, fast, make_packed, mesh)
+            abstract = panels_of(nnx.eval_shape(make_packed))
+            self.assertEqual(abstract.sharding.spec, jax.P("y", "x", None))
             out = jax.P(None, None, "y") if kind == EXPLICIT else None
             run = nnx.jit(lambda model, x: model(x, out))
             for model in models:
@@ -293,9 +289,9 @@ class MetadataTest(backends.BackendTest):
                 stack=in_stack(jax.random.split(jax.random.key(0), 3)),
             )
 
-        with jax.set_mesh(mesh_of(kind)):
+        with jax.set_mesh(mesh := mesh_of(kind)):
             fast = jg.nnx.for_inference(make(), "int8")
-            fast = restored(self, fast, lambda: jg.nnx.for_inference(make(), "int8"))
+            fast = restored(self, fast, lambda: jg.nnx.for_inference(make(), "int8"), mesh)
         for layer, spec, pieces in (
             (fast["experts"].up, ("x", "y", None, None), 4),
             (fast["query"], ("y", "x", None), 4),
@@ -322,7 +318,8 @@ class MetadataTest(backends.BackendTest):
                 4,
             ),
         ):
-            with jax.set_mesh(mesh):
+            has_mesh = isinstance(expected, jax.NamedSharding)
+            with jax.set_mesh(None if has_mesh else mesh):
                 layer = linear(64, (4, 16), kind=nnx.LinearGeneral, kernel_metadata=metadata)
             # The mesh is no longer set.
             panels = panels_of(jg.nnx.for_inference(layer))
@@ -350,10 +347,11 @@ class MetadataTest(backends.BackendTest):
         def make():
             return linear(k, n, kernel_metadata={"out_sharding": ("x", "y")})
 
-        with jax.set_mesh(mesh_of(kind)):
+        with jax.set_mesh(mesh := mesh_of(kind)):
             fast, said = with_warnings(make(), mode)
             self.assertIn("split over fewer devices", said)
-            for model in (fast, restored(self, fast, lambda: with_warnings(make(), mode)[0])):
+            again = restored(self, fast, lambda: with_warnings(make(), mode)[0], mesh)
+            for model in (fast, again):
                 self.assertEqual(panels_of(model).out_sharding, spec)
                 self.assertEqual(share(panels_of(model)), 2)
 
@@ -413,8 +411,7 @@ class TiedTest(backends.BackendTest):
             return jg.nnx.for_inference(model, "int8_weights")
 
         with jax.set_mesh(mesh := mesh_of(kind)):
-            graph, like = nnx.get_abstract_model(make, mesh)
-            fast = nnx.merge(graph, through_orbax(self, nnx.state(make()), like))
+            fast = restored(self, make(), make, mesh)
             self.assertEqual(share(panels_of(fast["a"])), 2)
             y = call(fast["b"], X)
         assert_accurate(y, product(X, linear().kernel, "int8_weights"))

@@ -32,13 +32,19 @@ _OPTIONS = {"activation": None, "config": None, "axis": (-1,)}
 
 
 class PackedParam(nnx.Variable[Any]):
-    """Not a `Param`, so that optimisers and gradients pass it by."""
+    """Not a `Param`, so that optimisers and gradients pass it by. A tied kernel's hold `None`."""
 
     @property
     def sharding(self) -> Any:
         """Under a mesh, `nnx.eval_shape` asks a variable that has none for its shape."""
         value = self.get_raw_value()
         return jax.P() if value is None else value.sharding
+
+    def copy(self, *value: Any, **updates: Any) -> Any:
+        """`nnx.with_vars` comes through here, and `None` cannot be put into a ref."""
+        if not value and self.get_raw_value() is None:
+            updates |= {"hijax": False, "ref": False}
+        return super().copy(*value, **updates)
 
 
 class PackedKernel(nnx.Module):

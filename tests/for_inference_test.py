@@ -53,15 +53,18 @@ def packed_paths(model):
     }
 
 
-def product(x, w, mode, block=32):
-    """`x @ w` and its gauge, with both rounded as that mode rounds them."""
+def rounded_operands(x, w, mode, block=32):
     w = np.asarray(w[...])
     if mode is not None:
         most, block = (7, block) if "int4" in mode else (127, len(w))
         blocks = w.reshape(-1, block, w.shape[-1])
         scale = abs(blocks).max(1, keepdims=True) / np.float32(most)
         w = (np.rint(blocks / scale) * scale).reshape(w.shape)
-    return oracle.matmul(exact.quantized_rows(x) if mode == "int8" else x, w)
+    return exact.quantized_rows(x) if mode == "int8" else x, w
+
+
+def product(x, w, mode):
+    return oracle.matmul(*rounded_operands(x, w, mode))
 
 
 def linear(k=64, n=64, seed=0, kind=nnx.Linear, **options):
@@ -94,13 +97,8 @@ class ForInferenceTest(backends.BackendTest):
         layer = jg.nnx.Linear(
             k, 19, bias_init=NOISE, activation="silu", config=self.config, rngs=nnx.Rngs(0)
         )
-        x, w = X[..., :k], np.asarray(layer.kernel[...])
-        if mode is not None:
-            most, block = (7, {64: 32, 24: 8, 7: 7}[k]) if "int4" in mode else (127, k)
-            blocks = w.reshape(-1, block, 19)
-            scale = abs(blocks).max(1, keepdims=True) / np.float32(most)
-            w = (np.rint(blocks / scale) * scale).reshape(k, 19)
-        seen = exact.quantized_rows(x) if mode == "int8" else x
+        x = X[..., :k]
+        seen, w = rounded_operands(x, layer.kernel, mode, {64: 32, 24: 8, 7: 7}[k])
         y = jg.nnx.for_inference(layer, mode)(x)
         assert_accurate(y, oracle.matmul(seen, w, layer.bias[...], "silu"), "float32")
 
@@ -398,6 +396,10 @@ class TiedTest(backends.BackendTest):
             for (name,), mode in modes.items():
                 y = nnx.jit(lambda model, name=name: model[name](X))(found)
                 assert_accurate(y, product(X, model["a"].kernel, mode))
+
+    def test_a_tied_model_moves_into_refs(self):
+        fast = nnx.with_vars(jg.nnx.for_inference(tied_pair()), ref=True)
+        assert_accurate(fast["b"](X), product(X, linear().kernel, None))
 
     def test_new_weights_reach_both_layers(self):
         fast, other = jg.nnx.for_inference(tied_pair()), tied_pair(seed=1)

@@ -131,3 +131,7 @@ class ReleaseTest(backends.BackendTest):
         restored = nnx.merge(graph, state)
         for mode in layers.MODES:
             layers.check_tied(restored[mode], mode)
+            # Version 0.1.0 stored a copy of the tied kernel, which is not read.
+            own = set(map(id, jax.tree.leaves(nnx.state(restored[mode]["first"]))))
+            tied = set(map(id, jax.tree.leaves(nnx.state(restored[mode]["second"]))))
+            self.assertEqual(tied, own)

@@ -167,7 +167,9 @@ class LayerTest(backends.BackendTest):
             self.assertEqual(block.up.kernel[...].sharding.spec, jax.P(None, "model"))
             self.assertEqual(layer.down.kernel[...].sharding.shard_shape((4, 8, 16)), (1, 8, 16))
             run = nnx.jit(lambda model, x: model(x, out))
-            found = run(block, X), run(layer, X), run(jg.nnx.for_inference(block), X)
+            with self.assertWarnsRegex(UserWarning, "split over fewer devices"):
+                fast = jg.nnx.for_inference(block)
+            found = run(block, X), run(layer, X), run(fast, X)
         oracle.assert_close(found, jax.device_get((*expected, expected[0])))
         dense = jg.linen.Dense(8, kernel_init=linen.with_partitioning(NOISE, (None, "model")))
         params = dense.init(jax.random.key(0), X)

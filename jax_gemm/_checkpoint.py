@@ -1,4 +1,4 @@
-"""The rule for `jax.checkpoint`: a policy saves of our call what it would of a stock dot.
+"""The rule for `jax.checkpoint`: of a call that a policy saves, only the product is kept.
 
 A differentiated call returns both the pre-activation and the result. JAX's own rule would save the
 two, where the stock program saves its dot and recomputes the activation. This rule does the latter.
@@ -24,9 +24,10 @@ def _recomputes(verdict: Any) -> bool:
 
 
 def _verdict(policy: Callable[..., Any], equation: Any) -> Any:
+    """A call that stands for a stock dot is also saved if that dot would be."""
     spec, avals = equation.params["spec"], [atom.aval for atom in equation.invars]
     verdict = policy(gemm_p, *avals, spec=spec)
-    if spec.ragged is not None or not _recomputes(verdict):
+    if spec.ragged or not spec.replaces_dot or not _recomputes(verdict):
         return verdict
     return policy(
         lax.dot_general_p,

@@ -123,6 +123,7 @@ def explain(
     """Lists the products of `fn(*args, **kwargs)`, each with the back end that it gets under `jit`.
 
     Stock products are among them, with the back end `"xla"` and the reason why they stay there.
+    Arguments that are not arrays or numbers reach `fn` as they are.
 
     Nothing runs, so the arguments may be `jax.ShapeDtypeStruct`s, and `platform` (`"cpu"`,
     `"cuda"`, `"rocm"` or `"tpu"`; by default JAX's own) need not be present. A GEMM in a loop is

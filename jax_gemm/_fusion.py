@@ -58,7 +58,7 @@ class Fusion:
         self._factors = self._factor(lhs, a), self._factor(rhs, b)
         (lhs, a, *_), (rhs, b, *_) = self._factors
         dtype, precision = self._result.aval.dtype, equation.params["precision"]
-        self.spec = GemmSpec(a, b, out, dtype, precision, config, ragged=ragged)
+        self.spec = GemmSpec(a, b, out, dtype, precision, config, ragged=ragged, replaces_dot=True)
         self.operands = [lhs, rhs]
         while self._absorb_next():
             pass

@@ -115,7 +115,7 @@ def result_types(*avals: Any, spec: GemmSpec) -> list[Any]:
 def gemms_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
     """A `jax.checkpoint` policy that saves the results of our GEMMs and of stock dots.
 
-    JAX's own `dots_saveable` does not know our primitive, and would recompute it.
+    JAX's own `dots_saveable` knows only the calls that `accelerate` makes, and recomputes others.
 
     >>> layer = jax.checkpoint(lambda x, w: jg.matmul(x, w) ** 2, policy=jg.gemms_saveable)
     >>> jax.grad(layer)(jnp.ones(2), jnp.ones(2)).tolist()

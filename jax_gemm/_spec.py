@@ -171,6 +171,7 @@ class GemmSpec:
     sum_dtype: np.dtype[Any] | None = None
     encoding: Encoding | None = None
 
+    replaces_dot: bool = False  # Whether accelerate made it, or the one that it derives from.
     # Whether a transpose rule made it, and whether vmap has then mapped both of its operands.
     is_cotangent: bool = False
     per_example: bool = False
@@ -292,7 +293,7 @@ class GemmSpec:
     def product(self, **changes: Any) -> "GemmSpec":
         """The same product with no epilogue and no encoding, and then the changes."""
         plain = GemmSpec(self.a, self.b, self.out, self.out_dtype, self.precision, self.config)
-        kept = ("out_sharding", "ragged", "is_cotangent", "per_example")
+        kept = ("out_sharding", "ragged", "replaces_dot", "is_cotangent", "per_example")
         return plain.replace(**{name: getattr(self, name) for name in kept} | changes)
 
     def without(self, labels: Axes) -> "GemmSpec":

@@ -30,13 +30,11 @@ class CheckpointTest(backends.BackendTest):
         layer = jax.checkpoint(layer, policy=policy)
         return lambda ws, x: lax.scan(lambda x, w: (layer(x, *w), None), x, ws)[0].sum()
 
-    @parameterized.product(
-        policy=(
-            POLICIES.dots_saveable,
-            POLICIES.dots_with_no_batch_dims_saveable,
-            jg.gemms_saveable,
-        ),
-        form=("accelerate", "matmul", "mlp", "gated"),
+    @parameterized.parameters(
+        *((jg.gemms_saveable, form) for form in ("accelerate", "matmul", "mlp", "gated")),
+        (POLICIES.dots_saveable, "accelerate"),
+        (POLICIES.dots_saveable, "accelerate inside"),
+        (POLICIES.dots_with_no_batch_dims_saveable, "accelerate inside"),
     )
     def test_a_policy_saves_what_it_would_of_stock_dots(self, policy, form):
         self.use("cpu")
@@ -46,6 +44,8 @@ class CheckpointTest(backends.BackendTest):
             return x + (hidden * (x @ -up) if form == "gated" else hidden) @ down
 
         def ours(x, up, down):
+            if form == "accelerate inside":
+                return self.accelerate(stock)(x, up, down)
             if form == "matmul":
                 return self.matmul(self.matmul(x, up, activation="gelu"), down, residual=x)
             w = jg.Gated(up, -up) if form == "gated" else up
@@ -69,8 +69,9 @@ class CheckpointTest(backends.BackendTest):
         policy = POLICIES.offload_dot_with_no_batch_dims("device", "pinned_host")
 
         @functools.partial(jax.checkpoint, policy=policy)
+        @self.accelerate
         def loss(x):
-            return (self.matmul(x, W, B, activation="relu") ** 2).sum()
+            return (jax.nn.relu(x @ W + B) ** 2).sum()
 
         self.assertLen(jg.explain(jax.grad(loss), X), 2)
         self.assertIn("<host>", str(jax.make_jaxpr(jax.grad(loss))(X)))

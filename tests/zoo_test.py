@@ -63,7 +63,7 @@ FUSED, TAKEN = Reason.fused.value, "native"
 
 
 class ReductionTest(OnCpuTest):
-    @parameterized.product(call=(jax.jit, jax.checkpoint), split=range(4))
+    @parameterized.product(call=(jax.jit, jax.checkpoint), split=(0, 1, 2, 3))
     def test_a_fusion_is_seen_across_calls(self, call, split):
         def attention(q, k, v):
             if split == 0:

@@ -1,7 +1,7 @@
 """The XLA back end's grouped product: a loop over the tiles of rows that the groups really have.
 
-lax.ragged_dot would not do. It lets one group's NaN reach the others, and on most platforms it
-multiplies every row with every group's weights.
+It serves the platforms without a grouped kernel of their own. There lax.ragged_dot multiplies every
+row with every group's weights, and lets one group's NaN reach the others.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jax_gemm import _groups
-from jax_gemm._axes import Axes, align, explicit_sharding, positions, resharded_freely, vary_alike
+from jax_gemm._axes import Axes, align, positions, vary_alike
 from jax_gemm._spec import GemmSpec, Parts
 
 _MIN_TILE, _MAX_TILE = 16, 512
@@ -31,16 +31,12 @@ def tile_rows(spec: GemmSpec, operands: Sequence[Any]) -> int:
     return min(max(1 << (average - 1).bit_length(), _MIN_TILE), _MAX_TILE)
 
 
-def _loop(spec: GemmSpec, dense: _groups.Product, a: Any, b: Any, groups: Parts) -> Any:
+def product(dense: _groups.Product, spec: GemmSpec, a: Any, b: Any, groups: Parts) -> Any:
+    """`dense` computes each tile. No size is 0."""
     ragged = spec.ragged
     assert ragged is not None
-    a, b, *varying = vary_alike([a, b, *groups])
-    groups = tuple(varying)
     sizes = spec.sizes((a, b, *groups))
     out = jnp.zeros([sizes[label] for label in spec.out], spec.out_dtype)
-    if 0 in sizes.values():
-        return out
-
     rows = sizes[ragged.axis]
     tile = jax.core.min_dim(rows, tile_rows(spec, (a, b, *groups)))
     edges = _groups.bounds(groups, rows)
@@ -78,16 +74,3 @@ def _loop(spec: GemmSpec, dense: _groups.Product, a: Any, b: Any, groups: Parts)
         return lax.dynamic_update_slice(out, new, starts(spec.out))
 
     return lax.fori_loop(np.int32(0), tile_ends[-1], visit, vary_alike([out, a])[0])
-
-
-def product(spec: GemmSpec, dense: _groups.Product, a: Any, b: Any, groups: Parts) -> Any:
-    """`dense` computes each tile."""
-
-    def loop(a: Any, b: Any, groups: Parts) -> Any:
-        return _loop(spec.replace(out_sharding=None), dense, a, b, groups)
-
-    shardings = [explicit_sharding(jax.typeof(x)) for x in (a, b, *groups)]
-    found = next(filter(None, shardings), None)
-    # Explicit axes do not allow slices at traced positions.
-    whole = spec.out_sharding or (found and found.update(spec=jax.P()))
-    return resharded_freely(loop, whole, a, b, groups)

@@ -13,6 +13,7 @@ from jax_gemm import (
     _dispatch,
     _encoded,
     _ffi,
+    _grouped_lax,
     _grouped_loop,
     _kernel_types,
     _native,
@@ -44,7 +45,11 @@ def _on_xla(spec: GemmSpec, avals: Sequence[Any], platform: str, reason: str) ->
         return flatten(_reference.evaluate(spec, spec.operands(flat), product))
 
     kernel = "dot_general"
-    if spec.ragged is not None:
+    if _grouped_lax.serves(spec, avals, platform):
+        grouped = functools.partial(_grouped_lax.product, _grouped_lax.kernel_dtype(spec, avals))
+        product = functools.partial(product, grouped=grouped)
+        kernel = _grouped_lax.kernel(spec)
+    elif spec.ragged is not None:
         kernel += f" in a loop, {_grouped_loop.tile_rows(spec, avals)} rows a step"
     return Choice("xla", kernel, (), reason, run)
 
@@ -127,7 +132,7 @@ def choose(spec: GemmSpec, avals: Sequence[Any], platform: str) -> Choice:
 
 
 def splits_itself(spec: GemmSpec, choice: Choice) -> bool:
-    """XLA can partition its own dots, but neither our calls nor a loop over groups."""
+    """XLA can partition its own dots, but neither our calls nor what we build around groups."""
     return choice.backend == "xla" and spec.ragged is None
 
 

@@ -14,7 +14,16 @@ import numpy as np
 from jax import lax
 
 from jax_gemm import _activation, _codec, _encoded, _grouped_loop, _groups
-from jax_gemm._axes import Axes, align, align_to, select_sharding, sum_to
+from jax_gemm._axes import (
+    Axes,
+    align,
+    align_to,
+    explicit_sharding,
+    resharded_freely,
+    select_sharding,
+    sum_to,
+    vary_alike,
+)
 from jax_gemm._groups import Product
 from jax_gemm._spec import GemmSpec, Operands, Results, accumulator
 
@@ -24,22 +33,49 @@ def common_dtype(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     return a.astype(dtype), b.astype(dtype)
 
 
-def lax_product(spec: GemmSpec, *flat: jax.Array, widen: bool = False) -> Any:
-    """With `widen`, the operands are converted to the result's dtype first."""
+def _factors(spec: GemmSpec, a: jax.Array, b: jax.Array, widen: bool) -> tuple[Any, Any]:
+    """The operands in a dtype that XLA multiplies."""
+    # On a GPU, XLA fails on some products of integers with a float result.
+    if widen or (a.dtype.kind in "iub" and (spec.out_dtype.kind == "f" or a.dtype != b.dtype)):
+        a, b = a.astype(spec.out_dtype), b.astype(spec.out_dtype)
+    return common_dtype(a, b)
+
+
+def _grouped(spec: GemmSpec, product: Product, flat: Sequence[jax.Array]) -> Any:
+    """Calls `product(spec, a, b, groups)` without explicit axes, unless a size is 0."""
+
+    def run(*flat: jax.Array) -> Any:
+        sizes = spec.sizes(flat)
+        if 0 in sizes.values():
+            return jnp.zeros([sizes[label] for label in spec.out], spec.out_dtype)
+        a, b, *groups = vary_alike(flat)
+        return product(spec.replace(out_sharding=None), a, b, tuple(groups))
+
+    found = next(filter(None, (explicit_sharding(jax.typeof(x)) for x in flat)), None)
+    # Explicit axes do not allow slices at traced positions.
+    whole = spec.out_sharding or (found and found.update(spec=jax.P()))
+    return resharded_freely(run, whole, *flat)
+
+
+def lax_product(
+    spec: GemmSpec, *flat: jax.Array, widen: bool = False, grouped: Product | None = None
+) -> Any:
+    """With `widen`, the operands are converted to the result's dtype first.
+
+    `grouped(spec, a, b, groups)` takes the place of our loop over the groups.
+    """
     operands = spec.operands(flat)
     if spec.encoding is not None:
         spec, operands = _encoded.decode(spec, operands)
     (a,), (b,), groups = operands.a, operands.b, operands.groups
+    if groups and grouped is not None:
+        return _grouped(spec, grouped, (*_factors(spec, a, b, widen), *groups))
     if groups:
-        return _grouped_loop.product(
-            spec, functools.partial(lax_product, widen=widen), a, b, groups
-        )
-    # On a GPU, XLA fails on some products of integers with a float result.
-    if widen or (a.dtype.kind in "iub" and (spec.out_dtype.kind == "f" or a.dtype != b.dtype)):
-        a, b = a.astype(spec.out_dtype), b.astype(spec.out_dtype)
+        tile = functools.partial(lax_product, widen=widen)
+        return _grouped(spec, functools.partial(_grouped_loop.product, tile), (a, b, *groups))
     sharding = spec.out_sharding and select_sharding(spec.out_sharding, spec.out, spec.dot_axes)
     product = lax.dot_general(
-        *common_dtype(a, b),
+        *_factors(spec, a, b, widen),
         spec.dimension_numbers,
         precision=spec.precision,
         preferred_element_type=spec.out_dtype,

@@ -12,7 +12,7 @@ import jax
 from absl.testing import parameterized
 
 import jax_gemm as jg
-from jax_gemm import _native, _reference
+from jax_gemm import _grouped_lax, _native, _reference
 
 CPU = ("cpu-portable", "cpu-avx2", "cpu-avx512")
 # The other instruction sets differ from one of those only in their integer kernels.
@@ -29,6 +29,8 @@ GROUPED_HOST = ("host-sm75", "host-sm80", "host-sm90", "host-cutlass")
 # A GPU also runs the kernels of the older ones.
 GROUPED_CUDA = ("cuda-sm75", "cuda-sm80", "cuda", "cuda-cutlass")
 GROUPED = (*CPU, *GROUPED_HOST, *GROUPED_CUDA, "xla")
+# What TPUs and AMD GPUs do with grouped products, on the CPU.
+RAGGED_DOT = "xla-ragged_dot"
 ENCODED = (*INTEGER_CPU, "host-nothing", "host-everything", "cuda", "xla")
 # For tests of the rules in Python, which are the same for every instruction set.
 ONE_OF_EACH = ("cpu", "host-nothing", "cuda", "xla")
@@ -152,11 +154,15 @@ class BackendTest(parameterized.TestCase):
         self.host.take_record()
         return self.host.calls
 
-    def _use_xla(self, *_):
+    def _use_xla(self, backend, _):
         # Compiled programs would hide the lowering from the spy.
         jax.clear_caches()
-        spy = mock.patch.object(_reference, "lax_product", wraps=_reference.lax_product)
-        spy = self.enter_context(spy)
+        module, name = _reference, "lax_product"
+        if backend == RAGGED_DOT:
+            module, name = _grouped_lax, "product"
+            self.enter_context(mock.patch.object(module, "PLATFORMS", ("cpu",)))
+            self.addCleanup(jax.clear_caches)
+        spy = self.enter_context(mock.patch.object(module, name, wraps=getattr(module, name)))
         return lambda: spy.call_count
 
     def pretend_version(self, version):

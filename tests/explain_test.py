@@ -123,13 +123,13 @@ class ExplainTest(parameterized.TestCase):
         found = hints(lambda x: jg.moe(x, w, w, x.astype(int), x, config=config), x)
         self.assertEqual(found, [(2, 3, 5), (5, 3, 2)])
 
-    @parameterized.parameters("cpu", "cuda", "tpu")
-    def test_avg_hints_steer_the_tile(self, platform):
+    @parameterized.parameters(("cpu", None), ("cuda", None), ("cpu", "xla"))
+    def test_avg_hints_steer_the_tile(self, platform, backend):
         if platform == "cuda" and _native.LIBRARIES["cuda"].module is None:
             self.skipTest("this build has no CUDA library")
 
         def kernel(**hints):
-            layer = functools.partial(jg.ragged_dot, config=jg.Config(**hints))
+            layer = functools.partial(jg.ragged_dot, config=jg.Config(backend, **hints))
             types = ((8192, 2048), "bfloat16"), ((16, 2048, 4096), "bfloat16"), ((16,), "int32")
             return jg.explain(layer, *(jax.ShapeDtypeStruct(*t) for t in types), platform=platform)[
                 0
@@ -137,7 +137,7 @@ class ExplainTest(parameterized.TestCase):
 
         self.assertEqual(kernel(), kernel(avg_m=512, avg_n=4096, avg_k=2048))
         self.assertNotEqual(kernel(), kernel(avg_m=4))
-        if platform != "tpu":
+        if backend != "xla":
             self.assertNotEqual(kernel(), kernel(avg_n=32))
             self.assertNotEqual(kernel(avg_m=64), kernel(avg_m=64, avg_k=8))
 

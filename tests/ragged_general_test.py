@@ -51,11 +51,15 @@ def stock(*args):
 
 
 class RaggedGeneralTest(backends.BackendTest):
-    @parameterized.product(backend=("cpu", "host-sm80", "cuda", "xla"), mode=("m", "k", "batch"))
+    @parameterized.product(
+        backend=("cpu", "host-sm80", "cuda", "xla", backends.RAGGED_DOT), mode=("m", "k", "batch")
+    )
     def test_any_dimension_numbers(self, backend, mode):
+        if (backend, mode) == (backends.RAGGED_DOT, "batch"):
+            self.skipTest("a ragged batch is a dense product")
         self.use(backend)
 
-        @examples(4 if backend == "xla" else 15)
+        @examples(4 if self.backend == "xla" else 15)
         @hypothesis.given(st.randoms(use_true_random=True))
         def check(choose):
             numbers, *subscripts = random_problem(choose, mode)

@@ -13,6 +13,7 @@ from tests import backends, oracle
 from tests.oracle import Random, assert_accurate, assert_same_bits
 
 every_backend = parameterized.parameters(*backends.GROUPED)
+every_route = parameterized.parameters(*backends.GROUPED, backends.RAGGED_DOT)
 
 
 def both_widths(test):
@@ -68,7 +69,7 @@ class RaggedTest(backends.BackendTest):
             )
             assert_accurate(y, oracle.ragged_dot(x, w, sizes, bias, activation), dtype)
 
-    @every_backend
+    @every_route
     def test_an_unfused_activation_leaves_the_other_rows_zero(self, backend):
         self.use(backend)
         x, w, bias = Random()(6, 3), Random()(2, 3, 4), Random()(2, 4)
@@ -126,7 +127,7 @@ class RaggedTest(backends.BackendTest):
             most = np.iinfo(dtype).max
             self.check(300, 4, 4, np.array([100, 0, most - most // 2, most], dtype))
 
-    @every_backend
+    @every_route
     def test_group_offset(self, backend):
         self.use(backend)
         random = functools.partial(Random(), dtype="bfloat16")
@@ -142,7 +143,7 @@ class RaggedTest(backends.BackendTest):
             expected = oracle.ragged_dot(x, w, given, bias, offset=offset)
             assert_accurate(traced(np.array(given), offset), expected)
 
-    @every_backend
+    @every_route
     def test_empty_dimensions(self, backend):
         self.use(backend)
         for m, k, n in ((0, 8, 8), (5, 0, 8), (5, 8, 0)):
@@ -191,7 +192,7 @@ class RaggedTest(backends.BackendTest):
             y = self.ragged_dot(x, w, np.array([1, 2, 3])[1:], group_offset=0)
         assert_accurate(y, oracle.ragged_dot(x, w, [2, 3]))
 
-    @parameterized.parameters("cpu", "xla")
+    @parameterized.parameters("cpu", "xla", backends.RAGGED_DOT)
     def test_an_export_with_symbolic_rows(self, backend):
         self.use(backend)
         w, sizes = Random()(3, 8, 4), np.array([2, 0, 300], np.int32)
@@ -236,7 +237,7 @@ class MappedGroupsTest(backends.BackendTest):
                 assert_accurate(y, oracle.ragged_dot(x, w, sizes, bias, "silu", offset))
 
     @parameterized.product(
-        backend=("cpu", "host-sm75", "host-sm80", "cuda", "xla"),
+        backend=("cpu", "host-sm75", "host-sm80", "cuda", "xla", backends.RAGGED_DOT),
         own_sizes=(False, True),
         transpose_b=(False, True),
     )

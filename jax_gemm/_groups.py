@@ -23,7 +23,8 @@ _EXACT = (lax.Precision.HIGHEST,) * 2
 def bounds(groups: Parts, rows: Any) -> jax.Array:
     """`[..., G + 1]`: the first row of each group, and the end of the last."""
     sizes, *start = groups
-    first = start[0] if start else jnp.zeros_like(sizes, shape=sizes.shape[:-1])
+    # Unlike new zeros, an empty sum is sharded like the sizes.
+    first = start[0] if start else sizes[..., :0].sum(-1, sizes.dtype)
     steps = jnp.clip(jnp.concatenate([first[..., None], sizes], -1), 0, rows).astype(np.uint32)
     # The sum reaches `rows` before it can wrap around, and the running maximum keeps it there.
     ends = jnp.minimum(jnp.cumsum(steps, -1, np.uint32), jnp.asarray(rows, np.uint32))
@@ -42,7 +43,8 @@ def zero_ungrouped(spec: GemmSpec, groups: Parts, y: jax.Array) -> jax.Array:
     """Zeroes the rows of a ragged-M result that belong to no group, whatever they hold."""
     assert spec.ragged is not None
     rows = y.shape[spec.out.index(spec.ragged.axis)]
-    edges, row = bounds(groups, rows), jnp.arange(rows, dtype=np.int32)
+    edges = bounds(groups, rows)
+    row = lax.expand_dims(jnp.arange(rows, dtype=np.int32), range(edges.ndim - 1))
     grouped = (edges[..., :1] <= row) & (row < edges[..., -1:])
     return jnp.where(align_to(grouped, spec.ragged.rows, y, spec.out), y, 0)
 

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 import jax_gemm as jg
 from tests import backends, oracle
 from tests.collectives import kinds, make_mesh
+from tests.products import products
 
 # Those of x, w_in, b_in, w_out and b_out.
 LAYOUTS = {
@@ -269,6 +270,35 @@ class ShardingRulesTest(backends.BackendTest):
         oracle.assert_close(y, oracle.moe(*args))
         self.assertEqual(jax.typeof(y).sharding.spec[0], (out or rows)[0])
         self.assertEqual(kinds(compiled), ["all-gather"] * (rows == P("d")) + sums)
+
+    @parameterized.parameters(
+        ("moe with a function", "cpu", P(), P("t")),
+        ("moe with a function", "cpu", P("d"), P(None, "t")),
+        ("moe with a function", "xla", P(("d", "t")), P("t")),
+        ("moe", "xla", P("d"), P("t")),
+    )
+    def test_moe_with_its_epilogue_in_jax(self, name, backend, rows, experts):
+        self.use(backend)
+        product = products()[name]
+        specs = {"x": rows, "ids": rows, "shares": rows, "w_in": experts, "w_out": experts}
+        with jax.set_mesh(make_mesh((2, 2), "dt", "ee")):
+            args = {k: jax.device_put(x, specs.get(k, P())) for k, x in product.args.items()}
+            step = functools.partial(product.step, self.config)
+            product.assert_right(self.run_natively(step, args, product.cotangent()))
+
+    def test_moe_s_second_derivative_on_explicit_axes(self):
+        self.use("cpu")
+        x, w, v, ids, p = self.moe_case()
+        tokens, experts = jax.device_put((x, ids, p), P("d")), jax.device_put((w, v), P("t"))
+
+        def loss(scale, x, ids, p, w, v):
+            return self.moe(scale * x, w, v, ids, p).sum()
+
+        def slope(scale):
+            return oracle.derivative(lambda s: oracle.moe(s * x, w, v, ids, p).sum(), [scale], [1])
+
+        found = jax.jit(jax.grad(jax.grad(loss)))(1.0, *tokens, *experts)
+        oracle.assert_close(found, oracle.derivative(slope, [1.0], [1], 1e-2))
 
     @parameterized.parameters(((4, 0), (0, 4)), ((0, 8), (8, 4)))
     def test_empty_products_on_explicit_axes(self, x_shape, w_shape):

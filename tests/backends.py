@@ -91,7 +91,7 @@ class BackendTest(parameterized.TestCase):
         self.skipTest(reason)
 
     def use(self, backend, *, must_run=True):
-        if backend in SKIPPED:
+        if backend in SKIPPED or (backend == RAGGED_DOT and "xla" in SKIPPED):
             self.skipTest(f"JAX_GEMM_TEST_SKIP names {backend}")
         family, _, variant = backend.partition("-")
         self.backend = "cuda" if family == "host" else family

@@ -14,7 +14,7 @@ from jax.interpreters import ad
 
 from jax_gemm import _encoded, _groups, _reference
 from jax_gemm._activation import Fused
-from jax_gemm._axes import Axes, align_to, cast_like, explicit_sharding, sum_to
+from jax_gemm._axes import Axes, align_to, cast_like, cotangent_sharding, sum_to
 from jax_gemm._gated import split
 from jax_gemm._primitive import gemm, gemm_p, product, unfused
 from jax_gemm._spec import GemmSpec, Operands, Parts, Role, accumulator, flatten
@@ -166,7 +166,7 @@ def _jvp(flat: Sequence[Any], flat_tangents: Sequence[Any], *, spec: GemmSpec) -
 def toward(spec: GemmSpec, aval: Any, *, a: Role, b: Role, out: Role) -> GemmSpec:
     """The spec of a product that yields the cotangent of an operand with type `aval`."""
     return spec.rearranged(a, b, out).replace(
-        out_dtype=aval.dtype, out_sharding=explicit_sharding(aval), is_cotangent=True
+        out_dtype=aval.dtype, out_sharding=cotangent_sharding(aval), is_cotangent=True
     )
 
 

@@ -68,10 +68,31 @@ def explicit_sharding(aval: Any) -> NamedSharding | None:
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
 
 
+def cotangent_sharding(aval: Any) -> NamedSharding | None:
+    """`explicit_sharding`, for a gradient.
+
+    An array that was made outside the current mesh has no mesh in its type. It counts as whole on
+    every device, and so does its gradient.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if aval.sharding.mesh.empty and mesh.explicit_axes:
+        return NamedSharding(mesh, jax.P(*[None] * aval.ndim))
+    return explicit_sharding(aval)
+
+
+def on_mesh(x: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """Replicates an array from outside on the mesh of `sharding`.
+
+    If it were split straight away, JAX would leave its gradient split, against its type.
+    """
+    is_outside = jax.typeof(x).sharding.mesh.empty
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if is_outside else x
+
+
 def align_to(x: jax.Array, axes: Axes, result: jax.Array, result_axes: Axes) -> jax.Array:
     """`align`, with x sharded as those axes of `result` are, so that the two can be combined."""
     if (sharding := explicit_sharding(jax.typeof(result))) is not None:
-        x = jax.sharding.reshard(x, select_sharding(sharding, result_axes, axes))
+        x = jax.sharding.reshard(on_mesh(x, sharding), select_sharding(sharding, result_axes, axes))
     return align(x, axes, result_axes)
 
 
@@ -85,7 +106,9 @@ def cast_like(x: jax.Array, aval: Any) -> jax.Array:
     """Gives x the dtype and the explicit sharding of `aval`."""
     sharding = explicit_sharding(aval)
     if sharding is not None and jax.typeof(x).sharding != sharding:
-        x = jax.sharding.reshard(x, sharding)
+        x = jax.sharding.reshard(on_mesh(x, sharding), sharding)
+    elif aval.sharding.mesh.empty and any(splits_of(jax.typeof(x))):
+        x = unsplit(x)
     return x.astype(aval.dtype)
 
 

@@ -22,7 +22,7 @@ from jax_gemm._arguments import (
     compiled,
     make_options,
 )
-from jax_gemm._axes import explicit_sharding
+from jax_gemm._axes import explicit_sharding, on_mesh
 from jax_gemm._config import Config
 from jax_gemm._dtypes import check_dtype, describe
 from jax_gemm._gated import split
@@ -108,6 +108,7 @@ def _moe(options: Options, function: Any, *arrays: Any) -> Any:
     out = options.out_sharding or sharding.update(spec=tokens)
     mesh = out.mesh.abstract_mesh
     with jax.sharding.use_abstract_mesh(mesh):
+        arrays = jax.tree.map(lambda array: on_mesh(array, out), arrays)
         if mesh.manual_axes and not mesh.auto_axes:
             # JAX cannot differentiate a shard_map inside another, so the tokens are gathered.
             x, ids, weights = jax.sharding.reshard((x, ids, weights), jax.P())

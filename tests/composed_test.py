@@ -37,8 +37,8 @@ LAYOUTS = {
     2: (None, P(), P(None, "t"), P("t")),
     3: (None, P(), P("t"), P(None, None, "t")),
 }
-KINDS = ("layer",) * 3 + ("gated", "mlp", "gemm", "grouped", "moe", "attention")
-KINDS += ("near rows", "near weights")
+KINDS = ("layer", "near rows") * 2 + ("near weights", "gated", "mlp", "gemm", "attention")
+KINDS += ("grouped", "moe")
 TRANSFORMS = ("jit", "scan", "vmap", "vmap_weights", "shard_map", *dialects.POLICIES)
 
 # Our error may be so many times that of stock JAX, plus this share of the exact value. The share
@@ -74,7 +74,7 @@ class Program(NamedTuple):
 
 def draw(seed):
     choose = random.Random(seed)
-    dtypes = choose.choice((("float32",), ("float32", "bfloat16"), oracle.DTYPES))
+    dtypes = choose.choice((("float32",), oracle.DTYPES[:2], oracle.DTYPES[::2], oracle.DTYPES))
 
     def coin():
         return choose.random() < 0.5
@@ -84,7 +84,7 @@ def draw(seed):
             kind=choose.choice(KINDS),
             inputs=(max(choose.choices(range(i + 1), k=2)), choose.randint(0, i)),
             weight=choose.randint(0, 1),
-            dtype=choose.choice(dtypes),
+            dtype=choose.choice(("float32", *dtypes)),
             activation=choose.choice(tuple(dialects.ACTIVATIONS)),
             has_bias=coin(),
             has_residual=coin(),
@@ -99,7 +99,7 @@ def draw(seed):
     if mesh in ("ee", "ea"):
         refused += ["vmap_weights", *["shard_map"] * ("vmap" in transforms)]
     transforms = [name for name in transforms if name not in refused]
-    dialect = choose.choice((dialects.Accelerated, dialects.Own))
+    dialect = dialects.Own if choose.random() < 0.4 else dialects.Accelerated
     accelerates_derivative = choose.random() < 0.2
     if not accelerates_derivative and (dialect is dialects.Accelerated or coin()):
         transforms.insert(choose.randint(0, len(transforms)), "accelerate")
@@ -108,7 +108,7 @@ def draw(seed):
         backend=choose.choice((None, None, "cpu", "cpu", "cpu", "xla")),
         steps=steps,
         outputs=[len(steps), *(i for i in range(1, len(steps)) if coin())],
-        dtypes={name: choose.choice(dtypes) for name in ("x", *SHAPES)},
+        dtypes={name: choose.choice(dtypes[1:] + dtypes) for name in ("x", *SHAPES)},
         mesh=mesh,
         layouts={name: choose.choice(LAYOUTS[len(shape)]) for name, shape in SHAPES.items()},
         transforms=transforms,

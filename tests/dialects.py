@@ -15,13 +15,8 @@ from tests import oracle, tape
 
 EXPERTS = 2
 
-
-@jax.custom_jvp
-def straight_through(z):
-    """The operations of relu, with another derivative."""
-    return jnp.maximum(z, 0)
-
-
+# The very function of relu, with another derivative.
+straight_through = jax.custom_jvp(jax.nn.relu.fun)
 straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), *tangents))
 
 ACTIVATIONS = {

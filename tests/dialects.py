@@ -17,7 +17,7 @@ EXPERTS = 2
 
 # The very function of relu, with another derivative.
 straight_through = jax.custom_jvp(jax.nn.relu.fun)
-straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), *tangents))
+straight_through.defjvps(lambda dz, *_: dz)
 
 ACTIVATIONS = {
     None: lambda z: z,

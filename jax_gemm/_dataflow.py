@@ -32,6 +32,10 @@ class Dataflow:
             return None
         return self.equations[index]
 
+    def any_maker(self, atom: Any) -> Any:
+        index = None if isinstance(atom, Literal) else self._makers.get(atom)
+        return None if index is None else self.equations[index]
+
     def users(self, var: Any) -> list[int]:
         return self._users[var]
 

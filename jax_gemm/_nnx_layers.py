@@ -338,7 +338,8 @@ class MoE(nnx.Module):
             config=self.config,
         )
         experts, tokens = probabilities.shape[-1], tuple(range(probabilities.ndim - 1))
-        choices = (chosen[..., None] == jnp.arange(experts)).sum((*tokens, -2))
+        choices = jax.nn.one_hot(chosen, experts, dtype=jnp.int32).sum((*tokens, -2))
         count = jnp.maximum(choices.sum(), 1).astype(probabilities.dtype)
-        balance = ((choices / count) * probabilities.sum(tokens)).sum() * self.top_k / count
+        shares = choices.astype(count.dtype) / count
+        balance = (shares * probabilities.sum(tokens)).sum() * self.top_k / count
         return y, experts * balance.astype(probabilities.dtype)

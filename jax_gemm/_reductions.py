@@ -16,15 +16,16 @@ from jax_gemm._dataflow import Dataflow
 from jax_gemm._jaxprs import open_jaxpr
 
 _REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
-_ARITHMETIC = """
-    abs add add_any cos div erf exp exp2 expm1 integer_pow log log1p logistic max min mul neg
-    one_minus_square pow rsqrt sin sqrt square sub tanh
-"""
-_RESTATEMENTS = """
-    broadcast_in_dim convert_element_type copy iota name pvary reshape reshard squeeze
-    stop_gradient transpose
-"""
-_FUSIBLE = frozenset((_ARITHMETIC + _RESTATEMENTS).split())
+_ARITHMETIC = (
+    *("abs", "add", "add_any", "div", "max", "min", "mul", "neg", "sub"),
+    *("integer_pow", "one_minus_square", "pow", "rsqrt", "sqrt", "square"),
+    *("cos", "erf", "exp", "exp2", "expm1", "log", "log1p", "logistic", "sin", "tanh"),
+)
+_RESTATEMENTS = (
+    *("broadcast_in_dim", "convert_element_type", "iota", "reshape", "squeeze", "transpose"),
+    *("copy", "name", "pvary", "reshard", "stop_gradient"),
+)
+_FUSIBLE = frozenset(_ARITHMETIC + _RESTATEMENTS)
 # XLA inlines these calls. Each has its body under this name.
 _BODIES = {
     "jit": "jaxpr",
@@ -104,6 +105,17 @@ class Reductions:
             and atom in self._reduced
             and not self._flow.is_shared(atom)
         )
+
+    def is_computed(self, atom: Any) -> bool:
+        """Whether arithmetic in this jaxpr makes a value, unlike a weight that is only read."""
+        for _ in range(_MAX_STEPS):
+            equation = self._flow.any_maker(atom)
+            if equation is None or not equation.invars:
+                return False
+            if equation.primitive.name not in _RESTATEMENTS:
+                return equation.primitive.name in (*_ARITHMETIC, "dot_general")
+            atom = equation.invars[0]
+        return False
 
     def precedes(self, var: Any) -> bool:
         """Whether all uses of a value can lie in one fusion, with one result and a reduction."""

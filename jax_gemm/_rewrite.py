@@ -21,6 +21,7 @@ class _Place(NamedTuple):
 
     path: Path = ()
     surroundings: Surroundings = Surroundings()
+    in_small_loop: bool = False
 
 
 class Rewriter:
@@ -57,42 +58,44 @@ class Rewriter:
         scopes = ("/".join(path[: i + 1]) for i in range(len(path)))
         return self._skip is not None and any(map(self._skip.search, scopes))
 
-    def _inside(self, equation: Any, outer: Path, reductions: Reductions) -> Any:
+    def _inside(self, equation: Any, outer: _Place, reductions: Reductions) -> Any:
         if equation.primitive.name in OPAQUE:
             return equation
-        place = _Place(self._path(outer, equation), reductions.around(equation))
+        in_small_loop = outer.in_small_loop or _selection.is_small_loop(equation)
+        place = _Place(self._path(outer.path, equation), reductions.around(equation), in_small_loop)
         params = {name: self._parameter(value, place) for name, value in equation.params.items()}
         is_same = all(params[name] is value for name, value in equation.params.items())
         return equation if is_same else equation.replace(params=params)
 
     def _replacements(
-        self, flow: Dataflow, index: int, reductions: Reductions
+        self, flow: Dataflow, index: int, place: _Place, reductions: Reductions
     ) -> dict[int, list[Any]]:
         """For a product and each equation that it takes in, those that stand in its place."""
         equation = flow.equations[index]
         reason: Reason | None = Reason.skipped if index in flow.closed else Reason.unusual
         if index not in flow.closed and _fusion.is_plain(equation):
             fusion = _fusion.Fusion(flow, index, self._config)
-            if (reason := _selection.objection(fusion, reductions, self._platform)) is None:
+            reason = _selection.objection(fusion, reductions, place.in_small_loop, self._platform)
+            if reason is None:
                 flow.closed.update(fusion.absorbed)
                 *earlier, last = fusion.absorbed
                 return {i: [] for i in earlier} | {last: fusion.equations()}
         return {index: [_scopes.with_note(equation, reason)]}
 
     def _rewritten(self, given: Any, place: _Place) -> Any:
-        jaxpr, path = open_jaxpr(given), place.path
+        jaxpr = open_jaxpr(given)
         flow = Dataflow(jaxpr)
         reductions = Reductions(flow, place.surroundings)
-        flow.closed.update(i for i, x in enumerate(jaxpr.eqns) if self._is_skipped(path, x))
+        flow.closed.update(i for i, x in enumerate(jaxpr.eqns) if self._is_skipped(place.path, x))
         replaced: dict[int, list[Any]] = {}
         for index, equation in enumerate(jaxpr.eqns):
             if equation.primitive.name in _fusion.PRODUCTS:
-                replaced |= self._replacements(flow, index, reductions)
+                replaced |= self._replacements(flow, index, place, reductions)
         equations = [
             new
             for index, old in enumerate(jaxpr.eqns)
             for new in (
-                replaced[index] if index in replaced else [self._inside(old, path, reductions)]
+                replaced[index] if index in replaced else [self._inside(old, place, reductions)]
             )
         ]
         if list(map(id, equations)) == list(map(id, jaxpr.eqns)):

@@ -44,7 +44,8 @@ class ReleaseTest(backends.BackendTest):
             positional = [x for x in old if "positional" in x]
             self.assertEqual(new[: len(positional)], positional, name)
             self.assertContainsSubset(old, new, name)
-            self.assertEmpty([x for x in new if x not in old and "required" in x], name)
+            added = [x for x in new if x not in old and " var_" not in x]
+            self.assertEmpty([x for x in added if "required" in x], name)
 
     @parameterized.product(folder=release.FOLDERS, backend=("cpu", "cuda"))
     def test_exported_programs(self, folder, backend):

@@ -53,12 +53,16 @@ def _cuts_a_fusion(product: Any, shape: _Shape, reductions: Reductions) -> bool:
     products, as in attention, has no weights that would outweigh any of them.
     """
     matrices, m, n, k = shape
-    (a, b), (out,) = product.invars, product.outvars
-    tensors = (a, n, reductions.follows), (b, m, reductions.follows), (out, k, reductions.precedes)
+    # XLA copies an operand whose batch axes do not come first, and so stores it anyway.
+    a_is_fused, b_is_fused = (
+        reductions.follows(x) and sorted(batch) == list(range(len(batch)))
+        for x, batch in zip(product.invars, product.params["dimension_numbers"][1], strict=True)
+    )
+    tensors = (a_is_fused, n), (b_is_fused, m), (reductions.precedes(product.outvars[0]), k)
     # The largest is the one that lacks the shortest of M, N and K.
     shortest, middle, _ = sorted((m, n, k))
     is_batch = matrices > 1 and shortest > 1
-    return any((is_batch or lacked < middle) and is_fused(x) for x, lacked, is_fused in tensors)
+    return any(is_fused and (is_batch or lacked < middle) for is_fused, lacked in tensors)
 
 
 def is_small_loop(equation: Any) -> bool:

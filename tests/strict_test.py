@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import jax_gemm as jg
@@ -43,6 +44,13 @@ class StrictTest(backends.BackendTest):
             layer = functools.partial(self.ragged_dot, activation=activation)
             for i, y in enumerate(np.asarray(jax.vmap(layer, (0, None, 0))(x, w, sizes))):
                 oracle.assert_accurate(y, oracle.ragged_dot(x[i], w, sizes[i], None, "silu"))
+
+    def test_the_layer_of_experts(self):
+        nnx = pytest.importorskip("flax.nnx")
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            layer, x = jg.nnx.MoE(4, 8, 3, rngs=nnx.Rngs(0)), oracle.Random()(5, 4)
+            wanted = layer(x)
+        jax.tree.map(np.testing.assert_array_equal, layer(x), wanted)
 
     @parameterized.parameters("cpu", "xla")
     def test_integers(self, backend):

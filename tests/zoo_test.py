@@ -34,16 +34,35 @@ class ZooTest(OnCpuTest):
         ("classifier", 2),
         ("LoRA on bfloat16", 3),
         ("bfloat16 decoder", 8),
-        ("transformer", 10),
-        ("scanned transformer", 5),
+        ("transformer", 12),
+        ("scanned transformer", 6),
         ("sorted experts", 2),
         ("causal attention", 1),
+        ("jax.nn attention", 1),
+        ("LSTM", 2),
         ("covariance", 1),
     )
     def test_what_is_faster_is_taken(self, name, count):
         program = PROGRAMS[name]
         found = jg.explain(program.accelerated("forward"), *program.types())
         self.assertGreaterEqual([gemm.backend for gemm in found].count("cpu"), count)
+
+    @parameterized.parameters(
+        ("tanh MLP of width 16", Reason.narrow),
+        ("relu MLP of width 64", Reason.narrow),
+        ("Elman cell", Reason.small),
+        ("LSTM on one row", Reason.loop),
+        ("attention", Reason.fused),
+    )
+    def test_what_would_be_slower_is_left(self, name, reason):
+        program = PROGRAMS[name]
+        found = jg.explain(program.accelerated("forward"), *program.types())
+        self.assertEqual({(gemm.backend, gemm.reason) for gemm in found}, {("xla", reason.value)})
+
+    def test_weights_that_are_computed_for_one_row(self):
+        types = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((1, 1024), (1024, 1024)))
+        found = jg.explain(jg.accelerate(lambda x, w: (x @ w, x @ (2 * w).T)), *types)
+        self.assertEqual([gemm.reason for gemm in found], [TAKEN, Reason.computed.value])
 
 
 def scores(q, k):

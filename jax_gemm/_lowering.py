@@ -94,14 +94,15 @@ def _product_alone(spec: GemmSpec, avals: Sequence[Any], platform: str, reason: 
 def _need_not_be_stored(spec: GemmSpec, avals: Sequence[Any]) -> bool:
     """Whether it is a gradient that is larger than what makes it, and is often summed at once.
 
-    That goes for an outer product, which a loop adds up, and for a gradient for each example.
+    That goes for an outer product, which a loop adds up, for a gradient for each example, and for
+    that of a softmax's result.
     """
     if not spec.is_cotangent or spec.ragged or spec.encoding or spec.derivative:
         return False
     sizes = spec.typical_sizes(avals)
     a, b, out = (math.prod(sizes[x] for x in axes) for axes in (spec.a, spec.b, spec.out))
     is_outer = all(sizes[x] == 1 for x in spec.a if x not in spec.out)
-    return (is_outer or spec.per_example) and out > a + b
+    return (is_outer or spec.per_example or spec.near_reduction == "out") and out > a + b
 
 
 def choose(spec: GemmSpec, avals: Sequence[Any], platform: str) -> Choice:

@@ -6,6 +6,7 @@ fusion in two. This is a model of that pass, which errs towards seeing a fusion.
 """
 
 import enum
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from jax.extend.core import Literal
 
 from jax_gemm._dataflow import Dataflow
 from jax_gemm._jaxprs import open_jaxpr
+from jax_gemm._spec import typical_size
 
 _REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
 _ARITHMETIC = (
@@ -85,9 +87,21 @@ def _positions(flags: Sequence[bool]) -> frozenset[int]:
     return frozenset(i for i, flag in enumerate(flags) if flag)
 
 
+def _is_dot(equation: Any) -> bool:
+    return bool(equation.primitive.name == "dot_general")
+
+
+def elements(atom: Any) -> int:
+    return math.prod(map(typical_size, atom.aval.shape))
+
+
 class Reductions:
     def __init__(self, flow: Dataflow, surroundings: Surroundings) -> None:
         self._flow = flow
+        results = (x.outvars[0] for x in flow.equations if _is_dot(x))
+        self.largest_product = max(map(elements, results), default=0)
+        # The results of the dots inside the fusions that `precedes` has found.
+        self.enclosed: set[Any] = set()
         self._fused_results = {
             x for i in surroundings.results if not isinstance(x := flow.results[i], Literal)
         }
@@ -119,7 +133,7 @@ class Reductions:
 
     def precedes(self, var: Any) -> bool:
         """Whether all uses of a value can lie in one fusion, with one result and a reduction."""
-        flow, has_reduction = self._flow, False
+        flow, has_reduction, dots = self._flow, False, []
         waiting, last = sorted(set(flow.users(var))), [var]
         for _ in range(_MAX_STEPS):
             if not waiting:
@@ -129,12 +143,15 @@ class Reductions:
                 return len(last) == 1 and last[0] in self._fused_results
             equation = flow.equations[index]
             kind, fused = _summary(equation)
-            if kind is _Kind.OTHER:
-                return not waiting and any(
-                    equation.invars[i] is x for i in fused.arguments for x in last
-                )
+            # Past any other dot, the value is no longer what takes the memory.
+            if _is_dot(equation) and (waiting or elements(equation.outvars[0]) > elements(var)):
+                dots.append(equation.outvars[0])
+            elif kind is _Kind.OTHER:
+                arguments = [equation.invars[i] for i in fused.arguments]
+                return not waiting and any(x is y for x in arguments for y in last)
             has_reduction |= kind is _Kind.REDUCTION or any(map(self.follows, equation.invars))
             if has_reduction and not waiting:
+                self.enclosed.update(dots)
                 return True
             last = last + equation.outvars if waiting else equation.outvars
             waiting = sorted({*waiting, *(i for x in equation.outvars for i in flow.users(x))})

@@ -73,6 +73,10 @@ def lax_product(
     if groups:
         tile = functools.partial(lax_product, widen=widen)
         return _grouped(spec, functools.partial(_grouped_loop.product, tile), (a, b, *groups))
+    if spec.is_cotangent and any(x not in spec.b for x in spec.out[-1:]):
+        # In this order the result needs no transposing, which would keep XLA from fusing it.
+        precision = spec.precision[::-1] if isinstance(spec.precision, tuple) else spec.precision
+        spec, a, b = spec.replace(a=spec.b, b=spec.a, precision=precision), b, a
     sharding = spec.out_sharding and select_sharding(spec.out_sharding, spec.out, spec.dot_axes)
     product = lax.dot_general(
         *_factors(spec, a, b, widen),

@@ -77,6 +77,7 @@ class Rewriter:
             fusion = _fusion.Fusion(flow, index, self._config)
             reason = _selection.objection(fusion, reductions, place.in_small_loop, self._platform)
             if reason is None:
+                fusion.spec = _selection.with_near_reduction(fusion, reductions)
                 flow.closed.update(fusion.absorbed)
                 *earlier, last = fusion.absorbed
                 return {i: [] for i in earlier} | {last: fusion.equations()}

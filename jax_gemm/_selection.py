@@ -9,7 +9,7 @@ from jax_gemm import _kernel_types, _native
 from jax_gemm._fusion import Fusion
 from jax_gemm._jaxprs import open_jaxpr
 from jax_gemm._reasons import Reason
-from jax_gemm._reductions import Reductions
+from jax_gemm._reductions import Reductions, elements
 from jax_gemm._spec import GemmSpec
 
 # On a CPU, XLA is as fast or faster for a shorter N or K. If it would have to convert 16-bit
@@ -26,6 +26,8 @@ _MIN_WEIGHTS, _MIN_COPIED_WEIGHTS = 1 << 18, 1 << 12
 _CACHED_BYTES, _CACHED_WEIGHTS, _MIN_CACHED_ROWS = 8 << 20, 1 << 19, 32
 # Nor is it one for so few rows if the "weights" are computed, which XLA can do as it reads them.
 _FEW_ROWS = 8
+# A tensor this many times smaller than the weights is worth storing, to read those faster.
+_NEGLIGIBLE_RATIO = 8
 # On a GPU: from so many elements on, a fused activation saves more than it costs.
 _MIN_GPU_RESULT = 1 << 21
 
@@ -47,22 +49,33 @@ def _shape(spec: GemmSpec, avals: list[Any]) -> _Shape:
 
 
 def _cuts_a_fusion(product: Any, shape: _Shape, reductions: Reductions) -> bool:
-    """Whether XLA would not store one of its tensors, and that one matters.
-
-    Among a layer's tensors that is only the largest, since the others are stored anyway. A batch of
-    products, as in attention, has no weights that would outweigh any of them.
-    """
+    """Whether XLA would not store one of its tensors, and storing it could raise the peak."""
     matrices, m, n, k = shape
-    # XLA copies an operand whose batch axes do not come first, and so stores it anyway.
-    a_is_fused, b_is_fused = (
-        reductions.follows(x) and sorted(batch) == list(range(len(batch)))
-        for x, batch in zip(product.invars, product.params["dimension_numbers"][1], strict=True)
-    )
-    tensors = (a_is_fused, n), (b_is_fused, m), (reductions.precedes(product.outvars[0]), k)
-    # The largest is the one that lacks the shortest of M, N and K.
     shortest, middle, _ = sorted((m, n, k))
-    is_batch = matrices > 1 and shortest > 1
-    return any(is_fused and (is_batch or lacked < middle) for is_fused, lacked in tensors)
+
+    def matters(tensor: Any, lacked: int) -> bool:
+        """The shorter the one of M, N and K that it lacks, the larger it is beside the others."""
+        if lacked < middle or (matrices > 1 and shortest > 1):
+            return True
+        is_bulky = 2 * elements(tensor) > reductions.largest_product
+        return is_bulky and lacked <= _NEGLIGIBLE_RATIO * shortest
+
+    (result,), batches = product.outvars, product.params["dimension_numbers"][1]
+    if result in reductions.enclosed or (matters(result, k) and reductions.precedes(result)):
+        return True
+    # XLA copies an operand whose batch axes do not come first, and so stores it anyway.
+    return any(
+        matters(x, lacked) and reductions.follows(x) and sorted(batch) == list(range(len(batch)))
+        for x, lacked, batch in zip(product.invars, (n, m), batches, strict=True)
+    )
+
+
+def with_near_reduction(fusion: Fusion, reductions: Reductions) -> GemmSpec:
+    """Marks attention's weights, since XLA fuses their gradient even where it stores them."""
+    spec, (a, b, *_) = fusion.spec, fusion.product.invars
+    has_batch = any(x in spec.a and x in spec.b for x in spec.out)
+    role = "a" if reductions.follows(a) else "b" if reductions.follows(b) else None
+    return spec.replace(near_reduction=role if has_batch else None)
 
 
 def is_small_loop(equation: Any) -> bool:

@@ -131,6 +131,11 @@ def unflatten(flat: Sequence[Any], like: Iterable[Parts]) -> list[Parts]:
     return [tuple(itertools.islice(remaining, len(parts))) for parts in like]
 
 
+def typical_size(size: Any) -> int:
+    """For decisions by size, in which a symbolic dimension counts as 1024."""
+    return 1024 if jax.export.is_symbolic_dim(size) else int(size)
+
+
 def accumulator(*dtypes: Any) -> np.dtype[Any]:
     """Integers do not widen floats. Among themselves, the last decides."""
     narrow = [jnp.issubdtype(d, jnp.floating) and jnp.finfo(d).bits < 32 for d in dtypes]
@@ -175,6 +180,7 @@ class GemmSpec:
     # Whether a transpose rule made it, and whether vmap has then mapped both of its operands.
     is_cotangent: bool = False
     per_example: bool = False
+    near_reduction: Role | None = None  # The tensor that a reduction, such as a softmax, adjoins.
 
     @property
     def derivative(self) -> bool:
@@ -245,9 +251,7 @@ class GemmSpec:
         return {label: n for axes, shape in pairs for label, n in zip(axes, shape, strict=True)}
 
     def typical_sizes(self, flat: Sequence[Any]) -> dict[int, int]:
-        """For decisions by size, in which a symbolic dimension counts as 1024."""
-        sizes = self.sizes(flat).items()
-        return {label: 1024 if jax.export.is_symbolic_dim(n) else n for label, n in sizes}
+        return {label: typical_size(n) for label, n in self.sizes(flat).items()}
 
     def b_shape(self, stored: Sequence[Any]) -> tuple[Any, ...]:
         if self.encoding is None or self.encoding.padding is None:
@@ -293,7 +297,14 @@ class GemmSpec:
     def product(self, **changes: Any) -> "GemmSpec":
         """The same product with no epilogue and no encoding, and then the changes."""
         plain = GemmSpec(self.a, self.b, self.out, self.out_dtype, self.precision, self.config)
-        kept = ("out_sharding", "ragged", "replaces_dot", "is_cotangent", "per_example")
+        kept = (
+            "out_sharding",
+            "ragged",
+            "replaces_dot",
+            "is_cotangent",
+            "per_example",
+            "near_reduction",
+        )
         return plain.replace(**{name: getattr(self, name) for name in kept} | changes)
 
     def without(self, labels: Axes) -> "GemmSpec":
@@ -311,7 +322,9 @@ class GemmSpec:
         hints = {"a": config.avg_n, "b": config.avg_m, "out": config.avg_k}  # By who lacks them.
         config = dataclasses.replace(config, avg_m=hints[b], avg_n=hints[a], avg_k=hints[out])
         axes = {"a": self.a, "b": self.b, "out": self.out}
-        return self.product(a=axes[a], b=axes[b], out=axes[out], config=config, per_example=False)
+        roles: dict[Role | None, Role] = {a: "a", b: "b", out: "out"}
+        spec = self.product(a=axes[a], b=axes[b], out=axes[out], config=config)
+        return spec.replace(per_example=False, near_reduction=roles.get(self.near_reduction))
 
     def replace(self, **changes: Any) -> "GemmSpec":
         return dataclasses.replace(self, **changes)

@@ -95,6 +95,19 @@ class ReductionTest(OnCpuTest):
 
         self.assertEqual(reasons(attention), [FUSED, FUSED])
 
+    def test_a_product_inside_a_fusion_is_left_too(self):
+        def attention(q, k, v):
+            weights = jnp.exp(scores(q, k))
+            return mix(weights, v) / weights.sum(1, keepdims=True)
+
+        self.assertEqual(reasons(attention), [FUSED, FUSED])
+
+    @parameterized.parameters((4, TAKEN), (256, FUSED))
+    def test_logits_are_stored_only_if_they_are_small_beside_the_weights(self, rows, reason):
+        types = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((rows, 512), (512, 8192)))
+        (gemm,) = jg.explain(jg.accelerate(lambda x, w: jax.nn.log_softmax(x @ w)), *types)
+        self.assertEqual(gemm.reason, reason)
+
     def test_one_function_is_judged_in_each_place(self):
         inner = jax.jit(scores)
         self.assertEqual(reasons(lambda q, k, v: (inner(q, k).max(1), inner(q, v))), [FUSED, TAKEN])

@@ -24,6 +24,12 @@ def biased(qkv: Any, bias: Any) -> Any:
     return jax.nn.softmax(jnp.einsum("bhqd,bhkd->bhqk", q, k) / 6 + bias) @ v
 
 
+def normalised_last(qkv: Any) -> Any:
+    q, k, v = qkv
+    weights = jnp.exp(q @ k.mT / 16)
+    return weights @ v / weights.sum(-1, keepdims=True)
+
+
 def built_in(qkv: Any) -> Any:
     return jax.nn.dot_product_attention(*qkv)
 
@@ -54,6 +60,7 @@ PROGRAMS = (
     Program("cached attention", unmasked, ([data(8, 4, 128), *[data(8, 4096, 128)] * 2],)),
     Program("causal attention", causal, ([data(12, 1024, 64)] * 3,)),
     Program("window attention", biased, ([data(64, 6, 49, 32)] * 3, data(6, 49, 49))),
+    Program("attention normalised last", normalised_last, ([data(8, 1024, 64)] * 3,)),
     Program("jax.nn attention", built_in, ([data(2, 512, 8, 64)] * 3,)),
     Program("sigmoid attention", sigmoid, ([data(8, 1024, 64)] * 3,)),
     Program("linear attention", linear, ([data(8, 4096, 64)] * 3,)),

@@ -32,6 +32,16 @@ def classifier(layers: Any, x: Any) -> Any:
     return jax.nn.logsumexp(logits, -1) - logits[:, 0]
 
 
+def normalised_mlp(layers: Any, x: Any) -> Any:
+    for w, b in layers:
+        x = jax.nn.relu(jax.nn.standardize(x @ w + b))
+    return x
+
+
+def point_net(layers: Any, points: Any) -> Any:
+    return relu_mlp(layers, points).max(1)
+
+
 def adapted(adapters: Any, frozen: Any, x: Any) -> Any:
     for (a, b), w in zip(adapters, frozen, strict=True):
         x = jax.nn.gelu(x @ w.astype(x.dtype) + x @ a @ b)
@@ -95,6 +105,8 @@ PROGRAMS = (
     Program("gelu MLP on four rows", gelu_mlp, (dense(1024, 4096, 1024), data(4, 1024))),
     Program("bfloat16 SwiGLU", swiglu, (_SWIGLU, data(128, 768, dtype="bfloat16"))),
     Program("classifier", classifier, (dense(256, 256, 8192), data(512, 256))),
+    Program("MLP with layer norm", normalised_mlp, (dense(256, 256, 256), data(2048, 256))),
+    Program("PointNet", point_net, (dense(64, 128, 512), data(8, 1024, 64))),
     Program("LoRA on bfloat16", adapted, (*_LORA, data(32, 1024))),
     Program("ensemble", jax.vmap(gelu_mlp, (0, None)), (_ENSEMBLE, data(256, 256))),
     Program("LeNet", lenet, (_LENET, data(64, 28, 28, 1))),

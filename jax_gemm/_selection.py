@@ -95,7 +95,9 @@ def _too_small(spec: GemmSpec, b: Any, shape: _Shape, in_small_loop: bool) -> Re
         return Reason.narrow
     if is_converted and n * k >= _MIN_COPIED_WEIGHTS:
         return None
-    if matrices == 1 and m >= _MIN_SIDE // 2 and sorted((m, n, k))[1] <= _NARROW_LAYER:
+    # With so few columns, reading the rows is the cost, unless XLA would have to transpose them.
+    is_thin = sorted((m, n, k))[1] <= _NARROW_LAYER or (n <= _MIN_SIDE and spec.a[-1] in spec.b)
+    if matrices == 1 and m >= _MIN_SIDE // 2 and is_thin:
         return Reason.narrow
     if in_small_loop and m < _MIN_CACHED_ROWS and n * k <= _CACHED_WEIGHTS:
         return Reason.loop

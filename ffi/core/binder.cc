@@ -29,7 +29,7 @@ void CheckDType(const char* name, DType dtype, Binder::DTypes allowed) {
   std::string names;
   for (const DType& one : allowed) {
     if (!names.empty()) names += &one + 1 == allowed.end() ? " or " : ", ";
-    names += kDTypeNames[static_cast<size_t>(one)];
+    names += NameOf(one);
   }
   throw InvalidCall(name + (" must be " + names));
 }
@@ -170,11 +170,12 @@ void Binder::BindAxes(const char* name, Slot slot, Labels labels, std::span<cons
     if ((seen & bit) != 0) throw error("a label repeats");
     Axis& axis = call_.axes[label];
     if (label == blocked_) {
+      int64_t& block = call_.formats.b.block;
       const bool divides = shape[i] > 0 && axis.size >= shape[i] && axis.size % shape[i] == 0;
-      if (!divides || (call_.block != 0 && call_.block != axis.size / shape[i])) {
+      if (!divides || (block != 0 && block != axis.size / shape[i])) {
         throw error("all parameters of b must cut K into the same equal blocks");
       }
-      call_.block = axis.size / shape[i];
+      block = axis.size / shape[i];
     } else if ((sized_ & bit) == 0) {
       axis.size = shape[i];
       volume_ *= static_cast<double>(Max<int64_t>(shape[i], 1));

@@ -12,6 +12,8 @@
 #include <string_view>
 #include <vector>
 
+#include "core/dtype.h"
+#include "core/format.h"
 #include "core/portability.h"
 
 namespace jax_gemm {
@@ -21,48 +23,9 @@ inline constexpr int32_t kSchemaVersion = 1;
 // Axis labels lie in [0, kMaxAxes).
 inline constexpr int kMaxAxes = 16;
 
-// Packed weights, and the CPU's own copies, are panels of this many columns.
-inline constexpr int64_t kPanel = 16;
-
-// NOLINTNEXTLINE(performance-enum-size): it crosses the FFI as int32.
-enum class DType : int32_t {
-  kF32 = 0,
-  kBF16 = 1,
-  kF16 = 2,
-  kS8 = 3,
-  kU8 = 4,
-  kS4 = 5,  // Only inside packed words.
-  kE4M3 = 6,
-  kE5M2 = 7,
-  kS16 = 8,
-  kS32 = 9,
-  kU32 = 10,
-  kF64 = 11,
-  kC64 = 12,
-  kC128 = 13,
-  kOther = 14,
-};
-
 inline constexpr std::string_view kDTypeNames[] = {
     "float32",     "bfloat16", "float16", "int8",   "uint8",   "int4",      "float8_e4m3fn",
     "float8_e5m2", "int16",    "int32",   "uint32", "float64", "complex64", "complex128"};
-
-JG_INLINE constexpr int64_t SizeOf(DType dtype) {
-  constexpr uint64_t kLogs = 0x43322100000112;  // One digit each, from the right.
-  return int64_t{1} << (kLogs >> 4 * static_cast<int>(dtype) & 0xF);
-}
-
-JG_INLINE constexpr int StepsPerWord(DType dtype) {
-  return dtype == DType::kS4 ? 8 : 4 / static_cast<int>(SizeOf(dtype));
-}
-
-JG_INLINE constexpr bool IsFloat(DType dtype) { return dtype <= DType::kF16; }
-JG_INLINE constexpr bool IsWide(DType dtype) { return dtype >= DType::kF64; }
-JG_INLINE constexpr bool IsComplex(DType dtype) { return dtype >= DType::kC64; }
-JG_INLINE constexpr bool IsFp8(DType dtype) {
-  return dtype == DType::kE4M3 || dtype == DType::kE5M2;
-}
-JG_INLINE constexpr bool IsByte(DType dtype) { return dtype == DType::kS8 || dtype == DType::kU8; }
 
 // NOLINTBEGIN(performance-enum-size): these cross the FFI as int32.
 enum class Activation : int32_t {
@@ -94,6 +57,7 @@ struct Epilogue {
 };
 
 // How quantised or packed operands stand for their values. Each flag adds its buffers to the call.
+// Validation restates this as Formats, which is what the back ends read.
 struct Encoding {
   bool a_scale;
   bool a_zero_point;

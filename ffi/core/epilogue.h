@@ -7,6 +7,14 @@
 
 namespace jax_gemm {
 
+// The steps that ApplyEpilogue performs, and the two sums, which its callers do.
+inline constexpr EpilogueSteps kFloatEpilogueSteps(EpilogueStep::kAlpha, EpilogueStep::kBias,
+                                                   EpilogueStep::kAux, EpilogueStep::kActivation,
+                                                   EpilogueStep::kGate, EpilogueStep::kDerivative,
+                                                   EpilogueStep::kResidual, EpilogueStep::kBeta,
+                                                   EpilogueStep::kSumOfOutput,
+                                                   EpilogueStep::kSumOfOperand);
+
 // A gate's value and an up's. Without gating only `first` means anything.
 template <typename Math>
 struct Parts {

@@ -11,6 +11,10 @@
 
 namespace jax_gemm {
 
+// The steps that LinearEpilogue performs.
+inline constexpr EpilogueSteps kLinearEpilogueSteps(EpilogueStep::kAlpha, EpilogueStep::kBias,
+                                                    EpilogueStep::kResidual, EpilogueStep::kBeta);
+
 // Finishes elements along n, from one position on.
 template <typename T>
 class LinearEpilogue {
@@ -39,7 +43,8 @@ class LinearEpilogue {
       y = y + (has_beta_ ? beta_ * c : c);
     }
     if constexpr (std::is_same_v<T, Wrapping>) {
-      if (problem_.encoding.requantize) return StoreRequantized(col, static_cast<int32_t>(y));
+      if (problem_.formats.out.is_requantized())
+        return StoreRequantized(col, static_cast<int32_t>(y));
     }
     reinterpret_cast<T*>(out_)[col * out_step_] = y;
   }
@@ -52,9 +57,9 @@ class LinearEpilogue {
   JG_INLINE void StoreRequantized(int64_t col, int32_t x) const {
     const Tensors& t = problem_.tensors;
     const int64_t at = params_at_ + col * problem_.n.stride[kBParams];
-    const int32_t y =
-        Requantize(x, t.multiplier.Get<int32_t>(at), t.exponent.Get<int32_t>(at),
-                   t.out_zero_point.Get<int32_t>(at), problem_.encoding.lo, problem_.encoding.hi);
+    const int32_t y = Requantize(x, t.multiplier.Get<int32_t>(at), t.exponent.Get<int32_t>(at),
+                                 t.out_zero_point.Get<int32_t>(at), problem_.formats.out.lo,
+                                 problem_.formats.out.hi);
     if (t.out[0].dtype == DType::kS16) {
       reinterpret_cast<int16_t*>(out_)[col * out_step_] = static_cast<int16_t>(y);
     } else {

@@ -12,6 +12,11 @@
 #define JG_NO_UNROLL
 #endif
 
+// Between these two, a switch over an enum must name every enumerator, whatever the build's flags.
+#define JG_BEGIN_EXHAUSTIVE \
+  _Pragma("GCC diagnostic push") _Pragma("GCC diagnostic error \"-Wswitch\"")
+#define JG_END_EXHAUSTIVE _Pragma("GCC diagnostic pop")
+
 namespace jax_gemm {
 
 template <typename T>

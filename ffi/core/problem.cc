@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <optional>
 #include <span>
+#include <string>
 #include <utility>
 
+#include "core/epilogue.h"
+#include "core/linear_epilogue.h"
 #include "core/validate.h"
 
 namespace jax_gemm {
@@ -48,6 +51,16 @@ Axis Take(Loops& loops, Eligible eligible) {
 
 void SwapOperands(Axis& axis) { std::swap(axis.stride.of[kA], axis.stride.of[kB]); }
 
+// Validation has better messages for what is known not to work. This catches a step that has not
+// been written for the product's type of accumulator.
+void CheckSteps(const Problem& problem) {
+  const bool is_linear = !IsFloat(problem.formats.out.element);
+  if (!(is_linear ? kLinearEpilogueSteps : kFloatEpilogueSteps).HasAll(problem.steps())) {
+    throw InvalidCall("a step of the epilogue is not implemented for a result of " +
+                      std::string(NameOf(problem.formats.out.element)));
+  }
+}
+
 }  // namespace
 
 Problem MakeProblem(const Call& call) {
@@ -55,10 +68,12 @@ Problem MakeProblem(const Call& call) {
   const Attributes& attributes = call.attributes;
   Problem problem{};
   problem.tensors = valid.tensors;
+  problem.formats = valid.formats;
   problem.epilogue = attributes.epilogue;
   problem.allow_tf32 = attributes.allow_tf32;
   problem.out_is_view = attributes.blas && attributes.blas->out;
   problem.hints = attributes.hints;
+  CheckSteps(problem);
 
   // The ragged axis and that of the groups merge with no other.
   const int32_t ragged = attributes.ragged_axis.value_or(-1);
@@ -71,7 +86,7 @@ Problem MakeProblem(const Call& call) {
 
   // Nor do the panels of a packed b.
   problem.encoding = attributes.encoding.value_or(Encoding{});
-  const int32_t panels = problem.encoding.packed ? attributes.b_axes.last(2)[0] : -1;
+  const int32_t panels = problem.formats.b.is_packed() ? attributes.b_axes.last(2)[0] : -1;
 
   Loops& summed = problem.outer_k;
   for (const int32_t label : attributes.a_axes) {
@@ -82,8 +97,9 @@ Problem MakeProblem(const Call& call) {
   } else {
     problem.k = summed.rank == 0 ? kUnitAxis : summed.axes[--summed.rank];
   }
-  problem.block = valid.block;
-  std::swap(problem.block_stride, problem.k.stride.of[kBParams]);
+  problem.formats.b.block_stride = std::exchange(problem.k.stride.of[kBParams], 0);
+  problem.block = problem.formats.b.block;
+  problem.block_stride = problem.formats.b.block_stride;
 
   // One axis of a alone becomes m and one of b alone becomes n. The others are batch loops in which
   // the operand that lacks them has stride 0, so broadcasting copies nothing.
@@ -118,6 +134,7 @@ bool CanTranspose(const Problem& problem) {
 
 void Transpose(Problem& problem) {
   std::swap(problem.tensors.a, problem.tensors.b[0]);
+  std::swap(problem.formats.a, problem.formats.b);
   std::swap(problem.m, problem.n);
   std::swap(problem.hints.avg_m, problem.hints.avg_n);
   for (Axis* axis : {&problem.m, &problem.n, &problem.k}) SwapOperands(*axis);

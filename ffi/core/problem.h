@@ -5,7 +5,9 @@
 #include <cstdint>
 
 #include "core/call.h"
+#include "core/format.h"
 #include "core/portability.h"
+#include "core/steps.h"
 
 namespace jax_gemm {
 
@@ -111,6 +113,31 @@ struct Tensors {
   Tensor beta;
 };
 
+// Calls visit(tensor, slot) for each tensor that has strides, present or not.
+template <typename Visit>
+void ForEachStrided(Tensors& tensors, const Visit& visit) {
+  // This stops compiling when Tensors gains a field, which then has to be visited below.
+  auto& [a, b, bias, residual, z, out, aux, sum, a_scale, a_zero_point, b_scale, b_zero_point,
+         multiplier, exponent, out_zero_point, alpha, beta] = tensors;
+  visit(a, kA);
+  visit(residual, kResidual);
+  visit(a_scale, kAParams);
+  visit(a_zero_point, kAParams);
+  visit(multiplier, kBParams);
+  visit(exponent, kBParams);
+  visit(out_zero_point, kBParams);
+  for (int part = 0; part < 2; ++part) {
+    visit(b[part], kB);
+    visit(b_scale[part], kBParams);
+    visit(b_zero_point[part], kBParams);
+    visit(bias[part], kBias);
+    visit(z[part], kZ);
+    visit(out[part], kOut);
+    visit(aux[part], kOut);
+    visit(sum[part], kSum);
+  }
+}
+
 // Which of Problem::m and Problem::k is cut into groups.
 enum class Ragged : uint8_t { kNone, kM, kK };
 
@@ -123,6 +150,8 @@ struct Groups {
   const int32_t* start;  // If not null, the first row of the first group.
 };
 
+JG_BEGIN_EXHAUSTIVE
+
 // For each index of `batch` and `folded`: out[m, n] = epilogue(sum over k of a[m, k] * b[k, n]).
 struct Problem {
   Axis m;
@@ -134,8 +163,9 @@ struct Problem {
   Groups groups;
   Tensors tensors;
   Epilogue epilogue;
+  Formats formats;
+  // These three repeat `formats`, for the code that does not read it yet.
   Encoding encoding;
-  // If not 0, the parameters of b change after so many steps of K, and are then this far on.
   int64_t block;
   int64_t block_stride;
   Ragged ragged;
@@ -164,6 +194,7 @@ struct Problem {
   JG_INLINE constexpr bool sums_operand() const {
     return epilogue.sum_of == SumOf::kA || epilogue.sum_of == SumOf::kB;
   }
+  // Whether b is quantised or packed.
   JG_INLINE constexpr bool is_encoded() const { return !IsFloat(tensors.b[0].dtype) && !is_wide(); }
   // Whether all its tensors are of one type: double or complex.
   JG_INLINE constexpr bool is_wide() const { return IsWide(tensors.a.dtype); }
@@ -175,20 +206,62 @@ struct Problem {
     return tensors.residual.present && tensors.residual.data == tensors.out[0].data;
   }
   // Whether it multiplies and sums integers.
-  JG_INLINE constexpr bool is_integer() const {
-    return IsByte(tensors.a.dtype) || encoding.quantize_a;
-  }
+  JG_INLINE constexpr bool is_integer() const { return IsByte(formats.a.element); }
   // Whether b's scale applies to each element, and not to the finished sums.
   JG_INLINE constexpr bool dequantizes_b() const {
-    return !is_integer() && (block != 0 || tensors.b_zero_point[0].present);
+    return !is_integer() && (formats.b.has_blocks() || formats.b.has_zero_point);
   }
-  // Whether anything but a conversion stands between the product and the result.
+
+  JG_INLINE constexpr bool uses(EpilogueStep step) const {
+    // This stops compiling when Epilogue gains a field, which then has to belong to a step.
+    const auto& [activation, clamp_lo, clamp_hi, gated, aux, derivative, sum_of] = epilogue;
+    switch (step) {
+      case EpilogueStep::kAlpha:
+        return tensors.alpha.present;
+      case EpilogueStep::kBias:
+        return tensors.bias[0].present;
+      case EpilogueStep::kAux:
+        return aux;
+      case EpilogueStep::kActivation:
+        return activation != Activation::kNone;
+      case EpilogueStep::kGate:
+        return gated;
+      case EpilogueStep::kDerivative:
+        return derivative;
+      case EpilogueStep::kResidual:
+        return tensors.residual.present;
+      case EpilogueStep::kBeta:
+        return tensors.beta.present;
+      case EpilogueStep::kSumOfOutput:
+        return sum_of == SumOf::kOutput;
+      case EpilogueStep::kSumOfOperand:
+        return sums_operand();
+      case EpilogueStep::kCount:
+        break;
+    }
+    return false;
+  }
+  JG_INLINE constexpr EpilogueSteps steps() const {
+    EpilogueSteps used;
+    JG_UNROLL
+    for (int i = 0; i < kEpilogueSteps; ++i) {
+      if (uses(static_cast<EpilogueStep>(i))) used.Add(static_cast<EpilogueStep>(i));
+    }
+    return used;
+  }
+  // Whether anything but a conversion stands between the product and the result. Sums do not.
   JG_INLINE constexpr bool has_epilogue() const {
-    return epilogue.activation != Activation::kNone || epilogue.gated || epilogue.aux ||
-           epilogue.derivative || tensors.bias[0].present || tensors.residual.present ||
-           has_scalars();
+    JG_UNROLL
+    for (int i = 0; i < kEpilogueSteps; ++i) {
+      const auto step = static_cast<EpilogueStep>(i);
+      const bool is_sum = step == EpilogueStep::kSumOfOutput || step == EpilogueStep::kSumOfOperand;
+      if (!is_sum && uses(step)) return true;
+    }
+    return false;
   }
 };
+
+JG_END_EXHAUSTIVE
 
 // Throws InvalidCall unless every access that the problem describes lies inside the call's buffers.
 Problem MakeProblem(const Call& call);

@@ -12,7 +12,17 @@ namespace {
 
 using enum DType;
 
+// The dtypes that each tensor may have. A new dtype is refused until it is listed here.
 constexpr Binder::DTypes kFloats = {kF32, kBF16, kF16};
+constexpr Binder::DTypes kPlainA = {kF32, kBF16, kF16, kF64, kC64, kC128};
+constexpr Binder::DTypes kEncodedA = {kF32, kBF16, kF16, kS8, kU8, kE4M3, kE5M2};
+constexpr Binder::DTypes kQuantizedB = {kS8, kU8, kE4M3, kE5M2};
+constexpr Binder::DTypes kOnlyPackedB = {kF32, kBF16, kF16, kS4};
+constexpr Binder::DTypes kRequantizedOut = {kS8, kU8, kS16};
+
+bool IsOneOf(DType dtype, Binder::DTypes dtypes) {
+  return std::ranges::find(dtypes, dtype) != dtypes.end();
+}
 
 void CheckAttributes(const Attributes& attributes) {
   const Epilogue& e = attributes.epilogue;
@@ -65,9 +75,8 @@ int32_t CheckEncoding(const Attributes& at, const Encoding& e) {
   const int32_t k = *std::ranges::find_if(at.a_axes, is_summed);
   Require(!at.epilogue.derivative && !at.sum_axes && at.ragged_axis != k,
           "an encoded product takes no derivative, sum or ragged K");
-  Require(
-      e.b_dtype >= (e.packed ? kF32 : kS8) && e.b_dtype <= kE5M2 && (e.packed || e.b_dtype != kS4),
-      "b_dtype must be a quantised type, and only packed can it be int4 or a wider float");
+  Require(IsOneOf(e.b_dtype, kQuantizedB) || (e.packed && IsOneOf(e.b_dtype, kOnlyPackedB)),
+          "b_dtype must be a quantised type, and only packed can it be int4 or a wider float");
   Require(!e.packed || (at.b_axes.size() >= 2 && at.b_axes.back() == k &&
                         std::ranges::count(at.a_axes, at.b_axes.last(2)[0]) == 0 &&
                         !is_summed(at.b_axes.last(2)[0])),
@@ -81,30 +90,54 @@ int32_t CheckEncoding(const Attributes& at, const Encoding& e) {
   return k;
 }
 
+// Restates the encoding. The elements of a plain tensor, and the size of a block, are known only
+// once the buffers are bound.
+Formats FormatsOf(const Encoding& encoding) {
+  Formats formats;
+  if (encoding.a_scale) formats.a.scaling = Scaling::kGiven;
+  formats.a.has_zero_point = encoding.a_zero_point;
+  if (encoding.quantize_a) formats.a = {.element = kS8, .scaling = Scaling::kDynamic};
+  formats.b = {.element = encoding.b_dtype,
+               .packing = encoding.packed ? Packing::kPanels : Packing::kNone,
+               .scaling = encoding.b_scale ? Scaling::kGiven : Scaling::kNone,
+               .has_zero_point = encoding.b_zero_point};
+  if (encoding.requantize) {
+    formats.out = {.scaling = Scaling::kFixedPoint,
+                   .has_zero_point = true,
+                   .scale_type = kS32,
+                   .lo = encoding.lo,
+                   .hi = encoding.hi};
+  }
+  return formats;
+}
+
 bool IsLinear(const Attributes& at) {
   const Epilogue& e = at.epilogue;
   return e.activation == Activation::kNone && !(e.gated || e.aux || e.derivative || at.sum_axes);
 }
 
-// Whether the result is an integer, as opposed to a scaled integer or a product of floats.
-bool CheckIntegers(const Attributes& at, const Encoding& e, DType a) {
-  const bool is_integer = IsByte(a) || e.quantize_a;
-  Require(!is_integer || IsByte(e.b_dtype), "an integer a needs an int8 or uint8 b");
-  Require(!IsFloat(a) || !at.a_params_axes, "a float a has no parameters");
-  Require(!IsFp8(a) || !e.a_zero_point, "an fp8 a has no zero point");
-  const bool is_exact = IsByte(a) && !e.a_scale && !e.b_scale;
+// Returns whether the result is an integer, as opposed to a scaled integer or a product of floats.
+bool CheckIntegers(const Attributes& at, const Formats& formats) {
+  const auto& [a, b, out] = formats;
+  Require(!IsByte(a.element) || IsByte(b.element), "an integer a needs an int8 or uint8 b");
+  Require(!IsFloat(a.element) || !at.a_params_axes, "a float a has no parameters");
+  Require(!IsFp8(a.element) || !a.has_zero_point, "an fp8 a has no zero point");
+  const bool is_exact =
+      IsByte(a.element) && a.scaling == Scaling::kNone && b.scaling == Scaling::kNone;
   Require(!is_exact || IsLinear(at), "an integer result takes no activation, gating or aux");
   Require(is_exact || !at.encoding || !at.blas, "with an encoding, blas needs an integer result");
-  Require(!e.requantize || (is_exact && e.lo <= e.hi),
+  Require(!out.is_requantized() || (is_exact && out.lo <= out.hi),
           "requantisation needs integers without scales, and lo <= hi");
   return is_exact;
 }
 
-size_t CountParameters(const Encoding& e, size_t parts) {
-  return e.a_scale + e.a_zero_point + parts * (e.b_scale + e.b_zero_point) + (e.requantize ? 3 : 0);
+// The buffers that one tensor of this format adds to the call.
+size_t CountParameters(const OperandFormat& format) {
+  return (format.has_scale() ? 1 : 0) + (format.is_requantized() ? 2 : 0) +
+         (format.has_zero_point ? 1 : 0);
 }
 
-void BindParameters(Binder& binder, const Attributes& at, const Encoding& e, int32_t k,
+void BindParameters(Binder& binder, const Attributes& at, const Formats& formats, int32_t k,
                     std::span<const Buffer> operands, Tensors& t) {
   const auto of_a = [&](const char* name, Tensor& tensor, DType dtype) {
     binder.Bind(name, kAParams, at.a_params_axes.value_or(Labels{}), operands, {&tensor, 1},
@@ -112,7 +145,7 @@ void BindParameters(Binder& binder, const Attributes& at, const Encoding& e, int
   };
   const auto of_b = [&](const char* name, std::span<Tensor> parts, DType dtype) {
     const Labels axes = at.b_params_axes.value_or(Labels{});
-    if (!e.packed || std::ranges::count(axes, k) == 0) {
+    if (!formats.b.is_packed() || std::ranges::count(axes, k) == 0) {
       return binder.BindBlocks(name, axes, k, operands, parts, dtype);
     }
     Require(axes.size() >= 2 && std::ranges::equal(axes.last(2), at.b_axes.last(2)),
@@ -121,24 +154,35 @@ void BindParameters(Binder& binder, const Attributes& at, const Encoding& e, int
                       dtype, 1);
   };
   const size_t parts = at.epilogue.gated ? 2 : 1;
-  if (e.a_scale) of_a("a_scale", t.a_scale, kF32);
-  if (e.a_zero_point) of_a("a_zero_point", t.a_zero_point, kS32);
-  if (e.b_scale) of_b("b_scale", {t.b_scale, parts}, kF32);
-  if (e.b_zero_point) of_b("b_zero_point", {t.b_zero_point, parts}, kS32);
-  if (!e.requantize) return;
-  of_b("multiplier", {&t.multiplier, 1}, kS32);
-  of_b("exponent", {&t.exponent, 1}, kS32);
-  of_b("out_zero_point", {&t.out_zero_point, 1}, kS32);
+  const auto& [a, b, out] = formats;
+  if (a.has_scale()) of_a("a_scale", t.a_scale, a.scale_type);
+  if (a.has_zero_point) of_a("a_zero_point", t.a_zero_point, kS32);
+  if (b.has_scale()) of_b("b_scale", {t.b_scale, parts}, b.scale_type);
+  if (b.has_zero_point) of_b("b_zero_point", {t.b_zero_point, parts}, kS32);
+  if (out.is_requantized()) {
+    of_b("multiplier", {&t.multiplier, 1}, out.scale_type);
+    of_b("exponent", {&t.exponent, 1}, out.scale_type);
+  }
+  if (out.has_zero_point) of_b("out_zero_point", {&t.out_zero_point, 1}, kS32);
 }
 
+void CheckClamp(const OperandFormat& out) {
+  const DTypeTraits traits = TraitsOf(out.element);
+  const int32_t values = 1 << traits.bits;
+  const int32_t least = traits.kind == DTypeKind::kUnsigned ? 0 : -values / 2;
+  Require(out.lo >= least && out.hi < least + values, "lo and hi must fit out's dtype");
+}
+
+// Hands out the buffers in the order that docs/ffi.md gives, and completes the formats from them.
 void BindBuffers(const Call& call, ValidCall& valid) {
   const Attributes& at = call.attributes;
   const Epilogue& e = at.epilogue;
-  const Encoding encoding = at.encoding.value_or(Encoding{});
-  const int32_t k = at.encoding ? CheckEncoding(at, encoding) : -1;
+  const int32_t k = at.encoding ? CheckEncoding(at, *at.encoding) : -1;
   Require(at.encoding || !(at.a_params_axes || at.b_params_axes), "parameters need an encoding");
   const size_t parts = e.gated ? 2 : 1;
   const size_t outputs = e.derivative ? parts : 1;
+  Formats& formats = valid.formats;
+  if (at.encoding) formats = FormatsOf(*at.encoding);
   Tensors& t = valid.tensors;
   Binder binder(valid);
 
@@ -155,21 +199,22 @@ void BindBuffers(const Call& call, ValidCall& valid) {
     binder.BindView(name, slot, labels, *view, buffer, tensors.front(), dtypes);
   };
 
-  const Binder::DTypes plain_a = {kF32, kBF16, kF16, kF64, kC64, kC128};
-  const Binder::DTypes encoded_a = {kF32, kBF16, kF16, kS8, kU8, kE4M3, kE5M2};
   bind("a", kA, at.a_axes, blas.a, {&t.a, 1},
-       encoding.quantize_a ? kFloats : (at.encoding ? encoded_a : plain_a));
-  const bool is_exact = CheckIntegers(at, encoding, t.a.dtype);
+       formats.a.is_dynamic() ? kFloats : (at.encoding ? kEncodedA : kPlainA));
+  if (!formats.a.is_dynamic()) formats.a.element = t.a.dtype;
+  const bool is_exact = CheckIntegers(at, formats);
   const bool is_wide = IsWide(t.a.dtype);
   Require(!is_wide || IsLinear(at),
           "float64 and complex products take no activation, gating, aux, derivative or sum");
   const DType accumulator = is_exact ? kS32 : (is_wide ? t.a.dtype : kF32);
   const Binder::DTypes only_that = {accumulator};
   const Binder::DTypes sums = accumulator == kF32 ? kFloats : only_that;
-  const std::span<const Buffer> packed = Binder::Take("b", operands, encoding.packed ? parts : 0);
-  if (!encoding.packed) {
-    const Binder::DTypes named = {encoding.b_dtype};
+  const std::span<const Buffer> packed =
+      Binder::Take("b", operands, formats.b.is_packed() ? parts : 0);
+  if (!formats.b.is_packed()) {
+    const Binder::DTypes named = {formats.b.element};
     bind("b", kB, at.b_axes, blas.b, {t.b, e.derivative ? 1 : parts}, at.encoding ? named : sums);
+    formats.b.element = t.b[0].dtype;
   }
   if (at.bias_axes) binder.Bind("bias", kBias, *at.bias_axes, operands, {t.bias, parts}, sums);
   if (at.residual_axes) {
@@ -177,7 +222,9 @@ void BindBuffers(const Call& call, ValidCall& valid) {
   }
   if (at.z_axes) binder.Bind("z", kZ, *at.z_axes, operands, {t.z, parts}, kFloats);
   const std::span<const Buffer> parameters =
-      Binder::Take("the parameters", operands, CountParameters(encoding, parts));
+      Binder::Take("the parameters", operands,
+                   CountParameters(formats.a) + parts * CountParameters(formats.b) +
+                       CountParameters(formats.out));
   if (at.sizes_axes) binder.BindGroups(*at.sizes_axes, at.start_axes.has_value(), operands);
   if (blas.alpha) t.alpha = Binder::Scalar("alpha", operands, accumulator);
   if (blas.beta) t.beta = Binder::Scalar("beta", operands, accumulator);
@@ -188,26 +235,22 @@ void BindBuffers(const Call& call, ValidCall& valid) {
   }
   Require(operands.empty(), "more operands than the attributes call for");
 
-  const Binder::DTypes requantized = {kS8, kU8, kS16};
   bind("out", kOut, at.out_axes, blas.out, {t.out, outputs},
-       encoding.requantize ? requantized : sums);
+       formats.out.is_requantized() ? kRequantizedOut : sums);
+  formats.out.element = t.out[0].dtype;
   if (e.aux) binder.Bind("aux", kOut, at.out_axes, results, {t.aux, parts}, kFloats);
   if (at.sum_axes) binder.Bind("sum", kSum, *at.sum_axes, results, {t.sum, outputs}, kFloats);
   Require(results.empty(), "more results than the attributes call for");
   Require(!e.aux || t.aux[0].dtype == t.out[0].dtype, "aux must have out's dtype");
-  if (encoding.requantize) {
-    const int32_t values = 1 << 8 * SizeOf(t.out[0].dtype);
-    const int32_t least = t.out[0].dtype == kU8 ? 0 : -values / 2;
-    Require(encoding.lo >= least && encoding.hi < least + values, "lo and hi must fit out's dtype");
-  }
+  if (formats.out.is_requantized()) CheckClamp(formats.out);
 
   // These need to know N, which only out tells.
-  if (encoding.packed) {
-    binder.BindPanels("b", kB, at.b_axes, packed, t.b, kU32, StepsPerWord(encoding.b_dtype));
+  if (formats.b.is_packed()) {
+    binder.BindPanels("b", kB, at.b_axes, packed, t.b, kU32, StepsPerWord(formats.b.element));
   }
-  BindParameters(binder, at, encoding, k, parameters, t);
-  Require(valid.block == 0 || (!IsByte(t.a.dtype) && !encoding.quantize_a &&
-                               valid.block % StepsPerWord(encoding.b_dtype) == 0),
+  BindParameters(binder, at, formats, k, parameters, t);
+  Require(!formats.b.has_blocks() || (!IsByte(formats.a.element) &&
+                                      formats.b.block % StepsPerWord(formats.b.element) == 0),
           "blocks of K need a product of floats, and must be whole words of b");
 }
 

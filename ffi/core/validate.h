@@ -14,9 +14,9 @@ using LabelSet = uint32_t;
 
 struct ValidCall {
   Tensors tensors;
+  Formats formats;  // All but their block strides.
   const int32_t* sizes;
   const int32_t* start;
-  int64_t block;                    // Of K, for the parameters of b, or 0.
   std::array<Axis, kMaxAxes> axes;  // By label.
   std::array<LabelSet, kSlots> labels;
 };

@@ -6,7 +6,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <type_traits>
 #include <vector>
 
@@ -50,13 +49,11 @@ class DictSource {
   nb::dict dict_;
 };
 
-DType ToDType(const std::string& name) {
-  return static_cast<DType>(std::ranges::find(kDTypeNames, name) - kDTypeNames);
-}
-
 std::vector<Buffer> ToBuffers(const BufferTypes& types) {
   std::vector<Buffer> buffers;
-  for (const auto& [dtype, shape] : types) buffers.push_back({nullptr, ToDType(dtype), shape});
+  for (const auto& [dtype, shape] : types) {
+    buffers.push_back({.data = nullptr, .dtype = DTypeNamed(dtype), .shape = shape});
+  }
   return buffers;
 }
 

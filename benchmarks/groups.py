@@ -12,7 +12,7 @@ import numpy as np
 
 import jax_gemm as jg
 from benchmarks.cases import Array, Normal
-from jax_gemm import _native
+from jax_gemm._src.backends import native
 
 normal = Normal("float32")
 
@@ -63,7 +63,7 @@ def empty_groups(seconds: float) -> None:
         ]
         runs += [run for run, _ in pairs]
         scratch.append(
-            max(size for _, size in pairs) + _native.LIBRARIES["cpu"].module.scratch_bytes()
+            max(size for _, size in pairs) + native.LIBRARIES["cpu"].module.scratch_bytes()
         )
     times = best_milliseconds(runs, seconds)
     print(f"4096 x {width} x {width} in 8 groups, among empty ones\n")

@@ -3,23 +3,25 @@
 import importlib as _importlib
 import typing as _typing
 
-from jax_gemm import _version
-from jax_gemm._accelerate import accelerate
-from jax_gemm._activation import Clamp
-from jax_gemm._api import matmul, matmul_aux, matmul_dact, mlp
-from jax_gemm._config import Config
-from jax_gemm._dot_general import dot_general
-from jax_gemm._explain import explain
-from jax_gemm._gated import Gated
-from jax_gemm._gemm import gemm
-from jax_gemm._integer import Requantize, integer_matmul
-from jax_gemm._moe import moe
-from jax_gemm._native import disabled_checks
-from jax_gemm._packed import Packed, pack
-from jax_gemm._primitive import gemms_saveable
-from jax_gemm._qarray import QArray, quantize
-from jax_gemm._ragged import ragged_dot, ragged_dot_general
-from jax_gemm._view import view
+from jax_gemm import pickled as pickled
+from jax_gemm._src.accelerate.accelerate import accelerate
+from jax_gemm._src.backends.explain import explain
+from jax_gemm._src.backends.native import disabled_checks
+from jax_gemm._src.core import pickling as _pickling
+from jax_gemm._src.core import version as _version
+from jax_gemm._src.core.activation import Clamp
+from jax_gemm._src.core.config import Config
+from jax_gemm._src.core.gated import Gated
+from jax_gemm._src.operands.packed import Packed, pack
+from jax_gemm._src.operands.qarray import QArray, quantize
+from jax_gemm._src.operands.view import view
+from jax_gemm._src.ops.dense import matmul, matmul_aux, matmul_dact, mlp
+from jax_gemm._src.ops.dot_general import dot_general
+from jax_gemm._src.ops.gemm import gemm
+from jax_gemm._src.ops.integer import Requantize, integer_matmul
+from jax_gemm._src.ops.moe import moe
+from jax_gemm._src.ops.ragged import ragged_dot, ragged_dot_general
+from jax_gemm._src.primitive.primitive import gemms_saveable
 
 __version__ = _version.VERSION
 
@@ -48,6 +50,9 @@ __all__ = [
     "ragged_dot_general",
     "view",
 ]
+
+_pickling.publish(__name__, *(globals()[name] for name in __all__))
+_pickling.restore_released_modules()
 
 if _typing.TYPE_CHECKING:
     from jax_gemm import linen as linen

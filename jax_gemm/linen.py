@@ -1,13 +1,13 @@
 """A Flax Linen layer on our kernels."""
 
-from jax_gemm import _flax  # isort: skip
+from jax_gemm._src.flax import common  # isort: skip
 
 import jax
 from flax import linen
 
-from jax_gemm._activation import Activation
-from jax_gemm._api import matmul
-from jax_gemm._config import Config
+from jax_gemm._src.core.activation import Activation
+from jax_gemm._src.core.config import Config
+from jax_gemm._src.ops.dense import matmul
 
 __all__ = ["Dense"]
 
@@ -31,8 +31,8 @@ class Dense(linen.Dense):
 
     @linen.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        if _flax.has_own_product(self):
-            return _flax.activate(self.activation, super().__call__(inputs), "Dense")
+        if common.has_own_product(self):
+            return common.activate(self.activation, super().__call__(inputs), "Dense")
         shape = (jax.numpy.shape(inputs)[-1], self.features)
         kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
         bias = (
@@ -41,7 +41,7 @@ class Dense(linen.Dense):
             else None
         )
         if self.promote_dtype is linen.dtypes.promote_dtype:
-            x, w, b = _flax.promote(self.dtype, inputs, kernel, bias)
+            x, w, b = common.promote(self.dtype, inputs, kernel, bias)
         else:
             x, w, b = self.promote_dtype(inputs, kernel, bias, dtype=self.dtype)
         return matmul(

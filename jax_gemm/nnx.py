@@ -1,14 +1,24 @@
 """Flax NNX layers on our kernels, and packing for the linear layers of any NNX model."""
 
-from jax_gemm import _flax
+# ruff: noqa: E402
 
-_flax.require_nnx()
+from jax_gemm._src.core.pickling import publish as _publish
+from jax_gemm._src.flax.common import require_nnx as _require_nnx
 
-from jax_gemm._nnx_inference import for_inference  # noqa: E402
-from jax_gemm._nnx_layers import MLP, Linear, MoE  # noqa: E402
+_require_nnx()
+
+from jax_gemm._src.flax.nnx_inference import for_inference
+from jax_gemm._src.flax.nnx_layers import MLP, Experts, Linear, MoE
+from jax_gemm._src.flax.nnx_packed import (
+    PackedExperts,
+    PackedKernel,
+    PackedLinear,
+    PackedParam,
+    packed_class,
+)
 
 __all__ = ["MLP", "Linear", "MoE", "for_inference"]
 
-# Pickles and printed models then name only what is public.
-for _layer in (Linear, MLP, MoE):
-    _layer.__module__ = __name__
+_publish(__name__, Linear, MLP, MoE, for_inference)
+# Only jax_gemm makes these parts of a model. They are here because its pickles name them.
+_publish(__name__, Experts, PackedExperts, PackedKernel, PackedLinear, PackedParam, packed_class)

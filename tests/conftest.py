@@ -18,4 +18,4 @@ if platform.libc_ver()[0] == "glibc":
 
 # A GPU machine without a network may lack these. CI installs them with the `test` extra.
 if not all(map(importlib.util.find_spec, ("flax", "orbax"))):
-    collect_ignore = ["accelerate_flax_test.py", "flax_test.py", "for_inference_test.py"]
+    collect_ignore = ["flax"]

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_gemm as jg
-from tests import oracle
-from tests import quantized_oracle as exact
+from tests.support import oracle
+from tests.support import quantized_oracle as exact
 
 FOLDERS = sorted(pathlib.Path(__file__).parent.glob("v*"))
+MODULES = ("jax_gemm", "jax_gemm.nnx", "jax_gemm.linen")
 
 
 def _parameters(function):
@@ -45,6 +46,16 @@ def interface(module_name):
         for public in module.__all__
         for name, value in _callables(f"{module_name}.{public}", getattr(module, public))
     }
+
+
+def members():
+    """Every public class and function, which a pickle stores by name."""
+    modules = map(importlib.import_module, MODULES)
+    return {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+
+
+def explanation():
+    return jg.explain(jg.matmul, numbers(2, 3), numbers(3, 4), platform="tpu")
 
 
 def numbers(*shape, dtype="float32"):

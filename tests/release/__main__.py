@@ -21,7 +21,7 @@ from tests.release import layers, model
 def write_interface(path):
     lines = (
         f"{json.dumps(name)}: {json.dumps(parameters)}"
-        for module in ("jax_gemm", "jax_gemm.nnx", "jax_gemm.linen")
+        for module in release.MODULES
         for name, parameters in release.interface(module).items()
     )
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
@@ -52,6 +52,13 @@ def write_objects(path):
     path.write_bytes(lzma.compress(pickle.dumps(stored)))
 
 
+def write_names(path):
+    """A model may hold one of our functions, as Flax's `dot_general` hook does."""
+    values = release.members() | {"explanation": release.explanation()}
+    stored = {name: pickle.dumps(value) for name, value in values.items()}
+    path.write_bytes(lzma.compress(pickle.dumps(stored)))
+
+
 def write_checkpoint(path, module):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(path, nnx.state(module))
@@ -63,6 +70,7 @@ WRITERS = {
     "interface.json": write_interface,
     "programs.pickle.xz": write_programs,
     "objects.pickle.xz": write_objects,
+    "names.pickle.xz": write_names,
     "checkpoint": lambda path: write_checkpoint(path, model.make()),
     "tied_checkpoint": lambda path: write_checkpoint(path, layers.in_every_mode(layers.tied)),
 }

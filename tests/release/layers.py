@@ -9,10 +9,10 @@ from flax import nnx
 from scipy import special
 
 import jax_gemm as jg
-from tests import oracle
-from tests import quantized_oracle as exact
 from tests.release import numbers, options
 from tests.release.model import MODES
+from tests.support import oracle
+from tests.support import quantized_oracle as exact
 
 # The rows of the identity show each weight by itself.
 X = np.concatenate([np.eye(32, dtype="float32"), numbers(3, 32) / 8])

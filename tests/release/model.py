@@ -4,8 +4,8 @@ import jax
 from flax import nnx
 
 import jax_gemm as jg
-from tests import oracle
 from tests.release import numbers
+from tests.support import oracle
 
 MODES = {"packed": None, **{x: x for x in ("unpacked", "int8", "int8_weights", "int4_weights")}}
 

@@ -1,0 +1,1 @@
+"""Rewrites the stock products of a traced function into our primitive."""

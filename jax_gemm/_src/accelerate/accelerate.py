@@ -1,0 +1,69 @@
+"""Reroutes the products of a whole function."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from jax.extend.core import jaxpr_as_fun
+
+from jax_gemm._src.accelerate import nnx_state
+from jax_gemm._src.accelerate.rewrite import Rewriter
+from jax_gemm._src.backends.explain import default_platform
+from jax_gemm._src.core import results
+from jax_gemm._src.core.config import Config
+
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+
+_rewriter = functools.lru_cache(maxsize=64)(Rewriter)
+
+
+def _pattern(skip: Any) -> re.Pattern[str] | None:
+    remedy = "Pass one regular expression for the names of scopes, such as 'attention|head'."
+    if not isinstance(getattr(skip, "pattern", skip), str | None):
+        raise TypeError(f"accelerate: skip is {skip!r}. {remedy}")
+    try:
+        return None if skip is None else re.compile(skip)
+    except re.error as error:
+        raise ValueError(f"accelerate: skip={skip!r} is malformed: {error}. {remedy}") from None
+
+
+def accelerate(
+    fn: Callable[Params, Result],
+    *,
+    config: Config | None = None,
+    skip: str | re.Pattern[str] | None = None,
+) -> Callable[Params, Result]:
+    """Returns `fn` with its `dot_general`s and `ragged_dot`s on our kernels.
+
+    It reaches into `jit`, control flow, `checkpoint` and `shard_map`. A product reads its operands
+    through transposes, and takes in a bias, a `jax.nn` activation and a residual that follow it.
+    Products that we would not speed up stay as they are, unless `config` names a back end.
+    So does all that lies in a `jax.named_scope` whose path, such as `"Model/block_0/attention"`,
+    contains a match of the regular expression `skip`.
+
+    Each call traces `fn`, so put `jax.jit` or `nnx.jit` around the result. Arguments that are not
+    arrays reach `fn` as they are, and it may update NNX objects among them.
+
+    >>> layer = jg.accelerate(lambda x, w, b: jax.nn.gelu(x @ w.T + b))
+    >>> x, w, b = jnp.ones((128, 64)), jnp.ones((256, 64)), jnp.zeros(256)
+    >>> with jax.default_device("cpu"):
+    ...     jg.explain(layer, x, w, b)[0].fused
+    ('bias', 'gelu')
+    """
+    if not callable(fn) or not isinstance(config, Config | None):
+        raise TypeError(
+            f"accelerate: needs a function and a jax_gemm.Config or None, but got a "
+            f"{type(fn).__name__} and {config!r}. Pass the function itself, and not its result."
+        )
+    pattern = _pattern(skip)
+
+    @functools.wraps(fn, updated=())
+    def accelerated(*args: Params.args, **kwargs: Params.kwargs) -> Result:
+        rewriter = _rewriter(config or Config(), default_platform(), pattern)
+        run = functools.partial(results.through_jaxpr, lambda x: jaxpr_as_fun(rewriter(x))())
+        result: Result = nnx_state.call_through(run, fn, args, kwargs)
+        return result
+
+    return accelerated

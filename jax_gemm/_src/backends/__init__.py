@@ -1,0 +1,1 @@
+"""Chooses a back end for each GEMM, calls it, and reports the choice."""

@@ -1,0 +1,161 @@
+"""Reports where each GEMM of a function runs."""
+
+import collections
+import dataclasses
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+from jax.interpreters import partial_eval
+
+from jax_gemm._src.backends import blas as blas_lib
+from jax_gemm._src.backends import scopes
+from jax_gemm._src.backends.lowering import Choice, choose, splits_itself
+from jax_gemm._src.backends.reasons import Reason
+from jax_gemm._src.core import results as results_lib
+from jax_gemm._src.core.jaxprs import PRODUCTS
+from jax_gemm._src.primitive.primitive import gemm_p
+from jax_gemm._src.primitive.two_layers import chain_p, chain_product
+from jax_gemm._src.primitive.widened import as_read, widened_p
+from jax_gemm._src.sharding import partition
+
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+@dataclasses.dataclass(frozen=True)
+class Explained:
+    """One GEMM. `backend` and the names in `fused` are stable; the rest is prose."""
+
+    operands: str
+    backend: str
+    kernel: str
+    fused: tuple[str, ...]
+    reason: str
+
+
+class Explanation(tuple[Explained, ...]):
+    """The GEMMs in program order. It prints as a table."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        rows = [("operands", "backend", "kernel", "fused", "reason")]
+        rows += [
+            (g.operands, g.backend, g.kernel, " ".join(g.fused) or "-", g.reason) for g in self
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _operands(avals: Sequence[Any]) -> str:
+    return " x ".join(aval.str_short(short_dtypes=True) for aval in avals[:2])
+
+
+def _entry(avals: Sequence[Any], choice: Choice) -> Explained:
+    return Explained(_operands(avals), choice.backend, choice.kernel, choice.fused, choice.reason)
+
+
+def _stock_entry(equation: Any) -> Explained:
+    reason = scopes.noted(equation) or Reason.unreached
+    operands = _operands([atom.aval for atom in equation.invars])
+    return Explained(operands, "xla", equation.primitive.name, (), reason.value)
+
+
+def _explain(equation: Any, platform: str) -> list[Explained]:
+    spec, avals = equation.params["spec"], [var.aval for var in equation.invars]
+    avals = as_read(avals, equation.params.get("widened", ()))
+    if equation.primitive is chain_p:
+        spec, avals = chain_product(spec, avals)
+    if equation.primitive is blas_lib.blas_p:
+        blas = equation.params["blas"]
+        return [
+            _entry(blas_lib.tensor_types(blas, avals), blas_lib.choose(spec, blas, avals, platform))
+        ]
+    choice = choose(spec, avals, platform)
+    results = [var.aval for var in equation.outvars]
+    mesh = partition.explicit_mesh((*avals, *results))
+    if mesh is not None and not splits_itself(spec, choice):
+        split = partition.on_explicit_axes(spec, mesh, avals, results)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return list(_walk(jax.make_jaxpr(split)(*avals).jaxpr, platform))
+    return [_entry(avals, choice)]
+
+
+def _walk(jaxpr: Any, platform: str) -> Iterator[Explained]:
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        for inner in () if name == "pallas_call" else jaxprs_in_params(equation.params):
+            yield from _walk(inner, platform)
+        if name in PRODUCTS:
+            yield _stock_entry(equation)
+        elif equation.primitive in (gemm_p, widened_p, chain_p, blas_lib.blas_p):
+            with equation.ctx.manager:  # Its mesh, which inside a shard_map is not the caller's.
+                found = _explain(equation, platform)
+            yield from found
+
+
+def default_platform() -> str:
+    device = jax.default_device.value or jax.default_backend()
+    platform: str = getattr(device, "platform", device)
+    if platform != "gpu":
+        return platform
+    return "rocm" if "rocm" in jax.devices("gpu")[0].client.platform_version.lower() else "cuda"
+
+
+def _is_array(x: Any) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, type)
+
+
+def _trace(fn: Callable[..., Any], arguments: Any, is_traced: Callable[[Any], bool]) -> Any:
+    """The other arguments reach `fn` as they are, and results that are not arrays are dropped."""
+    leaves, tree = jax.tree.flatten(arguments)
+
+    def on_arrays(*arrays: jax.Array) -> Any:
+        given = iter(arrays)
+        args, keywords = jax.tree.unflatten(
+            tree, [next(given) if is_traced(x) else x for x in leaves]
+        )
+        return results_lib.arrays_in(fn(*args, **dict(keywords)))
+
+    return jax.make_jaxpr(on_arrays)(*filter(is_traced, leaves)).jaxpr
+
+
+def explain(
+    fn: Callable[..., Any], *args: Any, platform: str | None = None, **kwargs: Any
+) -> Explanation:
+    """Lists the products of `fn(*args, **kwargs)`, each with the back end that it gets under `jit`.
+
+    Stock products are among them, with the back end `"xla"` and the reason why they stay there.
+    Arguments that are not arrays or numbers reach `fn` as they are.
+
+    Nothing runs, so the arguments may be `jax.ShapeDtypeStruct`s, and `platform` (`"cpu"`,
+    `"cuda"`, `"rocm"` or `"tpu"`; by default JAX's own) need not be present. A GEMM in a loop is
+    listed once. On explicit mesh axes, the entries are those of one device. On auto axes, XLA
+    splits the program later, so they are those of the whole.
+
+    Returns:
+      A sequence that prints as a table. Each entry has `.backend`, `.kernel`, `.fused` and
+      `.reason`.
+
+    >>> layer = lambda x, w, b: jg.matmul(x, w, b, activation="gelu")
+    >>> x, w, b = jnp.ones((64, 8)), jnp.ones((8, 32)), jnp.ones(32)
+    >>> (gemm,) = jg.explain(layer, x, w, b, platform="cpu")
+    >>> gemm.backend, gemm.fused
+    ('cpu', ('bias', 'gelu'))
+    """
+    if platform is None:
+        platform = default_platform()
+    elif platform not in _PLATFORMS:
+        raise ValueError(f"explain: unknown platform {platform!r}. Use one of {_PLATFORMS}.")
+    arguments = args, collections.OrderedDict(kwargs)
+    try:
+        jaxpr = _trace(fn, arguments, lambda x: _is_array(x) or isinstance(x, numbers.Number))
+    except (TypeError, ValueError, IndexError):
+        # A Python number is traced, as jit would, unless `fn` needs its value or its hash.
+        if not any(type(x) in (bool, int, float, complex) for x in jax.tree.leaves(arguments)):
+            raise
+        jaxpr = _trace(fn, arguments, _is_array)
+    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return Explanation(_walk(live, platform))

@@ -1,0 +1,1 @@
+"""The Flax layers. Nothing else needs Flax to be installed."""

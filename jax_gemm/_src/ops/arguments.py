@@ -1,0 +1,140 @@
+"""What every public function does with its arguments.
+
+It puts the static ones in canonical form and calls a jitted body. An eager call is therefore one
+dispatch, is validated once per shape, and copies no operand to drop an axis.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_gemm._src.core.activation import Activation, canonicalize
+from jax_gemm._src.core.axes import explicit_sharding
+from jax_gemm._src.core.compat import canonicalize_precision, canonicalize_sharding
+from jax_gemm._src.core.config import Config
+from jax_gemm._src.core.dtypes import check_dtype
+from jax_gemm._src.core.gated import Gated, split
+from jax_gemm._src.operands.packed import Packed
+from jax_gemm._src.operands.qarray import QArray
+from jax_gemm._src.operands.view import View
+from jax_gemm._src.ops.layer import Options
+
+Input = ArrayLike | QArray
+Matrix = ArrayLike | QArray | Packed
+Weight = Matrix | Gated
+Bias = ArrayLike | Gated
+OutSharding = NamedSharding | PartitionSpec | None
+
+_ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, int, float, complex)
+_MAY_BE_GATED = ("w", "bias", "z", "w_in", "b_in")
+_MAY_BE = {QArray: ("x", "w", "w_in", "w_out"), Packed: ("w", "w_in", "w_out", "b")}
+
+
+def check_arrays(caller: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        is_gated = isinstance(getattr(value, "panels_v1", value), Gated)
+        if is_gated and (name not in _MAY_BE_GATED or caller == "gemm"):
+            raise TypeError(f"{caller}: {name} cannot be Gated. Pass an array.")
+        for part in split(value):
+            if isinstance(part, View):
+                raise TypeError(
+                    f"{caller}: {name} cannot be a view. Only gemm's a, b, c and out can."
+                )
+            if type(part) in _MAY_BE and name not in _MAY_BE[type(part)]:
+                raise TypeError(
+                    f"{caller}: {name} cannot be a {type(part).__name__}. Pass an array, such as "
+                    "its dequantize() or unpack()."
+                )
+            if part is not None and not isinstance(part, (*_ARRAY_TYPES, *_MAY_BE)):
+                raise TypeError(
+                    f"{caller}: {name} must be an array, but is a {type(part).__name__}. "
+                    "Convert it with jnp.asarray."
+                )
+
+
+def make_options(
+    caller: str,
+    activation: Activation,
+    transpose_b: bool,
+    precision: lax.PrecisionLike,
+    dtype: DTypeLike | None,
+    out_sharding: OutSharding,
+    config: Config | None,
+) -> tuple[Options, Any]:
+    """Also returns the activation if it is a function that the kernels do not know."""
+    if config is not None and not isinstance(config, Config):
+        raise TypeError(f"{caller}: config must be a jax_gemm.Config or None, but is {config!r}.")
+    if dtype is not None:
+        dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+        if dtype != np.int32:
+            check_dtype(dtype, f"{caller}: preferred_element_type")
+    known = canonicalize(activation, caller)
+    options = Options(
+        caller=caller,
+        activation=None if callable(known) else known,
+        transpose_b=bool(transpose_b),
+        precision=canonicalize_precision(precision),
+        dtype=dtype,
+        out_sharding=canonicalize_sharding(out_sharding, caller),
+        config=config or Config(),
+    )
+    return options, known if callable(known) else None
+
+
+def _plain(sharding: Any) -> Any:
+    return sharding.update(spec=PartitionSpec(*sharding.spec.partitions))
+
+
+def _with_plain_shardings(run: Callable[..., Any], out_sharding: Any, *arrays: Any) -> Any:
+    """Calls `run(out_sharding, *arrays)` without JAX's marks for sums that are put off.
+
+    Our products always finish their sums across devices. The marks go back on afterwards, so the
+    types of results and gradients are those that JAX's own dots would have.
+    """
+
+    def unmarked(x: jax.Array) -> jax.Array:
+        sharding = jax.typeof(x).sharding
+        return jax.sharding.reshard(x, _plain(sharding)) if sharding.spec.reduced else x
+
+    results = run(out_sharding and _plain(out_sharding), *jax.tree.map(unmarked, arrays))
+    if out_sharding is None or out_sharding == _plain(out_sharding):
+        return results
+    rank = jax.tree.leaves(results)[0].ndim  # A bias gradient has fewer axes.
+    return jax.tree.map(
+        lambda y: jax.sharding.reshard(y, out_sharding) if y.ndim == rank else y, results
+    )
+
+
+def compiled(body: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `body(options, function, *arrays)`, where `function` is any unfused activation.
+
+    `options` is any hashable dataclass with an `out_sharding`.
+    """
+
+    @functools.wraps(body)
+    def on_arrays(options: Any, function: Any, *arrays: Any) -> Any:
+        def run(out_sharding: Any, *arrays: Any) -> Any:
+            return body(dataclasses.replace(options, out_sharding=out_sharding), function, *arrays)
+
+        return _with_plain_shardings(run, options.out_sharding, *jax.tree.map(jnp.asarray, arrays))
+
+    jitted = jax.jit(on_arrays, static_argnums=(0, 1), inline=True)
+
+    def call(options: Any, function: Any, *arrays: Any) -> Any:
+        if function is None:
+            return jitted(options, function, *arrays)
+        # The caller's function may close over traced values, so it cannot be a static argument.
+        # Sharded arrays need a program around them all the same.
+        run = functools.partial(on_arrays, options, function)
+        is_sharded = any(explicit_sharding(jax.typeof(x)) for x in jax.tree.leaves(arrays))
+        return (jax.jit(run, inline=True) if is_sharded else run)(*arrays)
+
+    return call

@@ -1,0 +1,109 @@
+"""The drop-in for jax.lax.dot_general, and what it shares with that for ragged products."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_gemm._src.core.axes import Axes
+from jax_gemm._src.core.compat import weakly_typed
+from jax_gemm._src.core.config import Config
+from jax_gemm._src.core.spec import GemmSpec, accumulator
+from jax_gemm._src.ops.arguments import OutSharding, check_arrays, compiled, make_options
+from jax_gemm._src.primitive.primitive import product
+
+
+def label(numbers: Any, lhs_rank: int, rhs_rank: int, skipped: Sequence[int] = ()) -> Any:
+    """The axes of a, b and out, with a's numbered in order. out lacks b's `skipped` ones."""
+    (a_k, b_k), (a_batch, b_batch) = numbers
+    shared = dict(zip((*b_k, *b_batch), (*a_k, *a_batch), strict=True))
+    a: Axes = tuple(range(lhs_rank))
+    b = tuple(shared.get(i, lhs_rank + i) for i in range(rhs_rank))
+    n = (x for i, x in enumerate(b) if x not in a and i not in skipped)
+    return a, b, (*a_batch, *(x for x in a if x not in b), *n)
+
+
+@functools.lru_cache(maxsize=1024)
+def _stock_type(stock: Callable[..., Any], static: Any, x64: bool, *types: Any) -> Any:
+    structs = (jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in types)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.eval_shape(lambda *arrays: stock(*arrays, *static), *structs)
+
+
+def stock_type(
+    stock: Callable[..., Any], arrays: Sequence[Any], numbers: Any, precision: Any, dtype: Any
+) -> Any:
+    """The type of lax's result. Asking lax also raises its errors."""
+    types = ((x.shape, x.dtype, getattr(x, "weak_type", False)) for x in arrays)
+    static = (numbers, precision, None if dtype is None else jnp.dtype(dtype))
+    return _stock_type(stock, static, jax.config.read("jax_enable_x64"), *types)
+
+
+def require_xla(caller: str, config: Config) -> None:
+    if config.backend not in (None, "xla"):
+        raise ValueError(f"{caller}: only XLA has a reduction_order. Use backend=None.")
+
+
+def factors(spec: GemmSpec, *operands: jax.Array) -> list[jax.Array]:
+    """A real operand of a complex product gets a real gradient only by being converted."""
+    if spec.out_dtype.kind != "c":
+        return list(operands)
+    return [x.astype(accumulator(x.dtype, spec.out_dtype)) for x in operands]
+
+
+def _indices(axes: Any) -> Axes:
+    return tuple(map(operator.index, axes if np.ndim(axes) else (axes,)))
+
+
+@compiled
+def _dot_general(spec: GemmSpec, _: None, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    return product(spec, *factors(spec, lhs, rhs))
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: OutSharding = None,
+    reduction_order: Any = None,
+    config: Config | None = None,
+) -> jax.Array:
+    """A drop-in for `jax.lax.dot_general`, with its result types and errors.
+
+    The kernels read the operands where they lie, whatever the dimension numbers. Dtypes and dot
+    algorithms that no kernel serves go to XLA, as does a `reduction_order`.
+
+    >>> x = jnp.arange(6.0).reshape(2, 3)
+    >>> jg.dot_general(x, x, (((1,), (1,)), ((), ()))).tolist()
+    [[5.0, 14.0], [14.0, 50.0]]
+    >>> jnp.einsum("ij,ij->i", x, x, _dot_general=jg.dot_general).tolist()
+    [5.0, 50.0]
+    """
+    caller = "dot_general"
+    check_arrays(caller, lhs=lhs, rhs=rhs)
+    options, _ = make_options(caller, None, False, precision, None, out_sharding, config)
+    if reduction_order is not None:
+        require_xla(caller, options.config)
+        stock: Any = lax.dot_general
+        args = (lhs, rhs, dimension_numbers, precision, preferred_element_type)
+        y: jax.Array = stock(*args, out_sharding=out_sharding, reduction_order=reduction_order)
+        return y
+
+    numbers = tuple(tuple(map(_indices, pair)) for pair in dimension_numbers)
+    types = [jax.typeof(x) for x in (lhs, rhs)]
+    result = stock_type(lax.dot_general, types, numbers, options.precision, preferred_element_type)
+    a, b, out = label(numbers, types[0].ndim, types[1].ndim)
+    spec = GemmSpec(
+        a, b, out, result.dtype, options.precision, options.config, options.out_sharding
+    )
+    y = _dot_general(spec, None, lhs, rhs)
+    return weakly_typed(y) if result.weak_type else y

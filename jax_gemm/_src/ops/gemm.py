@@ -1,0 +1,188 @@
+"""The public function in the manner of BLAS."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_gemm._src.backends.blas import Arguments, Blas, blas_p, expanded
+from jax_gemm._src.core.activation import Activation
+from jax_gemm._src.core.axes import explicit_sharding, unsplit, vary_alike
+from jax_gemm._src.core.config import Config
+from jax_gemm._src.core.dtypes import as_addend, check_dtype, describe
+from jax_gemm._src.core.spec import accumulator
+from jax_gemm._src.operands.record import Record
+from jax_gemm._src.operands.view import View, view
+from jax_gemm._src.ops.arguments import OutSharding, check_arrays, compiled, make_options
+from jax_gemm._src.ops.layer import K, Layers, N, Options
+from jax_gemm._src.primitive import primitive
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options(Options):
+    transpose_a: bool
+    reads_c: bool
+    in_out: tuple[str, ...]
+
+
+def _scalar(layers: Layers, name: str, value: Any, wide: Any) -> Any:
+    if value is None:
+        return None
+    if value.shape != ():
+        raise layers.error(
+            f"{describe(name, value)} must be a scalar. For one per matrix, use jax.vmap."
+        )
+    return as_addend("gemm", name, (value,), wide)[0].astype(wide)
+
+
+@compiled
+def _gemm(options: _Options, function: Any, *arrays: Any) -> Any:
+    # Leaves can be replaced behind the back of `view`.
+    a, b, bias, c, alpha, beta, out = (
+        view(unsplit(x.buffer), *x.layout) if isinstance(x, View) else x for x in arrays
+    )
+    layers = Layers(options, a=a, b=b)
+    rows = layers.input("a", options.transpose_a)
+    weight = layers.weight("b", rows, K, N, options.transpose_b)
+    spec, operands = layers.layer(
+        rows, weight, ("bias", bias), ("c", c), activation=options.activation
+    )
+    if out is not None and out.shape != layers.shape(spec.out):
+        raise layers.error(
+            f"{describe('out', out)} must have the shape of the product of {rows.text} and "
+            f"{weight.text}, {list(layers.shape(spec.out))}."
+        )
+    if not options.reads_c:
+        spec, operands = spec.replace(residual=None), operands._replace(residual=())
+    wide = accumulator(operands.a[0].dtype, operands.b[0].dtype, spec.out_dtype)
+    alpha, beta = _scalar(layers, "alpha", alpha, wide), _scalar(layers, "beta", beta, wide)
+    if layers.shape((K,))[0] == 0:
+        alpha = None  # Whatever it is, there is no product to scale.
+    tensors = Arguments(*(next(iter(parts), None) for parts in operands[:4]))
+    args = tensors._replace(alpha=alpha, beta=beta, out=out)
+    layouts = Arguments(*(x.layout if isinstance(x, View) else None for x in args))
+    if not any(layouts) and alpha is None and not operands.residual:
+        return primitive.gemm(spec, operands, function).out[0]
+
+    given = tuple(name for name, x in args._asdict().items() if x is not None)
+    blas = Blas(given, layouts, tuple(name for name in options.in_out if name in given))
+    flat = jax.tree.leaves(args)
+    shardings = (spec.out_sharding, *(explicit_sharding(jax.typeof(x)) for x in flat))
+    sharding = next(filter(None, shardings), None)
+    if sharding is not None and out is not None:
+        spec = spec.replace(out_sharding=sharding.update(spec=jax.P()))
+    if function is not None or sharding is not None:
+        return expanded(*flat, spec=spec, blas=blas, function=function)[0]
+    return blas_p.bind(*vary_alike(flat), spec=spec, blas=blas)[0]
+
+
+def _is_number(value: Any, number: int) -> bool:
+    return isinstance(value, int | float | complex | np.number) and bool(value == number)
+
+
+def _as_operand(scalar: Any) -> Any:
+    """None stands for 1. jit would refuse a Python integer beyond int32."""
+    if _is_number(scalar, 1):
+        return None
+    return float(scalar) if isinstance(scalar, int) and not -(2**31) <= scalar < 2**31 else scalar
+
+
+def _check_out(out: Any, dtype: DTypeLike | None, out_sharding: OutSharding) -> None:
+    if not isinstance(out, View):
+        raise TypeError(
+            f"gemm: out must be a jax_gemm.view, but is a {type(out).__name__}. To update a whole "
+            "array in place, pass it as c, and donate it to jax.jit."
+        )
+    if out.layout.may_repeat():
+        raise ValueError(
+            f"gemm: out has {out.layout}, so its elements overlap. Give each a place of its own."
+        )
+    own = jax.dtypes.canonicalize_dtype(out.dtype)
+    if own != np.int32:
+        check_dtype(own, f"gemm: {describe('out', out)}")
+    if dtype is not None and jax.dtypes.canonicalize_dtype(dtype) != own:
+        raise TypeError(
+            f"gemm: {describe('out', out)} sets the result's dtype, and preferred_element_type is "
+            f"{np.dtype(dtype).name}. Leave that out."
+        )
+    if out_sharding is not None:
+        raise ValueError("gemm: the buffer of out is not split, so out_sharding must be None.")
+
+
+def _in_out(out: View | None, **views: Any) -> tuple[str, ...]:
+    """An element of c may be the very one that replaces it. No other may be overwritten."""
+    return tuple(
+        name
+        for name, x in views.items()
+        if out is not None and isinstance(x, View) and x.buffer is out.buffer
+        if (name == "residual" and x.layout == out.layout) or not x.layout.may_meet(out.layout)
+    )
+
+
+def gemm(
+    a: ArrayLike | View,
+    b: ArrayLike | View,
+    c: ArrayLike | View | None = None,
+    *,
+    alpha: ArrayLike = 1,
+    beta: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    activation: Activation = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    out: View | None = None,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: OutSharding = None,
+    config: Config | None = None,
+) -> jax.Array:
+    """Computes `activation(alpha * op(a) @ op(b) + bias) + beta * c`, and rounds once.
+
+    With `beta` 0, NaN in `c` has no effect; with `alpha` 0, nor has NaN in `a` or `b`. Shapes and
+    dtypes are as in `matmul`. A `c` that is donated to `jax.jit` is updated in place.
+
+    Args:
+      a, b, c: arrays or `view`s. `c` broadcasts to the result.
+      alpha, beta: numbers or scalar arrays, which may be traced. Integers, if the product is.
+        `beta` is 1 when `c` is given.
+      transpose_a, transpose_b: whether that operand's last two axes are swapped.
+      out: a `view` to write the result to, in its dtype. Its buffer is then returned, with all
+        other elements unchanged. The operands may lie in that buffer too.
+      bias, activation, precision, preferred_element_type, out_sharding, config: as in `matmul`.
+
+    >>> a, c = jnp.ones((2, 3)), jnp.eye(2)
+    >>> jg.gemm(a, a, c, alpha=2, beta=-1, transpose_b=True).tolist()
+    [[5.0, 6.0], [6.0, 5.0]]
+    >>> jg.gemm(c, c + 1, out=jg.view(jnp.zeros(6), (2, 2), (3, 1))).tolist()
+    [2.0, 1.0, 0.0, 1.0, 2.0, 0.0]
+    """
+    for name, x in (("a", a), ("b", b), ("c", c)):
+        if isinstance(x, Record) and not isinstance(x, View):
+            raise TypeError(f"gemm: {name} cannot be a {type(x).__name__}. For those, use matmul.")
+    plain = {name: x for name, x in (("a", a), ("b", b), ("c", c)) if not isinstance(x, View)}
+    check_arrays("gemm", **plain, alpha=alpha, beta=beta, bias=bias)
+    if alpha is None or (c is None and beta is not None and not _is_number(beta, 0)):
+        raise ValueError(
+            "gemm: alpha cannot be None, and beta needs a c to scale. To update out, pass it as c "
+            "too."
+        )
+    dtype = preferred_element_type
+    if out is not None:
+        _check_out(out, dtype, out_sharding)
+        dtype = out.dtype
+    common, function = make_options(
+        "gemm", activation, transpose_b, precision, dtype, out_sharding, config
+    )
+    reads_c = c is not None and not _is_number(beta, 0)
+    options = _Options(
+        **vars(common),
+        transpose_a=bool(transpose_a),
+        reads_c=reads_c,
+        in_out=_in_out(out, a=a, b=b, residual=c),
+    )
+    scalars = map(_as_operand, (alpha, beta if reads_c else None))
+    y: jax.Array = _gemm(options, function, a, b, bias, c, *scalars, out)
+    return y

@@ -1,0 +1,1 @@
+"""The GEMM primitive, and its rule for each of JAX's transformations."""

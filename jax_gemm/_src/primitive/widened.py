@@ -1,0 +1,157 @@
+"""A call that reads an operand from before its cast to float32, and is differentiated after it.
+
+If the call simply took the 16-bit array, each use's cotangent would be rounded to 16 bits before
+they are added. So this primitive has all the operands of `gemm_p`, and then the narrow originals of
+a, of b or of both. It is lowered on those, which leaves the cast to XLA as dead code. Each of its
+rules is that of `gemm_p` on the wide operands, whose products are then given the originals again.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from jax_gemm._src.core.spec import GemmSpec
+from jax_gemm._src.primitive import autodiff, checkpoint, dead_code
+from jax_gemm._src.primitive import batching as batching_lib
+from jax_gemm._src.primitive.primitive import gemm_p, make_gemm_primitive, result_types
+
+# Its parameter `widened` lists the positions of the operands that have an original.
+widened_p = make_gemm_primitive("jax_gemm_widened")
+
+Positions = tuple[int, ...]
+
+
+def as_read(flat: Sequence[Any], widened: Positions = ()) -> list[Any]:
+    """The operands that the kernels get."""
+    operands = list(flat[: len(flat) - len(widened)])
+    for position, original in zip(widened, flat[len(operands) :], strict=True):
+        operands[position] = original
+    return operands
+
+
+def with_originals(equation: Any, originals: Mapping[Any, Any]) -> Any:
+    """Any equation. If it is a call, it reads the original of each factor that has one."""
+    if equation is None or equation.primitive is not gemm_p:
+        return equation
+    factors = {i: x for i, x in enumerate(equation.invars[:2]) if not isinstance(x, Literal)}
+    if not (widened := tuple(i for i, x in factors.items() if x in originals)):
+        return equation
+    return equation.replace(
+        primitive=widened_p,
+        params={**equation.params, "widened": widened},
+        invars=[*equation.invars, *(originals[factors[i]] for i in widened)],
+    )
+
+
+def _without_originals(equation: Any) -> tuple[Any, dict[Any, Any]]:
+    """The inverse of `with_originals`."""
+    widened = equation.params["widened"]
+    operands, originals = equation.invars[: -len(widened)], equation.invars[-len(widened) :]
+    pairs = zip((operands[i] for i in widened), originals, strict=True)
+    plain = equation.replace(
+        primitive=gemm_p, params={"spec": equation.params["spec"]}, invars=operands
+    )
+    return plain, {wide: x for wide, x in pairs if not isinstance(wide, Literal)}
+
+
+def _reading_originals(
+    rule: Callable[[list[Any]], Any], flat: Sequence[Any], widened: Positions
+) -> Any:
+    """Equals `rule` on the wide operands. It must return a pytree of arrays."""
+    operands, originals = list(flat[: -len(widened)]), flat[-len(widened) :]
+    # A transpose rule has no value for its linear operand.
+    pairs = {
+        i: (operands[i], original)
+        for i, original in zip(widened, originals, strict=True)
+        if not (ad.is_undefined_primal(operands[i]) or ad.is_undefined_primal(original))
+    }
+
+    def traced(*given: tuple[jax.Array, jax.Array]) -> Any:
+        wide = {i: pair[0] for i, pair in zip(pairs, given, strict=True)}
+        return rule([wide.get(i, x) for i, x in enumerate(operands)])
+
+    closed, shapes = jax.make_jaxpr(traced, return_shape=True)(*pairs.values())
+    jaxpr = closed.jaxpr
+    known = dict(zip(jaxpr.invars[::2], jaxpr.invars[1::2], strict=True))
+    jaxpr = jaxpr.replace(eqns=[with_originals(equation, known) for equation in jaxpr.eqns])
+    arguments = [x for pair in pairs.values() for x in pair]
+    results = jaxpr_as_fun(ClosedJaxpr(jaxpr, closed.consts))(*arguments)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _jvp(
+    flat: Sequence[Any], tangents: Sequence[Any], *, spec: GemmSpec, widened: Positions
+) -> Any:
+    def rule(operands: list[Any]) -> Any:
+        call = functools.partial(gemm_p.bind, spec=spec)
+        return autodiff.jvp_through(call, operands, tangents[: len(operands)])
+
+    return _reading_originals(rule, flat, widened)
+
+
+def _transpose(cts: Sequence[Any], *flat: Any, spec: GemmSpec, widened: Positions) -> list[Any]:
+    def rule(operands: list[Any]) -> Any:
+        return ad.primitive_transposes[gemm_p](cts, *operands, spec=spec)
+
+    return [*_reading_originals(rule, flat, widened), *[None] * len(widened)]
+
+
+def _batch(
+    axis_data: Any, given: Sequence[Any], mapped: Sequence[Any], *, spec: GemmSpec, widened: Any
+) -> Any:
+    flat, dims, count = list(given), list(mapped), len(given) - len(widened)
+    for j, i in enumerate(widened, count):
+        pair = (flat[i], flat[j]), (dims[i], dims[j])
+        (flat[i], flat[j]), dims[i] = batching_lib.share_dim(axis_data, *pair)
+    result_dims: list[Any] = []
+
+    def rule(operands: list[Any]) -> Any:
+        batch: Any = batching.fancy_primitive_batchers[gemm_p]
+        results, result_dims[:] = batch(axis_data, operands, dims[:count], spec=spec)
+        return results
+
+    return _reading_originals(rule, flat, widened), result_dims
+
+
+def _remove_dead_code(used: list[bool], *arguments: Any) -> tuple[list[bool], Any]:
+    *liveness, equation = arguments
+    plain, originals = _without_originals(equation)
+    is_read, remaining = dead_code.remove_dead_code(used, *liveness, plain)
+    remaining = with_originals(remaining, originals)
+    reads_originals = remaining is not None and remaining.primitive is widened_p
+    return is_read + [reads_originals] * len(equation.params["widened"]), remaining
+
+
+def _split_for_checkpoint(
+    policy: Callable[..., Any], unknown: Sequence[bool], at_hand: Sequence[bool], equation: Any
+) -> Any:
+    plain, originals = _without_originals(equation)
+    count = len(plain.invars)
+    forward, backward, *flags, kept = checkpoint.split_for_checkpoint(
+        policy, unknown, at_hand[:count], plain
+    )
+    if backward is plain:
+        pairs = zip(equation.invars[count:], at_hand[count:], strict=True)
+        kept = kept + [original for original, is_there in pairs if not is_there]
+    return with_originals(forward, originals), with_originals(backward, originals), *flags, kept
+
+
+def _run(*flat: jax.Array, spec: GemmSpec, widened: Positions) -> Any:
+    return gemm_p.bind(*as_read(flat, widened), spec=spec)
+
+
+@widened_p.def_abstract_eval
+def _result_types(*avals: Any, spec: GemmSpec, widened: Positions) -> Any:
+    return result_types(*as_read(avals, widened), spec=spec)
+
+
+mlir.register_lowering(widened_p, mlir.lower_fun(_run, multiple_results=True))
+ad.primitive_jvps[widened_p] = _jvp
+ad.primitive_transposes[widened_p] = _transpose
+batching.fancy_primitive_batchers[widened_p] = _batch
+partial_eval.dce_rules[widened_p] = _remove_dead_code
+partial_eval.partial_eval_jaxpr_custom_rules[widened_p] = _split_for_checkpoint

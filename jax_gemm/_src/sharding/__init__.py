@@ -1,0 +1,1 @@
+"""Splits a GEMM over the devices of a mesh."""

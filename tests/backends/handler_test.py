@@ -1,0 +1,347 @@
+"""Calls that reach a handler without passing through the API, as an exported program's can."""
+
+import jax
+import numpy as np
+from absl.testing import parameterized
+
+from tests.support import backends
+
+HANDLERS = ("cpu", "host-nothing", "cuda")
+
+
+def axes(*labels):
+    return np.array(labels, np.int32)
+
+
+def f32(*shape):
+    return np.ones(shape, np.float32)
+
+
+EPILOGUE = {
+    "activation": np.int32(0),
+    "clamp_lo": np.float32(0),
+    "clamp_hi": np.float32(0),
+    "gated": False,
+    "aux": False,
+    "derivative": False,
+    "sum_of": np.int32(0),
+}
+# Written out in full, so that this also pins version 1 of the schema.
+VALID = {
+    "operands": (f32(2, 3), f32(3, 4)),
+    "results": (f32(2, 4),),
+    "version": np.int32(1),
+    "a_axes": axes(0, 1),
+    "b_axes": axes(1, 2),
+    "out_axes": axes(0, 2),
+    "epilogue": EPILOGUE,
+    "allow_tf32": False,
+    "split_accumulator": True,
+}
+A, B = VALID["operands"]
+
+
+def epilogue(**changes):
+    return {"epilogue": {**EPILOGUE, **changes}}
+
+
+SUM_OF_B = {**epilogue(sum_of=np.int32(2)), "sum_axes": axes(2), "results": (f32(2, 4), f32(4))}
+
+
+def s32(*values):
+    return np.array(values, np.int32)
+
+
+RAGGED_M = {
+    "operands": (A, f32(2, 3, 4), s32(0, 1)),
+    "b_axes": axes(3, 1, 2),
+    "sizes_axes": axes(3),
+    "ragged_axis": np.int32(0),
+}
+RAGGED_K = {
+    **RAGGED_M,
+    "operands": (A, B, s32(2, 1)),
+    "results": (f32(2, 2, 4),),
+    "b_axes": axes(1, 2),
+    "out_axes": axes(3, 0, 2),
+    "ragged_axis": np.int32(1),
+}
+W = RAGGED_M["operands"][1]
+
+MALFORMED = {
+    "avg_m": ({"avg_m": np.int32(-1)}, "cannot be negative"),
+    "mistyped_avg_k": ({"avg_k": np.float32(1)}, "avg_k: Wrong scalar data type"),
+    "no_ragged_axis": ({**RAGGED_M, "ragged_axis": None}, "go together"),
+    "no_sizes": ({**RAGGED_M, "operands": (A, W)}, "none for sizes"),
+    "no_start": ({**RAGGED_M, "start_axes": axes()}, "none for start"),
+    "start_axes": ({**RAGGED_M, "start_axes": axes(3)}, "start_axes must be"),
+    "start_alone": ({"start_axes": axes()}, "start_axes must be"),
+    "scalar_sizes": ({**RAGGED_M, "sizes_axes": axes()}, "must end in"),
+    "float_sizes": ({**RAGGED_M, "operands": (A, W, f32(2))}, "sizes must be int32"),
+    "short_sizes": ({**RAGGED_M, "operands": (A, W, s32(1))}, "sizes has shape"),
+    "ragged_label": ({**RAGGED_M, "ragged_axis": np.int32(40)}, "must be an axis of a"),
+    "negative_ragged_label": ({**RAGGED_M, "ragged_axis": np.int32(-1)}, "must be an axis of a"),
+    "ragged_n": ({**RAGGED_M, "ragged_axis": np.int32(2)}, "must be an axis of a"),
+    "groups_in_the_wrong_tensor": ({**RAGGED_M, "ragged_axis": np.int32(1)}, "axis of the groups"),
+    "sizes_by_row": (
+        {**RAGGED_M, "operands": (A, W, np.ones((2, 2), np.int32)), "sizes_axes": axes(0, 3)},
+        "not in sizes",
+    ),
+    "sizes_by_column": (
+        {**RAGGED_M, "operands": (A, W, np.ones((4, 2), np.int32)), "sizes_axes": axes(2, 3)},
+        "leading axes of sizes",
+    ),
+    "sum_with_ragged_m": ({**RAGGED_M, **SUM_OF_B}, "over a ragged K"),
+    "sum_without_groups": (
+        {**RAGGED_K, **SUM_OF_B, "results": (f32(2, 2, 4), f32(4))},
+        "a sum of b must",
+    ),
+    "newer": ({"version": np.int32(2)}, "schema version 2"),
+    "missing": ({"b_axes": None}, "b_axes: missing"),
+    "unknown": ({"alpha": np.float32(2)}, "unknown attribute"),
+    "mistyped": ({"sm_count": np.int64(2)}, "sm_count: Wrong scalar data type"),
+    "mistyped_axes": ({"a_axes": np.array([0, 1], np.int64)}, "a_axes: Wrong array data type"),
+    "mistyped_flag": ({"split_accumulator": "yes"}, "split_accumulator: Wrong attribute type"),
+    "mistyped_enum": (epilogue(activation=1), "activation: Wrong scalar data type"),
+    "flat_epilogue": ({"epilogue": np.int32(0)}, "epilogue: expected a dictionary"),
+    "unknown_field": (epilogue(scale=np.float32(2)), "unknown attribute"),
+    "sm_count": ({"sm_count": np.int32(-3)}, "sm_count must be positive"),
+    "activation": (epilogue(activation=np.int32(6)), "unknown activation"),
+    "negative_activation": (epilogue(activation=np.int32(-1)), "unknown activation"),
+    "sum_of": (epilogue(sum_of=np.int32(3)), "unknown sum_of"),
+    "clamp": (epilogue(activation=np.int32(5), clamp_lo=np.float32(1)), "clamp_lo <= clamp_hi"),
+    "no_operands": ({"operands": ()}, "none for a"),
+    "no_up": (epilogue(gated=True), "none for b"),
+    "no_bias": ({"bias_axes": axes(2)}, "none for bias"),
+    "no_aux": (epilogue(aux=True), "none for aux"),
+    "no_z": (epilogue(derivative=True), "z_axes"),
+    "extra_operand": ({"operands": (A, B, B)}, "more operands"),
+    "extra_result": ({"results": (f32(2, 4), f32(2, 4))}, "more results"),
+    "k": ({"operands": (A, f32(5, 4))}, r"b has shape \[5, 4\].*size 3 elsewhere"),
+    "small_result": ({"results": (f32(2, 3),)}, r"out has shape \[2, 3\]"),
+    "short_bias": ({"operands": (A, B, f32(3)), "bias_axes": axes(2)}, "bias has shape"),
+    "short_up": ({"operands": (A, B, f32(3, 2)), **epilogue(gated=True)}, "b has shape"),
+    "narrow_up": (
+        {"operands": (A, B, B.astype("float16")), **epilogue(gated=True)},
+        "differ in dtype",
+    ),
+    "narrow_aux": (
+        {"results": (f32(2, 4), f32(2, 4).astype("float16")), **epilogue(aux=True)},
+        "aux must",
+    ),
+    "rank": ({"a_axes": axes(0)}, "ranks differ"),
+    "large_label": ({"a_axes": axes(16, 1)}, "labels must lie"),
+    "negative_label": ({"a_axes": axes(-1, 1)}, "labels must lie"),
+    "repeated_label": ({"operands": (f32(3, 3), B), "a_axes": axes(1, 1)}, "a label repeats"),
+    "dangling_axis": ({"out_axes": axes(0), "results": (f32(2),)}, "must be in out"),
+    "foreign_axis": ({"out_axes": axes(0, 2, 3), "results": (f32(2, 4, 2),)}, "must be in a or b"),
+    "bias_along_k": ({"operands": (A, B, f32(3)), "bias_axes": axes(1)}, "must be in out"),
+    "dtype": ({"operands": (A.astype("int32"), B)}, "a must be float32"),
+    "sum_axes": (
+        {**SUM_OF_B, "sum_axes": axes(0), "results": (f32(2, 4), f32(2))},
+        "a sum of b must",
+    ),
+    "sum_without_rows": (
+        {**SUM_OF_B, "operands": (f32(0, 3), B), "results": (f32(0, 4), f32(4))},
+        "with rows",
+    ),
+}
+
+
+ENCODING = {
+    **dict.fromkeys(("a_scale", "a_zero_point", "quantize_a", "b_scale", "b_zero_point"), False),
+    "packed": False,
+    "b_dtype": np.int32(3),
+    "requantize": False,
+    "lo": np.int32(0),
+    "hi": np.int32(0),
+}
+A8, B8 = A.astype("int8"), B.astype("int8")
+PANELS = np.full((1, 1, 16), 0x010101, np.uint32)
+INT32_OUT = {"results": (np.ones((2, 4), "int32"),)}
+
+
+def encoded(*operands, **changes):
+    packed = {"b_axes": axes(2, 1)} if changes.get("packed") else {}
+    return {"operands": operands, "encoding": {**ENCODING, **changes}, **packed}
+
+
+def scaled(x, scale, *labels):
+    return {**encoded(x, B8, scale, b_scale=True), "b_params_axes": axes(*labels)}
+
+
+MALFORMED_ENCODINGS = {
+    "no_encoding": ({"operands": (A, B8)}, "b must be float32"),
+    "other_dtype": (encoded(A, B), "b must be int8"),
+    "unknown_dtype": (encoded(A, PANELS, packed=True, b_dtype=np.int32(99)), "b_dtype"),
+    "negative_dtype": (encoded(A, PANELS, packed=True, b_dtype=np.int32(-1)), "b_dtype"),
+    "loose_int4": (encoded(A, B8, b_dtype=np.int32(5)), "only packed"),
+    "too_few_words": (encoded(A, PANELS, packed=True, b_dtype=np.int32(0)), r"\[1, 3, 16\]"),
+    "narrow_panels": (encoded(A, PANELS[..., :4], packed=True), r"\[1, 1, 16\]"),
+    "packed_k_first": ({**encoded(A, PANELS, packed=True), "b_axes": axes(1, 2)}, "end in N and K"),
+    "no_params_axes": (encoded(A, B8, f32(4), b_scale=True), "go together"),
+    "short_scale": (scaled(A, f32(3), 2), "has size 4"),
+    "scale_of_rows": (scaled(A, f32(2), 0), "must be its own"),
+    "uneven_blocks": (scaled(A, f32(2), 1), "equal blocks"),
+    "part_words": (scaled(A, f32(3), 1), "whole words"),
+    "integer_a_float_b": (encoded(A8, PANELS, packed=True, b_dtype=np.int32(1)), "int8 or uint8 b"),
+    "float_result": (encoded(A8, B8), "out must be int32"),
+    "integer_result": ({**encoded(A, B8), **INT32_OUT}, "out must be float32"),
+    "activation": ({**encoded(A8, B8), **INT32_OUT, **epilogue(activation=np.int32(1))}, "no act"),
+    "wide_clamp": (
+        {
+            **encoded(A8, B8, *np.int32([1, 0, 0]), requantize=True, hi=np.int32(128)),
+            "b_params_axes": axes(),
+            "results": (np.ones((2, 4), "int8"),),
+        },
+        "must fit out's dtype",
+    ),
+    "quantised_twice": (encoded(A8, B8, quantize_a=True), "a must be float32"),
+    "k_first": ({**encoded(A.T, B8, quantize_a=True), "a_axes": axes(1, 0)}, "must end in K"),
+    "sum": ({**encoded(A, B8), **SUM_OF_B}, "no derivative, sum"),
+    "ragged_k": ({**RAGGED_K, **encoded(A, B8, s32(2, 1))}, "ragged K"),
+}
+
+
+def view(shape, strides, offset=0):
+    return np.int64([offset, *shape, *strides])
+
+
+def blas(*operands, **fields):
+    flags = dict.fromkeys(("alpha", "beta", "a_in_out", "b_in_out", "residual_in_out"), False)
+    views = {f"{name}_view": fields.pop(name, None) for name in ("a", "residual", "out")}
+    return {"operands": operands, "blas": flags | fields, **views}
+
+
+def with_view(*layout, **flags):
+    return blas(f32(6), B, a=view(*layout), **flags)
+
+
+def into(*layout):
+    return {**blas(A, B, f32(8), out=view(*layout)), "results": (f32(8),), "aliases": {2: 0}}
+
+
+MALFORMED |= {
+    "no_alpha": (blas(A, B, alpha=True), "none for alpha"),
+    "vector_alpha": (blas(A, B, f32(0), alpha=True), "must be a scalar"),
+    "narrow_alpha": (blas(A, B, np.float16(1), alpha=True), "alpha must be float32"),
+    "beta_alone": (blas(A, B, f32(), beta=True), "need a residual"),
+    "blas_with_groups": ({**blas(), **RAGGED_M}, "blas takes no"),
+    "view_of_a_matrix": (blas(A, B, a=view((2, 3), (3, 1))), "needs a vector"),
+    "few_strides": (with_view((2, 3), (3,)), "a stride for each"),
+    "view_without_blas": ({"a_view": view((2, 3), (3, 1))}, "unknown attribute"),
+    "past_the_end": (with_view((2, 3), (3, 1), 1), "leaves that buffer"),
+    "before_the_start": (with_view((2, 3), (-3, 1), 2), "leaves that buffer"),
+    "negative_offset": (with_view((2, 3), (0, 0), -1), "leaves that buffer"),
+    "overflowing_stride": (with_view((2, 3), (1, -(2**63))), "leaves that buffer"),
+    "negative_size": (with_view((-2, 3), (3, 1)), "too large"),
+    "in_no_out": (with_view((2, 3), (3, 1), a_in_out=True), "needs a view of out"),
+    "repeating_out": (into((2, 4), (0, 1)), "overlap"),
+    "out_past_the_end": (into((2, 4), (5, 1)), "leaves that buffer"),
+    "unaliased_out": ({**into((2, 4), (4, 1)), "aliases": {}}, "must be aliased"),
+    "aliased_operand": ({"operands": (f32(2, 4), f32(4, 4)), "aliases": {0: 0}}, "only out may"),
+    "aliased_bias": (
+        {"operands": (A, B, f32(2, 4)), "bias_axes": axes(0, 2), "aliases": {2: 0}},
+        "only out may",
+    ),
+    "mixed_complex": ({"operands": (A.astype("complex64"), B)}, "b must be complex64"),
+    "complex_activation": (
+        {"operands": (A.astype("complex64"), B), **epilogue(activation=np.int32(1))},
+        "no activation",
+    ),
+}
+
+
+class CallingTest(backends.BackendTest):
+    def call(self, workspace=4096, base=VALID, **changes):
+        attributes = {k: v for k, v in {**base, **changes}.items() if v is not None}
+        operands, results = attributes.pop("operands"), list(attributes.pop("results"))
+        if self.backend == "cuda" and workspace is not None:
+            results.append(np.zeros(workspace, np.uint8))
+        aliases = attributes.pop("aliases", {})
+        handler = jax.ffi.ffi_call(
+            f"jax_gemm_{self.backend}", results, input_output_aliases=aliases
+        )
+        # Traced afresh, because an eager call's cache takes 1 and np.int32(1) for the same value.
+        return jax.device_get(jax.jit(lambda *xs: handler(*xs, **attributes))(*operands))
+
+
+class HandlerTest(CallingTest):
+    @parameterized.parameters(*HANDLERS)
+    def test_a_malformed_call_is_an_error(self, backend):
+        self.use(backend)
+        for name, (changes, message) in MALFORMED.items():
+            # JAX raises either, depending on whether the program ran synchronously.
+            with self.assertRaisesRegex(
+                (jax.errors.JaxRuntimeError, ValueError), f"(?s)jax_gemm: .*{message}", msg=name
+            ):
+                self.call(**changes)
+        np.testing.assert_array_equal(self.call()[0], f32(2, 4) * 3)
+
+    @parameterized.parameters(*HANDLERS)
+    def test_a_malformed_encoding_is_an_error(self, backend):
+        self.use(backend)
+        for name, (changes, message) in MALFORMED_ENCODINGS.items():
+            with self.assertRaisesRegex(
+                (jax.errors.JaxRuntimeError, ValueError), f"(?s)jax_gemm: .*{message}", msg=name
+            ):
+                self.call(**changes)
+        np.testing.assert_array_equal(self.call(**scaled(A, f32(4) * 2, 2))[0], f32(2, 4) * 6)
+
+    @parameterized.parameters(*HANDLERS)
+    def test_the_numbers_of_the_packed_dtypes_are_permanent(self, backend):
+        self.use(backend)
+        panels = np.full((1, 1, 16), 0x4000C4BE, np.uint32)
+        firsts = (2.012008, -1520, -4.742188, -66, 190, -2, -1.75, -1.5)
+        for number, expected in enumerate(firsts):
+            y = self.call(**encoded(A[:, :1], panels, packed=True, b_dtype=np.int32(number)))[0]
+            np.testing.assert_allclose(y, f32(2, 4) * expected, rtol=1e-6)
+
+    @parameterized.parameters(*HANDLERS)
+    def test_the_numbers_of_the_activations_are_permanent(self, backend):
+        self.use(backend)
+        for number, expected in enumerate((-3, 0, -0.0036374, -0.0040497, -0.1422776, -1)):
+            changes = epilogue(activation=np.int32(number), clamp_lo=np.float32(-1))
+            y = self.call(operands=(A, -B), **changes)[0]
+            np.testing.assert_allclose(y, f32(2, 4) * expected, atol=1e-6)
+
+    @parameterized.parameters(*HANDLERS)
+    def test_grouped_calls_clamp_any_sizes_and_start(self, backend):
+        self.use(backend)
+        self.assertEqual(self.call(**RAGGED_M)[0][:, 0].tolist(), [3, 0])
+        self.assertEqual(self.call(**RAGGED_K)[0][:, 0, 0].tolist(), [2, 1])
+        most = 2**31 - 1
+        for start, sizes, rows, depths in (
+            (1, (-5, most), [0, 3], [0, 2]),
+            (-most, (most, most), [3, 3], [3, 0]),
+            (most, (most, 1), [0, 0], [0, 0]),
+        ):
+            groups = (s32(*sizes), np.int32(start))
+            y = self.call(**{**RAGGED_M, "operands": (A, W, *groups)}, start_axes=axes())[0]
+            self.assertEqual(y[:, 0].tolist(), rows)
+            y = self.call(**{**RAGGED_K, "operands": (A, B, *groups)}, start_axes=axes())[0]
+            self.assertEqual(y[:, 0, 0].tolist(), depths)
+
+    @parameterized.parameters(*HANDLERS)
+    def test_the_operands_of_blas_have_a_permanent_order(self, backend):
+        self.use(backend)
+        views = {
+            "a": view((2, 3), (0, -1), 2),
+            "residual": view((2, 4), (5, 1)),
+            "residual_in_out": True,
+        }
+        operands = np.float32([1, 2, 3]), B, f32() * 10, f32() * 2, np.arange(9, dtype="float32")
+        call = blas(*operands, alpha=True, beta=True, out=view((2, 4), (5, 1)), **views)
+        y = self.call(**call, residual_axes=axes(0, 2), results=(f32(9),), aliases={4: 0})[0]
+        self.assertEqual(y.tolist(), [60, 62, 64, 66, 4, 70, 72, 74, 76])
+
+    @parameterized.parameters(*HANDLERS[1:])
+    def test_cuda_takes_any_workspace_but_needs_one(self, backend):
+        self.use(backend)
+        for workspace in (0, 1, 256, 257, 1000):
+            y, total, _ = self.call(workspace, **SUM_OF_B)
+            self.assertEqual((y.tolist(), total.tolist()), ([[3] * 4] * 2, [3] * 4))
+        with self.assertRaisesRegex(
+            (jax.errors.JaxRuntimeError, ValueError), "must be the workspace"
+        ):
+            self.call(None)

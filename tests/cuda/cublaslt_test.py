@@ -1,0 +1,247 @@
+"""How the CUDA back end uses cuBLASLt, seen through the host double."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+
+import jax_gemm as jg
+from tests.support import backends, oracle
+from tests.support.oracle import Random, assert_accurate
+
+
+def launches(record):
+    return {name: count for name, count in record.items() if "kernel" in name or "lt " in name}
+
+
+class RouteTest(backends.BackendTest):
+    def setUp(self):
+        super().setUp()
+        random = functools.partial(Random(), dtype="bfloat16", scale=0.3)
+        self.x, self.w, self.bias, self.y = (
+            random(40, 16),
+            random(16, 24),
+            random(24),
+            random(40, 24),
+        )
+
+    @parameterized.parameters(
+        (None, "", {"lt DEFAULT": 1}),
+        (None, "bias residual", {"lt BIAS": 1}),
+        ("relu", "bias", {"lt DEFAULT": 1, "epilogue kernel": 1}),
+        ("gelu", "", {"lt GELU": 1}),
+        ("gelu", "bias", {"lt GELU_BIAS": 1}),
+        ("gelu", "residual", {"lt DEFAULT": 1, "epilogue kernel": 1}),
+        ("silu", "bias", {"lt DEFAULT": 1, "epilogue kernel": 1}),
+        (None, "wide_bias", {"lt DEFAULT": 1, "epilogue kernel": 1}),
+        ("gelu", "gated", {"lt DEFAULT": 2, "epilogue kernel": 1}),
+    )
+    def test_forward(self, activation, extras, expected):
+        self.use("host-nothing")
+        w = jg.Gated(self.w, -self.w) if extras == "gated" else self.w
+        bias = self.bias.astype("float32") if extras == "wide_bias" else self.bias
+        bias, residual = (
+            bias if "bias" in extras else None,
+            self.y if "residual" in extras else None,
+        )
+        layer = functools.partial(self.matmul, activation=activation, residual=residual)
+        assert_accurate(
+            layer(self.x, w, bias), oracle.matmul(self.x, w, bias, activation, residual)
+        )
+        self.assertEqual(launches(self.record()), expected)
+        (gemm,) = jg.explain(layer, self.x, w, bias)
+        self.assertEqual("epilogue kernel" in gemm.kernel, "epilogue kernel" in expected)
+
+    @parameterized.parameters(("float32", 16, "gelu"), ("bfloat16", 15, None))
+    def test_cublaslt_gets_no_epilogue_that_it_computes_too_coarsely(self, dtype, k, activation):
+        self.use("host-nothing")
+        x, w, bias = (a.astype(dtype) for a in (self.x[:, :k], self.w[:k], self.bias))
+        y = self.matmul(x, w, bias, activation=activation)
+        assert_accurate(y, oracle.matmul(x, w, bias, activation))
+        self.assertEqual(launches(self.record()), {"lt DEFAULT": 1, "epilogue kernel": 1})
+
+    @parameterized.product(backend=("cuda", "cuda-sm80"), dtype=("bfloat16", "float16"))
+    def test_the_epilogues_that_cublaslt_does_get_round_once(self, backend, dtype):
+        self.use(backend)
+        random = functools.partial(Random(), dtype=dtype)
+        for m, k, n, transpose_b in ((2048, 72, 1024, False), (131, 2056, 16392, True)):
+            x, w, bias, y = random(m, k), random(k, n, scale=k**-0.5), random(n), random(m, n)
+            x[1, 1] = np.nan
+            stored, (z, gauge) = (
+                oracle.transposed(w) if transpose_b else w,
+                oracle.matmul(x, w, bias),
+            )
+            layer = functools.partial(self.matmul, x, stored, bias, transpose_b=transpose_b)
+            assert_accurate(layer(), (z, gauge))
+            assert_accurate(layer(residual=y), (z + oracle.wide(y), gauge + abs(oracle.wide(y))))
+            assert_accurate(layer(activation="relu"), (np.maximum(z, 0), gauge))
+            # Its tanh may add 2**-10 |z|, which is 2**9 |z| of the gauge.
+            gelu = oracle.value_and_slope("gelu", z)[0], gauge + 1 + 2**9 * abs(z)
+            assert_accurate(layer(activation="gelu"), gelu)
+            found = self.matmul_aux(*layer.args, activation="gelu", transpose_b=transpose_b)
+            assert_accurate(found[0], gelu)
+            assert_accurate(found[1], (z, gauge))
+
+    @parameterized.parameters("bfloat16", "float16")
+    def test_a_split_k_is_summed_in_float32(self, dtype):
+        self.use("cuda")
+        for m, k, n in ((9, 1025, 4), (64, 513, 65), (64, 16384, 64), (1, 8192, 1024)):
+            x, w = Random()(m, k, dtype=dtype), Random(1)(k, n, dtype=dtype)
+            assert_accurate(self.matmul(x, w), oracle.matmul(x, w))
+
+    @parameterized.parameters((False, "lt BGRADA"), (True, "lt BGRADB"))
+    def test_the_gradient_of_mlp_is_six_calls_of_cublaslt(self, transpose_b, weight_gradient):
+        self.use("host-nothing")
+        weights = (self.w.T.copy(), self.w) if transpose_b else (self.w, self.w.T.copy())
+        layer = functools.partial(self.mlp, transpose_b=transpose_b)
+        y, pull = jax.vjp(layer, self.x, weights[0], self.bias, weights[1], self.bias[:16])
+        jax.block_until_ready(pull(y))
+        expected = {"lt GELU_AUX_BIAS": 1, "lt BIAS": 1, "lt DGELU_BGRAD": 1, "lt DEFAULT": 2}
+        self.assertEqual(launches(self.record()), {**expected, weight_gradient: 1})
+
+    @parameterized.parameters(
+        ("host-epilogues", {"lt DEFAULT": 1, "epilogue kernel": 1}),
+        ("host-everything", {"tiled kernel": 1}),
+    )
+    def test_a_refusal_takes_the_next_route(self, backend, expected):
+        self.use(backend)
+        y = self.matmul(self.x, self.w, self.bias, activation="gelu")
+        assert_accurate(y, oracle.matmul(self.x, self.w, self.bias, "gelu"))
+        self.assertEqual(launches(self.record()), expected)
+
+    @parameterized.product(
+        backend=("host-nothing", "host-epilogues", "cuda"), limit=(0, 300, 12_000, 30_000, 200_000)
+    )
+    def test_every_route_stays_within_max_workspace(self, backend, limit):
+        self.use(backend)
+        random = Random()
+        dy, w, z = random(5, 70, 8), random(5, 40, 8), random.maybe_gated(True, 5, 70, 40)
+        config = jg.Config(backend="cuda", max_workspace=limit)
+        backward = functools.partial(jg.matmul_dact, activation="silu", config=config)
+        text = jax.jit(backward).lower(dy, w, z).as_text()
+        self.assertLessEqual(int(text.split("xui8>")[0].rpartition("<")[2]), limit)
+        for found, expected in zip(
+            backward(dy, w, z), oracle.matmul_dact(dy, w, z, "silu"), strict=True
+        ):
+            assert_accurate(found.gate, expected[0])
+            assert_accurate(found.up, expected[1])
+        w = jg.Gated(*oracle.transposed((w, -w)))
+        assert_accurate(jg.matmul(dy, w, config=config), oracle.matmul(dy, w))
+        if backend != "cuda":
+            record = self.record()
+            self.assertLessEqual(record["workspace"], limit)
+            self.assertEqual(record["tiled kernel"] > 0, limit <= 300)
+
+    @parameterized.product(refusal=("epilogues", "everything"), backwards=(False, True))
+    def test_kernels_in_both_orders_of_threads(self, refusal, backwards):
+        self.use(f"host-{refusal}")
+        self.host.configure(self.host.Refuse[refusal], backwards, 80)
+        random = Random()
+        args = (random(2, 70, 35), random(35, 72), random(72), random(72, 5), random(5))
+        v = jax.tree.map(lambda x: random(*x.shape), args)
+        grads = jax.grad(lambda args: self.mlp(*args).sum())(args)
+        found = sum(np.vdot(oracle.wide(g), d) for g, d in zip(grads, v, strict=True))
+        oracle.assert_close(found, oracle.derivative(lambda *a: oracle.mlp(*a).sum(), args, v))
+        self.assertGreater(self.record()["sum kernel"], 0)
+
+    def test_the_gradient_of_a_broadcast_operand_stays_on_cublaslt(self):
+        self.use("host-nothing")
+        x, w, ct = Random()(3, 2, 5, 8), Random()(2, 8, 4), Random()(3, 2, 5, 4)
+        (dw,) = jax.linear_transpose(lambda w: self.matmul(x, w), w)(ct)
+        assert_accurate(dw, [part.sum(0) for part in oracle.matmul(oracle.transposed(x), ct)])
+        self.assertEqual(launches(self.record()), {"lt DEFAULT": 3, "epilogue kernel": 1})
+
+    def test_a_plan_is_made_once(self):
+        self.use("host-nothing")
+        operands = jnp.asarray(self.x), jnp.asarray(self.w)
+        for _ in range(50):
+            self.matmul(*operands).block_until_ready()
+        record = self.record()
+        self.assertEqual(record["lt DEFAULT"], 50)
+        # XLA aligns a result to 64 bytes on the host, and each alignment has a plan of its own.
+        self.assertBetween(record["heuristic"], 1, 3)
+        self.assertEqual(self.host.cached_plans(), record["heuristic"])
+
+    def test_autotuning_times_the_candidates_once_and_outside_a_capture(self):
+        self.use("host-nothing")
+        self.addCleanup(self.host.set_capturing, False)
+        config = jg.Config("cuda", autotune=True)
+        update = jax.jit(functools.partial(jg.gemm, config=config), donate_argnums=2)
+        x, w, c = map(jnp.array, (self.x, self.w, self.y))
+        for capturing, timed, algorithm in (
+            (True, 0, 1),
+            (False, 9, 2),
+            (False, 0, 2),
+            (True, 0, 2),
+        ):
+            self.host.set_capturing(capturing)
+            expected = oracle.gemm(x, w, np.array(c + 0))
+            c = update(x, w, c)
+            assert_accurate(c + 0, expected)
+            record = self.record()
+            self.assertEqual((record["timed"], record["algorithm"]), (timed, algorithm))
+
+    @parameterized.parameters("float32", "bfloat16", "complex64")
+    def test_autotuning_on_a_gpu(self, dtype):
+        self.use("cuda")
+        x, w, c = (Random()(*shape, dtype=dtype) for shape in ((96, 4096), (4096, 80), (96, 80)))
+        tuned = functools.partial(jg.gemm, x, w, c, config=jg.Config("cuda", autotune=True))
+        first = tuned()
+        assert_accurate(first, oracle.gemm(x, w, c))
+        np.testing.assert_array_equal(tuned(), first)
+
+    @parameterized.parameters(
+        ("float64", "bias", {"lt BIAS": 1}),
+        ("complex64", "c", {"lt DEFAULT": 1}),
+        ("complex128", "bias", {"lt DEFAULT": 1, "epilogue kernel": 1}),
+        ("float32", "alpha", {"lt DEFAULT": 1, "epilogue kernel": 1}),
+        ("float32", "padded", {"lt DEFAULT": 1}),
+        ("float32", "overlapping", {"tiled kernel": 1}),
+        ("float64", "overlapping", {"wide tiled kernel": 1}),
+    )
+    def test_blas(self, dtype, extra, expected):
+        self.use("host-nothing")
+        self.enter_context(jax.enable_x64())
+        x, w, y, bias = (a.astype(dtype) for a in (self.x, self.w, self.y, self.bias))
+        options = {name: v for name, v in (("bias", bias), ("c", y), ("alpha", 2)) if name == extra}
+        a, stride = x, {"padded": 32, "overlapping": 3}.get(extra)
+        if stride:
+            a = jg.view(x.ravel(), (20, 16), (stride, 1))
+            x = x.ravel()[np.arange(20)[:, None] * stride + np.arange(16)]
+        assert_accurate(self.gemm(a, w, **options), oracle.gemm(x, w, **options))
+        self.assertEqual(launches(self.record()), expected)
+
+    @parameterized.parameters(
+        (90, 130100, 66), (100, 130201, 1), (100, 130300, 66), (120, 130100, 66)
+    )
+    def test_algorithm_66_is_avoided_where_it_meets_tensor_memory(self, sm, version, algorithm):
+        self.use("host-nothing")
+        self.host.configure(self.host.Refuse.nothing, False, sm)
+        self.pretend_version(version)
+        x, w = Random()(8, 24), Random(1)(24, 8)
+        assert_accurate(self.matmul(x, w), oracle.matmul(x, w))
+        self.assertEqual(self.record()["algorithm"], algorithm)
+
+    def test_a_batch_too_large_for_cublaslt_is_staged(self):
+        self.use("host-nothing")
+        x, w = Random()(65536, 1, 2), Random(1)(65536, 2, 1)
+        assert_accurate(self.matmul(x, w), oracle.matmul(x, w))
+        self.assertEqual(launches(self.record()), {"lt DEFAULT": 2, "epilogue kernel": 2})
+
+    def test_hints_and_precision_reach_cublaslt(self):
+        self.use("host-nothing")
+        x, w = self.x.astype("float32"), self.w.astype("float32")
+        for precision, tf32, sm_count in (
+            ("default", 1, 7),
+            ("high", 1, 0),
+            ("highest", 0, None),
+            ("highest", 0, 500),
+        ):
+            config = jg.Config(backend="cuda", sm_count=sm_count, split_accumulator=False)
+            jg.matmul(x, w, precision=precision, config=config).block_until_ready()
+            record = self.record()
+            self.assertEqual(
+                (record["tf32"], record["sm_count"]), (tf32, 7 if sm_count == 7 else 0)
+            )

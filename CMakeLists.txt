@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.26...3.31)
 project(jax_gemm LANGUAGES CXX)
 
 set(JAX_GEMM_CUDA "" CACHE STRING "1 demands the CUDA library, 0 leaves it out, empty builds it if it can")
-set(JAX_GEMM_CUTLASS "" CACHE STRING "1 adds the CUTLASS instances for sm_90a to the CUDA library")
+set(JAX_GEMM_CUTLASS "" CACHE STRING "1 demands the CUDA library, and adds nothing to it")
 option(JAX_GEMM_PYTHON "Build the Python modules, and not only the kernels" ON)
 option(JAX_GEMM_TESTING "Also build the C++ test and the host double of the CUDA back end" OFF)
 option(JAX_GEMM_EMULATE_X86 "Run the AVX-512 and AVX-VNNI kernels through SIMDe, for tests" OFF)

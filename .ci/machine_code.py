@@ -47,7 +47,6 @@ def tensor_core(rows: int, registers: int, stack_bytes: int, half: float, tf32: 
 
 # A kernel belongs to the first that matches. The floors are a tenth below nvcc 13.0's figures.
 FAMILIES = (
-    Family("CUTLASS", "cutlass", 168, needs=("HGMMA", "UTMALDG", "UTMASTG")),
     # The wide one parks two words of its tile outside the main loop. The last need shows that ptxas
     # has let one step's products overlap with the next's.
     Family(
@@ -155,7 +154,6 @@ def span(values: list[float]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=pathlib.Path, help="the build folder")
-    parser.add_argument("--cutlass", type=int, default=0, help="how many instances to expect")
     args = parser.parse_args()
     (library,) = args.folder.glob("ffi/cuda.*.so")
     listings = kernels(library, "-sass")
@@ -172,7 +170,7 @@ def main() -> int:
             table[family.name, arch].setdefault(what, []).extend(values)
     for (name, arch), figures in sorted(table.items()):
         print(f"{name:22}{arch:7}", ", ".join(f"{span(x)} {what}" for what, x in figures.items()))
-    if seen["CUTLASS"] != args.cutlass or not all(seen[family.name] for family in FAMILIES[1:]):
+    if not all(seen[family.name] for family in FAMILIES):
         problems.append(f"some kernels are missing: there are {dict(seen)}")
     print(*problems, sep="\n")
     return int(bool(problems))

@@ -1,5 +1,10 @@
 # The optional CUDA library, and its host double for the tests.
 
+if(JAX_GEMM_CUTLASS STREQUAL "1")
+  message(NOTICE "jax_gemm: JAX_GEMM_CUTLASS=1 no longer adds any kernels. It only demands the CUDA "
+                 "library, as JAX_GEMM_CUDA=1 does.")
+endif()
+
 macro(without_cuda reason)
   foreach(demand JAX_GEMM_CUDA JAX_GEMM_CUTLASS)
     if(${demand} STREQUAL "1")
@@ -63,16 +68,11 @@ foreach(target cuda hopper_kernel)
   endif()
 endforeach()
 
-if(JAX_GEMM_CUTLASS STREQUAL "1")
-  include(cuda/cutlass/instances.cmake)
-endif()
-target_compile_definitions(cuda PRIVATE JAX_GEMM_CUTLASS=$<STREQUAL:${JAX_GEMM_CUTLASS},1>)
-
 if(JAX_GEMM_TESTING)
   add_native_module(cuda_host testing/cuda_host_module.cc testing/host_kernels.cc
                     testing/host_grouped_kernels.cc testing/host_hopper.cc
                     testing/host_hopper_kernel.cc testing/host_instructions.cc testing/host_lt.cc
-                    testing/host_lt_call.cc testing/host_cutlass.cc testing/host_encoded_kernels.cc
+                    testing/host_lt_call.cc testing/host_encoded_kernels.cc
                     testing/host_threads.cc)
   target_link_libraries(cuda_host PRIVATE cuda_backend)
   # Kernels reuse shared memory under another type, as CUDA allows between two barriers.

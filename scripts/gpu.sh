@@ -7,7 +7,6 @@
 # The GPU machine needs nvcc, a C++ compiler, CMake, and a Python with JAX for CUDA and onnx.
 # Without Flax and Orbax, the tests that need them are left out.
 # Nothing is installed into that Python. Reports go to $OUT, by default build/gpu.
-# JAX_GEMM_CUTLASS=1 adds the CUTLASS instances to the build.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -20,14 +19,13 @@ mkdir -p "$out"
 fetch() {
   "$python" -m pip download -q --dest "$offline" --only-binary :all: ${1:+--python-version "$1"} \
     nanobind absl-py flatbuffers hypothesis pytest pytest-xdist
-  "$python" -m pip download -q --dest "$offline" --no-deps "nvidia-cutlass==4.2.*"
   du -sh "$offline"
 }
 
 build() {
   # A wheel is a zip file, so this needs no pip.
   for wheel in "$offline"/*.whl; do "$python" -m zipfile -e "$wheel" "$site"; done
-  cmake -S . -B build/gpu/cmake -DJAX_GEMM_CUDA=1 -DJAX_GEMM_CUTLASS="${JAX_GEMM_CUTLASS:-}" \
+  cmake -S . -B build/gpu/cmake -DJAX_GEMM_CUDA=1 \
     -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_PREFIX="$site" \
     -DPython_EXECUTABLE="$("$python" -c 'import sys; print(sys.executable)')"
   cmake --build build/gpu/cmake --target install --parallel "$(nproc)"
@@ -38,7 +36,7 @@ run_tests() {
   JAX_GEMM_TEST_REQUIRE=cuda "$python" -m pytest -q -n 8 --tb=short | tee "$out/tests.txt"
 }
 
-(($#)) || { sed -n '2,10s/^# \?//p' "$0" && exit 2; }
+(($#)) || { sed -n '2,9s/^# \?//p' "$0" && exit 2; }
 [[ $1 == fetch ]] && { fetch "${2:-}"; exit; }
 for step; do
   case $step in

@@ -3,7 +3,6 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/cutlass/instances.h"
 #include "cuda/route.h"
 #include "cuda/vendor.h"
 
@@ -64,22 +63,6 @@ float Milliseconds(const std::function<void()>& enqueue, cudaStream_t stream) {
   return elapsed;
 }
 
-#if JAX_GEMM_CUTLASS
-void RunCutlass(const CutlassCall& call, cudaStream_t stream) {
-  using enum CutlassLayout;
-  const bool tall = call.tile_rows == kCutlassTallRows;
-  if (call.layout == kKmKn) {
-    RunCutlassInstance<kKmKn, kCutlassTallRows>(call, stream);
-  } else if (call.layout == kMkKn) {
-    (tall ? RunCutlassInstance<kMkKn, kCutlassTallRows>
-          : RunCutlassInstance<kMkKn, kCutlassShortRows>)(call, stream);
-  } else {
-    (tall ? RunCutlassInstance<kMkNk, kCutlassTallRows>
-          : RunCutlassInstance<kMkNk, kCutlassShortRows>)(call, stream);
-  }
-}
-#endif
-
 Vendor MakeVendor() {
   Vendor vendor = LoadLtEntries();
   vendor.current_device = [] {
@@ -129,9 +112,6 @@ Vendor MakeVendor() {
   };
   vendor.release = [](void* data, cudaStream_t stream) { cudaFreeAsync(data, stream); };
   vendor.time = &Milliseconds;
-#if JAX_GEMM_CUTLASS
-  vendor.grouped_cutlass = &RunCutlass;
-#endif
   return vendor;
 }
 
@@ -139,8 +119,6 @@ Vendor MakeVendor() {
 
 // Enough tiles for every multiprocessor, so that it has no reason to split K.
 int64_t SmallestLtEpilogue() { return int64_t{1} << 21; }
-
-bool HasCutlassInstances() { return JAX_GEMM_CUTLASS; }
 
 const Vendor& GetVendor() {
   static const Vendor vendor = MakeVendor();

@@ -33,35 +33,6 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
   }
 }
 
-__global__ void __launch_bounds__(kBlockThreads)
-    FillTable(const __grid_constant__ TableParams params) {
-  const Problem& problem = params.problem;
-  const Tensors& t = problem.tensors;
-  const CutlassTable table(params.table, problem.groups.axis.size);
-  const bool ragged_m = problem.ragged == Ragged::kM;
-  __shared__ GroupIndex index;
-  index.Reset();
-  index.Build(problem, 0, 1);
-  index.ForEachInSlice(problem, Thread(), [&](const GroupRows& rows) {
-    const int64_t g = rows.group;
-    const int64_t size = rows.end - rows.begin;
-    const Offsets at =
-        problem.ragged_axis().Advance(problem.groups.axis.Advance({}, g), rows.begin);
-    // CUTLASS leaves garbage where K is 0, so an empty group gets no rows in either mode.
-    table.shapes[g] = {.m = static_cast<int32_t>(ragged_m || size == 0 ? size : problem.m.size),
-                       .n = static_cast<int32_t>(problem.n.size),
-                       .k = static_cast<int32_t>(ragged_m ? problem.k.size : size)};
-    table.a[g] = t.a.At(at[kA]);
-    table.b[g] = t.b[0].At(at[kB]);
-    table.out[g] = t.out[0].At(at[kOut]);
-    table.bias[g] = t.bias[0].present ? t.bias[0].At(at[kBias]) : nullptr;
-    table.a_strides[g] = Max(problem.m.stride[kA], problem.k.stride[kA]);
-    table.b_strides[g] = Max(problem.n.stride[kB], problem.k.stride[kB]);
-    table.out_strides[g] = problem.m.stride[kOut];
-    return true;
-  });
-}
-
 template <int kRows>
 const Kernel& TensorCoreKernel(const char* name) {
   using Tile = TensorCoreTile<kRows>;
@@ -87,15 +58,9 @@ const Kernel& GroupedPlainKernel(const Problem& problem) {
                                  : Named<Problem, ForEachTile<FmaTile<1>>>(kName);
 }
 
-const Kernel& GroupedZeroKernel() {
-  return Named<Problem, ForEachTile<NoTile>>("grouped zero kernel");
-}
-
 const Kernel& GroupedSumKernel(bool in_quads) {
   return in_quads ? Named<Problem, GroupedSum<4>>("grouped sum kernel")
                   : Named<Problem, GroupedSum<1>>("grouped sum kernel");
 }
-
-const Kernel& GroupedTableKernel() { return Named<TableParams, FillTable>("grouped table kernel"); }
 
 }  // namespace jax_gemm::cuda

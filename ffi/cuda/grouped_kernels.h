@@ -6,7 +6,6 @@
 #include <cstdint>
 
 #include "core/problem.h"
-#include "cuda/cutlass/call.h"
 #include "cuda/layout.h"
 #include "cuda/vendor.h"
 
@@ -25,15 +24,6 @@ inline constexpr int64_t kMaxLineBytes = int64_t{1} << 24;
 // These take a Problem. All but the last leave out the sum of an operand.
 const Kernel& GroupedTensorCoreKernel(int tile_rows);
 const Kernel& GroupedPlainKernel(const Problem& problem);  // A wide problem may be dense too.
-const Kernel& GroupedZeroKernel();  // Only what no group's product writes. Aligned like the first.
 const Kernel& GroupedSumKernel(bool in_quads);
-
-// Fills a table for the sm_90 instances, in one block.
-struct TableParams {
-  Problem problem;
-  void* table;
-};
-
-const Kernel& GroupedTableKernel();
 
 }  // namespace jax_gemm::cuda

@@ -23,11 +23,6 @@ bool EpilogueMovesInRuns(const Problem& problem, int64_t width) {
          fit({&t.residual, 1}, kResidual);
 }
 
-// The same for any number of groups. Beyond it our own kernel runs, which needs no table.
-constexpr int64_t kMaxCutlassGroups = 8192;
-constexpr int64_t kCutlassBytes =
-    kCutlassScratchBytes + kMaxCutlassGroups * CutlassTable::kBytesPerGroup;
-
 }  // namespace
 
 bool SuitsTensorCores(const Problem& problem) {
@@ -68,36 +63,9 @@ int TensorCoreTileRows(const Problem& problem) {
   return std::ranges::min(std::span(kTensorCoreRows).subspan(ragged_m ? 0 : 1), {}, time);
 }
 
-std::optional<CutlassPlan> PlanCutlass(const Problem& problem, int64_t workspace_bytes) {
-  const Tensors& t = problem.tensors;
-  const Epilogue& epilogue = problem.epilogue;
-  const bool ragged_m = problem.ragged == Ragged::kM;
-  const bool fits_bias =
-      !t.bias[0].present || (t.bias[0].dtype == DType::kBF16 && problem.m.stride[kBias] == 0);
-  const bool fits_epilogue = ragged_m ? fits_bias && !epilogue.gated && !epilogue.aux &&
-                                            !epilogue.derivative && !t.residual.present
-                                      : !problem.has_epilogue();
-  if (!HasCutlassInstances() || problem.empty() || workspace_bytes < kCutlassBytes ||
-      t.a.dtype != DType::kBF16 || t.out[0].dtype != DType::kBF16 || !fits_epilogue ||
-      problem.batch.rank > 0 || problem.outer_k.rank > 0 || problem.groups.axis.size == 0 ||
-      problem.groups.axis.size > kMaxCutlassGroups || problem.k.size == 0 ||
-      Max(problem.m.size, problem.n.size) > INT32_MAX || !SuitsTensorCores(problem) ||
-      !EpilogueMovesInRuns(problem, kChunkBytes / 2)) {
-    return std::nullopt;
-  }
-  if (!ragged_m) return CutlassPlan{CutlassLayout::kKmKn, kCutlassTallRows};
-  // Tiny groups are bound by memory, where wgmma gains nothing. A cluster spans two tall tiles.
-  const int64_t rows = Average(problem).m;
-  if (rows <= kFewRows) return std::nullopt;
-  return CutlassPlan{problem.k.stride[kB] == 1 ? CutlassLayout::kMkNk : CutlassLayout::kMkKn,
-                     rows > kCutlassTallRows ? kCutlassTallRows : kCutlassShortRows};
-}
-
 int64_t GroupedWorkspaceBytes(const Problem& problem, int64_t limit) {
-  const int64_t usable = limit - kWorkspaceAlignment;
-  int64_t bytes = PlanCutlass(problem, usable) ? kCutlassBytes : 0;
-  if (const auto plan = hopper::MakePlan(problem, usable)) bytes = plan->workspace_bytes;
-  return bytes > 0 ? bytes + kWorkspaceAlignment : 0;
+  const auto plan = hopper::MakePlan(problem, limit - kWorkspaceAlignment);
+  return plan && plan->workspace_bytes > 0 ? plan->workspace_bytes + kWorkspaceAlignment : 0;
 }
 
 std::string DescribeGrouped(const Problem& problem, int64_t workspace_bytes) {
@@ -105,12 +73,7 @@ std::string DescribeGrouped(const Problem& problem, int64_t workspace_bytes) {
                          ? GroupedPlainKernel(problem).name
                          : GroupedTensorCoreKernel(TensorCoreTileRows(problem)).name;
   const int64_t usable = workspace_bytes - kWorkspaceAlignment;
-  if (const auto own = hopper::MakePlan(problem, usable)) {
-    name += hopper::Describe(*own);
-  } else if (const auto plan = PlanCutlass(problem, usable)) {
-    name += " (on sm_90, CUTLASS " + std::to_string(plan->tile_rows) + "x" +
-            std::to_string(kCutlassCols) + ")";
-  }
+  if (const auto own = hopper::MakePlan(problem, usable)) name += hopper::Describe(*own);
   return name + (problem.sums_operand() ? " + sum kernel" : "");
 }
 

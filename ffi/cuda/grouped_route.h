@@ -6,7 +6,6 @@
 #include <string>
 
 #include "core/problem.h"
-#include "cuda/cutlass/call.h"
 
 namespace jax_gemm::cuda {
 
@@ -15,14 +14,6 @@ bool SuitsTensorCores(const Problem& problem);
 
 // The one of kTensorCoreRows that should be fastest on the average group.
 int TensorCoreTileRows(const Problem& problem);
-
-struct CutlassPlan {
-  CutlassLayout layout;
-  int tile_rows;
-};
-
-// Nothing if the build has no CUTLASS instance for the problem, or the workspace is too small.
-std::optional<CutlassPlan> PlanCutlass(const Problem& problem, int64_t workspace_bytes);
 
 // The workspace worth asking for, with its slack for alignment.
 int64_t GroupedWorkspaceBytes(const Problem& problem, int64_t limit);

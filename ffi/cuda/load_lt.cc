@@ -65,7 +65,6 @@ Vendor LoadLtEntries() {
           .zero = nullptr,
           .launch = nullptr,
           .encode_map = nullptr,
-          .grouped_cutlass = nullptr,
           .is_capturing = nullptr,
           .allocate = nullptr,
           .release = nullptr,

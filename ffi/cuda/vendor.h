@@ -10,8 +10,6 @@
 #include <functional>
 #include <string>
 
-#include "cuda/cutlass/call.h"
-
 namespace jax_gemm::cuda {
 
 inline constexpr int kBlockThreads = 256;
@@ -61,8 +59,6 @@ struct Vendor {
   void (*zero)(void* data, size_t bytes, cudaStream_t stream);
   void (*launch)(const Kernel& kernel, unsigned blocks, const void* params, cudaStream_t stream);
   CUtensorMap (*encode_map)(const TensorMapShape& shape);
-  void (*grouped_cutlass)(const CutlassCall& call,
-                          cudaStream_t stream);  // Only with HasCutlassInstances.
 
   // For autotuning alone. `allocate` returns null if there is no room, and `time` waits for the
   // work.

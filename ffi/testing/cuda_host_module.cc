@@ -14,7 +14,6 @@
 #include "core/portability.h"
 #include "cuda/lt_matmul.h"
 #include "cuda/route.h"
-#include "testing/host_cutlass.h"
 #include "testing/host_hopper.h"
 #include "testing/host_lt.h"
 #include "testing/host_threads.h"
@@ -90,7 +89,6 @@ cuda::Vendor MakeVendor() {
   vendor.capability = [](int) { return capability.load(); };
   vendor.compiled_for = [](const cuda::Kernel&) { return capability.load(); };
   vendor.encode_map = &testing::EncodeMap;
-  vendor.grouped_cutlass = &testing::HostCutlass;
   vendor.zero = [](void* data, size_t bytes, cudaStream_t) { std::memset(data, 0, bytes); };
   vendor.launch = [](const cuda::Kernel& kernel, unsigned blocks, const void* params,
                      cudaStream_t) {
@@ -108,8 +106,6 @@ cuda::Vendor MakeVendor() {
 }  // namespace
 
 int64_t cuda::SmallestLtEpilogue() { return 0; }
-
-bool cuda::HasCutlassInstances() { return true; }
 
 const cuda::Vendor& cuda::GetVendor() {
   static const Vendor vendor = MakeVendor();

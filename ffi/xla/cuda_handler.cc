@@ -51,7 +51,6 @@ void DefineCudaBackend(nanobind::module_& module, XLA_FFI_Handler* handler) {
   module.def("limit_capability", &cuda::LimitCapability);
   module.def("enable_wgmma", &cuda::hopper::Enable);
   module.def("wgmma_enabled", &cuda::hopper::IsEnabled);
-  module.def("has_cutlass", &cuda::HasCutlassInstances);
   module.def("calls", [] { return calls.load(); });
 }
 

@@ -97,6 +97,15 @@ class GroupIndex {
     return found;
   }
 
+ private:
+  static constexpr int kSide = 16;
+  static_assert(kSide * kSide == kBlockThreads);
+  using Table = int32_t[kBlockThreads + 1];
+
+  JG_DEVICE int64_t begin() const { return rows_[0]; }
+  JG_DEVICE int64_t end() const { return rows_[kBlockThreads]; }
+  JG_DEVICE int64_t tiles() const { return tiles_[kBlockThreads]; }
+
   // Calls visit(rows) for each group of a slice, for as long as it returns true.
   template <typename Visit>
   JG_DEVICE void ForEachInSlice(const Problem& problem, int slice, const Visit& visit) const {
@@ -107,15 +116,6 @@ class GroupIndex {
       if (!visit(rows)) break;
     }
   }
-
- private:
-  static constexpr int kSide = 16;
-  static_assert(kSide * kSide == kBlockThreads);
-  using Table = int32_t[kBlockThreads + 1];
-
-  JG_DEVICE int64_t begin() const { return rows_[0]; }
-  JG_DEVICE int64_t end() const { return rows_[kBlockThreads]; }
-  JG_DEVICE int64_t tiles() const { return tiles_[kBlockThreads]; }
 
   static JG_DEVICE int64_t SliceSize(const Problem& problem) {
     return CeilDiv(problem.groups.axis.size, kBlockThreads);

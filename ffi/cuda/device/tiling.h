@@ -2,21 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
 #include "cuda/device/element.h"
 #include "cuda/device/group_index.h"
 #include "cuda/grouped_kernels.h"
 
 namespace jax_gemm::cuda {
-
-// Stands in for a tile when another kernel computes the products.
-struct NoTile {
-  using Position = FourElements;
-  static constexpr int kRows = 64;
-  static constexpr int kBlocksPerSm = kGroupedBlocksPerSm;
-  static JG_INLINE int Cols(const Problem& /*problem*/) { return 2048; }
-};
 
 template <typename Position>
 JG_DEVICE void Zero(const Problem& problem, const Patch& patch) {
@@ -113,13 +104,7 @@ JG_DEVICE void ForEachRun(const Problem& problem, GroupIndex& index, const Offse
 template <typename Tile>
 JG_DEVICE void Compute(const Problem& problem, GroupIndex& index, const Work& work) {
   if (work.group < 0) return Zero<typename Tile::Position>(problem, work.patch);
-  if constexpr (std::is_same_v<Tile, NoTile>) {
-    if (problem.ragged == Ragged::kM) return;
-    bool is_empty = true;
-    ForEachRun(problem, index, work.patch.at, work.group,
-               [&](int64_t, int64_t, int64_t) { is_empty = false; });
-    if (is_empty) Zero<typename Tile::Position>(problem, work.patch);
-  } else if constexpr (requires { Tile::Run(problem, work.patch); }) {
+  if constexpr (requires { Tile::Run(problem, work.patch); }) {
     Tile::Run(problem, work.patch);
   } else {
     Tile tile;

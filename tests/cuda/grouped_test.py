@@ -12,7 +12,6 @@ from tests.support import backends, oracle
 from tests.support.oracle import Random, assert_accurate
 
 PLAIN, SUM = "grouped plain kernel", "grouped sum kernel"
-CUTLASS = ("grouped table kernel", "grouped zero kernel")
 
 
 def tensor_core(rows):
@@ -77,12 +76,6 @@ class GroupedRouteTest(backends.BackendTest):
         ("sm90", "bfloat16", {}, {"avg_n": 100}, ["128x128 wgmma kernel"]),
         ("sm90", "bfloat16", {}, {"avg_m": 4}, [tensor_core(16)]),
         ("sm90", "bfloat16", {"n": 20}, {}, [PLAIN]),
-        ("cutlass", "bfloat16", {}, {}, [*CUTLASS, "CUTLASS 64 kernel"]),
-        ("cutlass", "bfloat16", {}, {"avg_m": 150}, [*CUTLASS, "CUTLASS 128 kernel"]),
-        ("cutlass", "bfloat16", {}, {"avg_m": 4}, [tensor_core(16)]),
-        ("cutlass", "bfloat16", {}, {"max_workspace": 1000}, [tensor_core(64)]),
-        ("cutlass", "bfloat16", {"gated": True}, {}, [tensor_core(64)]),
-        ("cutlass", "float16", {}, {}, [tensor_core(64)]),
     )
     def test_routes(self, gpu, dtype, shape, hints, expected):
         self.use(f"host-{gpu}")
@@ -95,12 +88,11 @@ class GroupedRouteTest(backends.BackendTest):
             (gemm,) = jg.explain(layer, x, w, self.sizes)
             self.assertIn(expected[-1].removesuffix(" kernel"), gemm.kernel)
 
-    @parameterized.parameters(False, True)
-    def test_cutlass_serves_both_gradients(self, transpose_b):
-        self.use("host-cutlass")
-        x, w, bias, ct = self.operands("bfloat16")
-        layer = functools.partial(self.ragged_dot, group_sizes=self.sizes, transpose_b=transpose_b)
-        w = oracle.transposed(w) if transpose_b else w
-        jax.block_until_ready(jax.vjp(lambda x, w, b: layer(x, w, bias=b), x, w, bias)[1](ct))
-        expected = {"CUTLASS 64 kernel": 2, "CUTLASS 128 kernel": 1, SUM: 1}
-        self.assertEqual(launches(self.record()), {**expected, **dict.fromkeys(CUTLASS, 3)})
+    def test_without_wgmma_sm90_takes_the_tensor_core_kernel(self):
+        self.use("host-sm90")
+        self.host.enable_wgmma(False)
+        x, w, _, _ = self.operands("bfloat16", k=16, n=24)
+        layer = functools.partial(jg.ragged_dot, config=jg.Config("cuda", sm_count=4))
+        assert_accurate(layer(x, w, self.sizes), oracle.ragged_dot(x, w, self.sizes))
+        (name,) = launches(self.record())
+        self.assertEndsWith(name, "tensor-core kernel")

@@ -25,10 +25,10 @@ ALL = (*NATIVE, "xla")
 # Those that run on the CPU's devices, of which there are enough for a mesh.
 ON_HOST_DEVICES = tuple(backend for backend in ALL if backend != "cuda")
 # Grouped products need no cuBLASLt, but differ by GPU: plain kernels, mma.sync, and on
-# sm_90 our wgmma kernel or the CUTLASS instances, which have a double on the host.
-GROUPED_HOST = ("host-sm75", "host-sm80", "host-sm90", "host-cutlass")
+# sm_90 our wgmma kernel.
+GROUPED_HOST = ("host-sm75", "host-sm80", "host-sm90")
 # A GPU also runs the kernels of the older ones.
-GROUPED_CUDA = ("cuda-sm75", "cuda-sm80", "cuda", "cuda-cutlass")
+GROUPED_CUDA = ("cuda-sm75", "cuda-sm80", "cuda")
 GROUPED = (*CPU, *GROUPED_HOST, *GROUPED_CUDA, "xla")
 # What TPUs and AMD GPUs do with grouped products, on the CPU.
 RAGGED_DOT = "xla-ragged_dot"
@@ -118,21 +118,15 @@ class BackendTest(parameterized.TestCase):
         cpu_module.select_isa(isa)
         return functools.partial(cpu_module.calls, isa)
 
-    def _enable_wgmma(self, module, enabled):
+    def _enable_wgmma(self, module):
         self.addCleanup(module.enable_wgmma, module.wgmma_enabled())
-        module.enable_wgmma(enabled)
-        if not enabled:
-            # What was compiled with it has no workspace for CUTLASS.
-            jax.clear_caches()
-            self.addCleanup(jax.clear_caches)
+        module.enable_wgmma(True)
 
     def _use_cuda(self, backend, variant):
         library = native.LIBRARIES["cuda"]
         if library.module is None:
             self.unavailable(backend, library.problem)
-        if variant == "cutlass" and not library.module.has_cutlass():
-            self.skipTest("this build has no CUTLASS instances")
-        self._enable_wgmma(library.module, variant != "cutlass")
+        self._enable_wgmma(library.module)
         if variant.startswith("sm"):
             library.module.limit_capability(int(variant[2:]))
             self.addCleanup(library.module.limit_capability, 2**31 - 1)
@@ -144,8 +138,8 @@ class BackendTest(parameterized.TestCase):
             self.unavailable(backend, "the host double needs a build with JAX_GEMM_TESTING")
         self.enter_context(mock.patch.dict(native.LIBRARIES, cuda=library))
         self.host = library.module
-        self._enable_wgmma(self.host, variant != "cutlass")
-        sm = {"sm75": 75, "sm89": 89, "sm90": 90, "cutlass": 90}.get(variant, 80)
+        self._enable_wgmma(self.host)
+        sm = {"sm75": 75, "sm89": 89, "sm90": 90}.get(variant, 80)
         refusal = variant if backend in HOST else "nothing"
         self.order_threads = lambda last_first: self.host.configure(
             self.host.Refuse[refusal], last_first, sm

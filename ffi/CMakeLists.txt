@@ -6,9 +6,10 @@ target_include_directories(core PUBLIC .)
 # in another, and their bits have to agree.
 target_compile_options(core PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:${warnings};-ffp-contract=off>")
 
-add_library(cpu_backend STATIC cpu/gemm.cc cpu/grouped.cc cpu/machine.cc cpu/operands.cc
-                               cpu/parallel.cc cpu/quantized_rows.cc cpu/schedule.cc cpu/scratch.cc
-                               cpu/supported.cc cpu/worker.cc cpu/isa/portable.cc)
+add_library(cpu_backend STATIC cpu/gemm.cc cpu/grouped.cc cpu/operands.cc cpu/quantized_rows.cc
+                               cpu/schedule.cc cpu/worker.cc cpu/isa/list.cc cpu/isa/portable.cc
+                               cpu/system/features.cc cpu/system/machine.cc cpu/system/parallel.cc
+                               cpu/system/scratch.cc)
 target_link_libraries(cpu_backend PUBLIC core)
 # Otherwise GCC puts the epilogue's interleaved chains back one after another.
 target_compile_options(cpu_backend PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)

@@ -8,7 +8,7 @@
 #include "cpu/grouped.h"
 #include "cpu/quantized_rows.h"
 #include "cpu/schedule.h"
-#include "cpu/scratch.h"
+#include "cpu/system/scratch.h"
 #include "cpu/worker.h"
 
 namespace jax_gemm::cpu {

@@ -6,7 +6,7 @@
 #include <tuple>
 #include <vector>
 
-#include "cpu/scratch.h"
+#include "cpu/system/scratch.h"
 #include "cpu/worker.h"
 
 namespace jax_gemm::cpu {

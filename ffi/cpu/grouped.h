@@ -5,8 +5,8 @@
 
 #include "core/problem.h"
 #include "cpu/kernels.h"
-#include "cpu/parallel.h"
 #include "cpu/schedule.h"
+#include "cpu/system/parallel.h"
 
 namespace jax_gemm::cpu {
 

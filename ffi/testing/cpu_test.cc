@@ -15,8 +15,8 @@
 #include <vector>
 
 #include "cpu/gemm.h"
+#include "cpu/isa/list.h"
 #include "cpu/schedule.h"
-#include "cpu/supported.h"
 #include "testing/guarded.h"
 
 namespace jax_gemm {

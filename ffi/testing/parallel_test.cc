@@ -1,5 +1,5 @@
 // A handler may run on a pool whose other threads are busy, so ParallelFor cannot count on help.
-#include "cpu/parallel.h"
+#include "cpu/system/parallel.h"
 
 #include <unistd.h>
 

@@ -1,6 +1,7 @@
 // The CPU handler and its Python module.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <atomic>
@@ -9,8 +10,8 @@
 #include <vector>
 
 #include "cpu/gemm.h"
-#include "cpu/scratch.h"
-#include "cpu/supported.h"
+#include "cpu/isa/list.h"
+#include "cpu/system/scratch.h"
 #include "xla/binding.h"
 #include "xla/decode.h"
 
@@ -59,6 +60,13 @@ Plan PlanGemm(const Problem& problem, int64_t /*max_workspace*/) {
   return {std::nullopt, cpu::Describe(problem, cpu::SupportedKernels()[selected_isa])};
 }
 
+// Maps the name of each instruction set, the least preferred first, to the flags that it needs.
+nanobind::dict KnownIsas() {
+  const nanobind::dict flags;
+  for (const cpu::InstructionSet& set : cpu::KnownInstructionSets()) flags[set.name] = set.flags;
+  return flags;
+}
+
 std::vector<std::string> SupportedIsas() {
   std::vector<std::string> names;
   for (const cpu::Kernels& kernels : cpu::SupportedKernels()) names.emplace_back(kernels.name);
@@ -82,6 +90,7 @@ NB_MODULE(cpu, module) {
   calls_by_isa = std::vector<std::atomic<int64_t>>(cpu::SupportedKernels().size());
   DefineBackend(module, kHandler, &PlanGemm);
   module.attr("token_handler") = nanobind::capsule(reinterpret_cast<void*>(kTokenHandler));
+  module.def("known_isas", &KnownIsas);
   module.def("supported_isas", &SupportedIsas);
   module.def("selected_isa", [] { return SupportedIsas()[selected_isa]; });
   module.def("select_isa", [](const std::string& isa) { selected_isa = IndexOf(isa); });

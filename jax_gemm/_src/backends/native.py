@@ -15,9 +15,6 @@ SCHEMA_VERSION = 1
 # No exported program has this call, so it is no part of the schema.
 TOKEN_TARGET = "jax_gemm_token"
 
-# Within an architecture, slowest first.
-ISAS = ("portable", "dotprod", "i8mm", "avx2", "avxvnni", "avx512")
-
 _REBUILD = {
     "cpu": "Build it with `pip install .` in the jax_gemm source folder.",
     "cuda": "With nvcc on the PATH, run `JAX_GEMM_CUDA=1 pip install .` in the source folder.",
@@ -81,6 +78,13 @@ def load(name: str, platform: str, module_name: str) -> Library:
     return library
 
 
+def _known_isas(module: Any) -> tuple[str, ...]:
+    if module is None:
+        return ()
+    # The library of release 0.1.0 names only those that this processor can run.
+    return tuple(getattr(module, "known_isas", module.supported_isas)())
+
+
 def _cap_isa(module: Any, cap: str) -> None:
     if cap not in ISAS:
         raise ValueError(f"JAX_GEMM_ISA is {cap!r}. Set it to one of {ISAS}, or unset it.")
@@ -89,6 +93,10 @@ def _cap_isa(module: Any, cap: str) -> None:
 
 
 LIBRARIES = {name: load(name, name, name) for name in ("cpu", "cuda")}
+
+# The instruction sets of every architecture, each after those that it is preferred to. The list is
+# in ffi/cpu/isa/list.cc, so without the CPU library there are none.
+ISAS = _known_isas(LIBRARIES["cpu"].module)
 
 if LIBRARIES["cpu"].module and (_cap := os.environ.get("JAX_GEMM_ISA")):
     _cap_isa(LIBRARIES["cpu"].module, _cap.lower())

@@ -1,4 +1,4 @@
-#include "cpu/parallel.h"
+#include "cpu/system/parallel.h"
 
 #include <atomic>
 #include <chrono>
@@ -7,7 +7,7 @@
 #include <memory>
 #include <mutex>
 
-#include "cpu/machine.h"
+#include "cpu/system/machine.h"
 
 namespace jax_gemm::cpu {
 namespace {

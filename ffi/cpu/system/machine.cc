@@ -1,4 +1,4 @@
-#include "cpu/machine.h"
+#include "cpu/system/machine.h"
 
 #include <sys/mman.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "cpu/scratch.h"
+#include "cpu/system/scratch.h"
 
 #include <algorithm>
 #include <atomic>

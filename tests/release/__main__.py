@@ -59,6 +59,11 @@ def write_names(path):
     path.write_bytes(lzma.compress(pickle.dumps(stored)))
 
 
+def write_structures(path):
+    stored = {name: jax.tree.structure(args) for name, (_, args, _) in release.programs().items()}
+    path.write_bytes(lzma.compress(pickle.dumps(stored)))
+
+
 def write_checkpoint(path, module):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(path, nnx.state(module))
@@ -71,6 +76,7 @@ WRITERS = {
     "programs.pickle.xz": write_programs,
     "objects.pickle.xz": write_objects,
     "names.pickle.xz": write_names,
+    "structures.pickle.xz": write_structures,
     "checkpoint": lambda path: write_checkpoint(path, model.make()),
     "tied_checkpoint": lambda path: write_checkpoint(path, layers.in_every_mode(layers.tied)),
 }

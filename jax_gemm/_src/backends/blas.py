@@ -12,15 +12,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
-from jax_gemm._src.backends import ffi, lowering, native
-from jax_gemm._src.core.spec import GemmSpec, Operands, accumulator
+from jax_gemm._src.backends import choice, ffi, native
+from jax_gemm._src.backends.site import Site
+from jax_gemm._src.core.activation import Unfused
+from jax_gemm._src.core.aliases import Aval, AxisData, DType
+from jax_gemm._src.core.dtypes import accumulator
+from jax_gemm._src.core.gated import split
+from jax_gemm._src.core.spec import GemmSpec, Operands, flatten
 from jax_gemm._src.operands.view import Layout
-from jax_gemm._src.primitive.autodiff import jvp_through, transpose_through
+from jax_gemm._src.primitive.autodiff import MaybeZero, Tangent, jvp_through
+from jax_gemm._src.primitive.batching import Dim
 from jax_gemm._src.primitive.primitive import gemm, make_gemm_primitive, product, result_types
-from jax_gemm._src.reference import reference
-from jax_gemm._src.sharding import partition
+from jax_gemm._src.primitive.transpose import MaybeLinear, transpose_through
+from jax_gemm._src.reference import epilogue
 
 
 class Arguments(NamedTuple):
@@ -34,8 +40,14 @@ class Arguments(NamedTuple):
     beta: Any = None
     out: Any = None  # The buffer of a view of the result.
 
+    @classmethod
+    def of(cls, operands: Operands) -> "Arguments":
+        parts = (operands.a, operands.b, operands.bias, operands.residual)
+        return cls(*(next(iter(part), None) for part in parts))
+
     def operands(self) -> Operands:
-        return Operands(*(() if x is None else (x,) for x in self[:4]))
+        """Those that the ordinary primitive has too."""
+        return Operands((self.a,), (self.b,), split(self.bias), split(self.residual))
 
 
 class Blas(NamedTuple):
@@ -45,7 +57,7 @@ class Blas(NamedTuple):
     # result changes nothing that is still to be read.
     in_out: tuple[str, ...]
 
-    def arguments(self, flat: Sequence[Any]) -> Arguments:
+    def arguments(self, flat: Sequence[object]) -> Arguments:
         return Arguments(**dict(zip(self.given, flat, strict=True)))
 
     def views(self) -> dict[str, Layout]:
@@ -64,7 +76,7 @@ def expanded(
     *flat: jax.Array,
     spec: GemmSpec,
     blas: Blas,
-    function: Any = None,
+    function: Unfused | None = None,
     linear_in: Sequence[str] | None = None,
 ) -> list[jax.Array]:
     """Equals `blas_p.bind`. A `function` takes the place of the activation.
@@ -74,8 +86,8 @@ def expanded(
     """
     args = blas.arguments(flat)
 
-    def scaled(name: str, x: jax.Array) -> Any:
-        scalar = getattr(args, name)
+    def scaled(name: str, x: jax.Array) -> jax.Array:
+        scalar: jax.Array = getattr(args, name)
         if linear_in is None:
             return scalar * _unread(scalar, x)
         return scalar * x if name in linear_in else jnp.where(scalar == 0, 0, scalar * x)
@@ -90,44 +102,55 @@ def expanded(
     else:
         factors = (_unread(args.alpha, x) if linear_in is None else x for x in (args.a, args.b))
         z = scaled("alpha", product(spec.product(out_dtype=wide), *factors))
-        (y,) = reference.finish(spec, args.operands(), [z], product, function).out
+        (y,) = epilogue.finish(spec, args.operands(), [z], product, function).out
     return [y if args.out is None else blas.layouts.out.write(args.out, y)]
 
 
-def tensor_types(blas: Blas, avals: Sequence[Any]) -> list[Any]:
+def tensor_types(blas: Blas, avals: Sequence[Aval]) -> list[Aval]:
     """Those of the operands of the ordinary primitive."""
     types = blas.arguments(avals)._asdict()
     for name, layout in blas.views().items():
         whole = types[name].sharding.update(spec=jax.P())
         types[name] = types[name].update(shape=layout.shape, sharding=whole)
-    return [x for x in list(types.values())[:4] if x is not None]
+    return flatten(Arguments(**types).operands())
 
 
 @blas_p.def_abstract_eval
-def _result_types(*avals: Any, spec: GemmSpec, blas: Blas) -> Any:
+def _result_types(*avals: Aval, spec: GemmSpec, blas: Blas) -> list[Aval]:
     if blas.layouts.out is not None:
         return [avals[-1].update(weak_type=False)]
     return result_types(*tensor_types(blas, avals), spec=spec)
 
 
-def _jvp(flat: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    return jvp_through(functools.partial(expanded, **params), flat, tangents)
+def _jvp(
+    flat: Sequence[jax.Array], tangents: Sequence[MaybeZero], *, spec: GemmSpec, blas: Blas
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    return jvp_through(functools.partial(expanded, spec=spec, blas=blas), flat, tangents)
 
 
-def _transpose(cts: Sequence[Any], *flat: Any, spec: GemmSpec, blas: Blas) -> list[Any]:
+def _transpose(
+    cts: Sequence[MaybeZero], *flat: MaybeLinear, spec: GemmSpec, blas: Blas
+) -> list[Tangent]:
     names = [name for name, x in zip(blas.given, flat, strict=True) if ad.is_undefined_primal(x)]
     whole = functools.partial(expanded, spec=spec, blas=blas, linear_in=names)
     return transpose_through(whole, cts, flat)
 
 
-def _batch(axis_data: Any, flat: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
+def _batch(
+    axis_data: AxisData,
+    flat: Sequence[jax.Array],
+    dims: Sequence[Dim],
+    *,
+    spec: GemmSpec,
+    blas: Blas,
+) -> tuple[list[jax.Array], list[Dim]]:
     if all(dim is None for dim in dims):
-        return blas_p.bind(*flat, **params), [None]
-    whole = functools.partial(expanded, **params)
+        return blas_p.bind(*flat, spec=spec, blas=blas), [None]
+    whole = functools.partial(expanded, spec=spec, blas=blas)
     return jax.vmap(whole, in_axes=tuple(dims), spmd_axis_name=axis_data.spmd_name)(*flat), [0]
 
 
-def _with_blas(call: ffi.Call, blas: Blas, avals: Sequence[Any], wide: Any) -> ffi.Call:
+def _with_blas(call: ffi.Call, blas: Blas, avals: Sequence[Aval], wide: DType) -> ffi.Call:
     """The call for plain tensors, restated for the operands of this primitive."""
     types, (result,) = blas.arguments(avals), call.results
     dtypes = dict(zip(blas.given, (x.dtype for x in call.operands), strict=False))
@@ -155,31 +178,27 @@ def _with_blas(call: ffi.Call, blas: Blas, avals: Sequence[Any], wide: Any) -> f
     )
 
 
-def choose(spec: GemmSpec, blas: Blas, avals: Sequence[Any], platform: str) -> lowering.Choice:
-    tensors = tensor_types(blas, avals)
-    choice = lowering.choose(spec, tensors, platform)
-    call = choice.call
-    if call is None or (blas.layouts.out and call.results[0].dtype != spec.out_dtype):
-        run = functools.partial(expanded, spec=spec, blas=blas, linear_in=())
-        return dataclasses.replace(choice, run=run, call=None)
+def decide(
+    site: Site, operands: Sequence[Aval], results: Sequence[Aval], *, spec: GemmSpec, blas: Blas
+) -> choice.Decision:
+    """How a call of `blas_p` runs: in one kernel, or else as `expanded`."""
+    in_steps = choice.Nested(functools.partial(expanded, spec=spec, blas=blas, linear_in=()))
+    if site.spans_devices:
+        return in_steps
+    tensors = tensor_types(blas, operands)
+    plain = choice.on_one_device(spec, tensors, site.platform)
+    call = plain.call
+    if call is None:
+        return dataclasses.replace(plain, run=in_steps.run)
+    if blas.layouts.out and call.results[0].dtype != spec.out_dtype:
+        return in_steps
     wide = accumulator(*(x.dtype for x in (*call.operands[:2], *call.results)))
-    call = _with_blas(call, blas, avals, wide)
+    call = _with_blas(call, blas, operands, wide)
     scalars = tuple(name for name in ("alpha", "beta") if name in blas.given)
-    return lowering.native(native.LIBRARIES[choice.backend], spec, call, scalars + spec.fused)
-
-
-def _lower(
-    platform: str | None, ctx: mlir.LoweringRuleContext, *flat: Any, spec: GemmSpec, blas: Blas
-) -> Any:
-    run: Any = functools.partial(expanded, spec=spec, blas=blas, linear_in=())
-    if platform is not None and not partition.spans_devices(ctx):
-        choice = choose(spec, blas, ctx.avals_in, platform)
-        run = lowering.dispatched(choice, ctx, spec, tensor_types(blas, ctx.avals_in))
-    return mlir.lower_fun(lowering.with_types(run, ctx.avals_out))(ctx, *flat)
+    whole = choice.on_kernels(native.LIBRARIES[plain.backend], spec, call, scalars + spec.fused)
+    return choice.asynchronous(whole, spec, tensors, site)
 
 
 ad.primitive_jvps[blas_p] = _jvp
 ad.primitive_transposes[blas_p] = _transpose
 batching.fancy_primitive_batchers[blas_p] = _batch
-for _platform in (None, *native.LIBRARIES):
-    mlir.register_lowering(blas_p, functools.partial(_lower, _platform), platform=_platform)

@@ -7,6 +7,7 @@ ballast in a program. Its one byte is dead before the call starts, so it needs n
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from jax_gemm._src.backends.native import TOKEN_TARGET
+from jax_gemm._src.core.aliases import Shaped
 from jax_gemm._src.core.spec import GemmSpec
 
 # Less work, on fewer elements, takes not much longer than handing it to another thread.
@@ -22,7 +24,7 @@ _MIN_WORK, _MIN_ELEMENTS = 1 << 24, 1 << 22
 _OPERATIONS = 1 << 16
 
 
-def is_large(spec: GemmSpec, avals: Any) -> bool:
+def is_large(spec: GemmSpec, avals: Sequence[Shaped]) -> bool:
     sizes = spec.typical_sizes(avals)
     group = spec.ragged and spec.ragged.group
     work = math.prod(size for label, size in sizes.items() if label != group)

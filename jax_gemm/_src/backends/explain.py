@@ -1,25 +1,30 @@
-"""Reports where each GEMM of a function runs."""
+"""Reports where each GEMM of a function runs.
+
+It traces the function, drops the dead code, and walks what is left. For each of our calls it asks
+for the decision that lowering would act on. For each stock product it reads the reason that
+`accelerate` left in its name scope.
+"""
 
 import collections
 import dataclasses
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jax_gemm._src.backends import blas as blas_lib
-from jax_gemm._src.backends import scopes
-from jax_gemm._src.backends.lowering import Choice, choose, splits_itself
+from jax_gemm._src.backends import scopes, site
+from jax_gemm._src.backends.choice import Nested
+from jax_gemm._src.backends.lowering import DECIDERS
 from jax_gemm._src.backends.reasons import Reason
 from jax_gemm._src.core import results as results_lib
-from jax_gemm._src.core.jaxprs import PRODUCTS
+from jax_gemm._src.core.aliases import Aval, Equation, PyTree
+from jax_gemm._src.core.jaxprs import PRODUCTS, open_jaxpr, types_of
 from jax_gemm._src.primitive.primitive import gemm_p
 from jax_gemm._src.primitive.two_layers import chain_p, chain_product
 from jax_gemm._src.primitive.widened import as_read, widened_p
-from jax_gemm._src.sharding import partition
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -49,41 +54,42 @@ class Explanation(tuple[Explained, ...]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _operands(avals: Sequence[Any]) -> str:
+def _operands(avals: Sequence[Aval]) -> str:
     return " x ".join(aval.str_short(short_dtypes=True) for aval in avals[:2])
 
 
-def _entry(avals: Sequence[Any], choice: Choice) -> Explained:
-    return Explained(_operands(avals), choice.backend, choice.kernel, choice.fused, choice.reason)
-
-
-def _stock_entry(equation: Any) -> Explained:
+def _stock_entry(equation: Equation) -> Explained:
     reason = scopes.noted(equation) or Reason.unreached
-    operands = _operands([atom.aval for atom in equation.invars])
+    operands = _operands(types_of(equation.invars))
     return Explained(operands, "xla", equation.primitive.name, (), reason.value)
 
 
-def _explain(equation: Any, platform: str) -> list[Explained]:
-    spec, avals = equation.params["spec"], [var.aval for var in equation.invars]
-    avals = as_read(avals, equation.params.get("widened", ()))
-    if equation.primitive is chain_p:
-        spec, avals = chain_product(spec, avals)
-    if equation.primitive is blas_lib.blas_p:
-        blas = equation.params["blas"]
-        return [
-            _entry(blas_lib.tensor_types(blas, avals), blas_lib.choose(spec, blas, avals, platform))
-        ]
-    choice = choose(spec, avals, platform)
-    results = [var.aval for var in equation.outvars]
-    mesh = partition.explicit_mesh((*avals, *results))
-    if mesh is not None and not splits_itself(spec, choice):
-        split = partition.on_explicit_axes(spec, mesh, avals, results)
-        with jax.sharding.use_abstract_mesh(mesh):
-            return list(_walk(jax.make_jaxpr(split)(*avals).jaxpr, platform))
-    return [_entry(avals, choice)]
+def _explain(equation: Equation, platform: str) -> list[Explained]:
+    primitive, params = equation.primitive, equation.params
+    operands, results = types_of(equation.invars), types_of(equation.outvars)
+    # These two are lowered through a call of the ordinary primitive.
+    if primitive is widened_p:
+        operands = as_read(operands, params["widened"])
+        primitive, params = gemm_p, {"spec": params["spec"]}
+    elif primitive is chain_p:
+        spec, operands = chain_product(params["spec"], operands)
+        primitive, params = gemm_p, {"spec": spec}
+
+    here = site.while_tracing((*operands, *results), platform)
+    decision = DECIDERS[primitive](here, operands, results, **params)
+    if isinstance(decision, Nested):
+        with jax.sharding.use_abstract_mesh(decision.mesh or jax.sharding.get_abstract_mesh()):
+            return list(_walk(jax.make_jaxpr(decision.run)(*operands).jaxpr, platform))
+    if primitive is blas_lib.blas_p:
+        operands = blas_lib.tensor_types(params["blas"], operands)
+    return [
+        Explained(
+            _operands(operands), decision.backend, decision.kernel, decision.fused, decision.reason
+        )
+    ]
 
 
-def _walk(jaxpr: Any, platform: str) -> Iterator[Explained]:
+def _walk(jaxpr: Jaxpr, platform: str) -> Iterator[Explained]:
     for equation in jaxpr.eqns:
         name = equation.primitive.name
         for inner in () if name == "pallas_call" else jaxprs_in_params(equation.params):
@@ -104,26 +110,28 @@ def default_platform() -> str:
     return "rocm" if "rocm" in jax.devices("gpu")[0].client.platform_version.lower() else "cuda"
 
 
-def _is_array(x: Any) -> bool:
+def _is_array(x: object) -> bool:
     return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, type)
 
 
-def _trace(fn: Callable[..., Any], arguments: Any, is_traced: Callable[[Any], bool]) -> Any:
+def _trace(
+    fn: Callable[..., object], arguments: PyTree, is_traced: Callable[[object], bool]
+) -> Jaxpr:
     """The other arguments reach `fn` as they are, and results that are not arrays are dropped."""
     leaves, tree = jax.tree.flatten(arguments)
 
-    def on_arrays(*arrays: jax.Array) -> Any:
+    def on_arrays(*arrays: jax.Array) -> PyTree:
         given = iter(arrays)
         args, keywords = jax.tree.unflatten(
             tree, [next(given) if is_traced(x) else x for x in leaves]
         )
         return results_lib.arrays_in(fn(*args, **dict(keywords)))
 
-    return jax.make_jaxpr(on_arrays)(*filter(is_traced, leaves)).jaxpr
+    return open_jaxpr(jax.make_jaxpr(on_arrays)(*filter(is_traced, leaves)))
 
 
 def explain(
-    fn: Callable[..., Any], *args: Any, platform: str | None = None, **kwargs: Any
+    fn: Callable[..., object], *args: object, platform: str | None = None, **kwargs: object
 ) -> Explanation:
     """Lists the products of `fn(*args, **kwargs)`, each with the back end that it gets under `jit`.
 

@@ -9,20 +9,14 @@ import numpy as np
 from jax_gemm._src.backends import dispatch, kernel_types
 from jax_gemm._src.backends.native import SCHEMA_VERSION, Library
 from jax_gemm._src.core import activation
-from jax_gemm._src.core.spec import A_PARAMS, B_PARAMS, GemmSpec
+from jax_gemm._src.core.aliases import Aval
+from jax_gemm._src.core.config import Config
+from jax_gemm._src.core.dtypes import TRAITS
+from jax_gemm._src.core.formats import Formats
+from jax_gemm._src.core.spec import GemmSpec
 from jax_gemm._src.primitive.primitive import result_types
 
 _ACTIVATIONS = {None: 0, "relu": 1, "gelu": 2, "gelu_erf": 3, "silu": 4, "clamp": 5}
-_B_DTYPES = (
-    "float32",
-    "bfloat16",
-    "float16",
-    "int8",
-    "uint8",
-    "int4",
-    "float8_e4m3fn",
-    "float8_e5m2",
-)
 _SUMS = {None: 0, "output": 1, "b": 2}
 
 # Workspace is sized as if each symbolic dimension were 2**10, or less where that would make the
@@ -30,64 +24,95 @@ _SUMS = {None: 0, "output": 1, "b": 2}
 _SYMBOLIC_BITS, _ALL_SYMBOLIC_BITS = 10, 30
 
 
+# By name. Each is a NumPy scalar or array, a bool, or a dictionary of those.
+Attributes = dict[str, Any]
+
+
 class Call(NamedTuple):
     """One call of a handler."""
 
-    attributes: dict[str, Any]
+    attributes: Attributes
     operands: list[jax.ShapeDtypeStruct]
     results: list[jax.ShapeDtypeStruct]
     passed: Sequence[int]  # Which of a primitive's operands each of those is.
     updated: int | None = None  # The operand whose memory the first result takes over.
 
 
-def _attributes(spec: GemmSpec) -> dict[str, Any]:
+def _epilogue(spec: GemmSpec) -> Attributes:
     clamp = spec.activation if isinstance(spec.activation, activation.Clamp) else None
     with np.errstate(over="ignore"):
         lo, hi = np.array((clamp.lo, clamp.hi) if clamp else (0, 0), np.float32)
-    attributes = {
-        "version": np.int32(SCHEMA_VERSION),
-        "epilogue": {
-            "activation": np.int32(_ACTIVATIONS[activation.name_of(spec.activation)]),
-            "clamp_lo": lo,
-            "clamp_hi": hi,
-            "gated": spec.gated,
-            "aux": spec.aux,
-            "derivative": spec.derivative,
-            "sum_of": np.int32(_SUMS[spec.sum_of]),
-        },
-        "allow_tf32": kernel_types.allows_tf32(spec),
-        "split_accumulator": spec.config.split_accumulator,
+    return {
+        "activation": np.int32(_ACTIVATIONS[activation.name_of(spec.activation)]),
+        "clamp_lo": lo,
+        "clamp_hi": hi,
+        "gated": spec.gated,
+        "aux": spec.aux,
+        "derivative": spec.derivative,
+        "sum_of": np.int32(_SUMS[spec.sum_of]),
     }
-    if spec.config.autotune:
-        attributes["autotune"] = True
-    labelled = {name: getattr(spec, name) for name in ("a", "b", "out", "bias", "residual", "z")}
-    labelled["sum"] = spec.sum
-    if (encoding := spec.encoding) is not None:
-        flags = ("a_scale", "a_zero_point", "quantize_a", "b_scale", "b_zero_point")
-        attributes["encoding"] = {
-            **{name: getattr(encoding, name) for name in flags},
-            "packed": encoding.padding is not None,
-            "b_dtype": np.int32(_B_DTYPES.index(encoding.b_dtype.name)),
-            "requantize": encoding.clamp is not None,
-            **dict(zip(("lo", "hi"), map(np.int32, encoding.clamp or (0, 0)), strict=True)),
-        }
-        for side, names in (("a", A_PARAMS), ("b", B_PARAMS)):
-            if any(getattr(spec.operand_axes, name) for name in names):
-                labelled[f"{side}_params"] = getattr(encoding, f"{side}_axes")
+
+
+def _encoding(formats: Formats) -> Attributes:
+    """The three formats in the schema's flat form, from which ffi/core makes them again."""
+    a, b, out = formats
+    assert b.element is not None
+    lo, hi = out.clamp or (0, 0)
+    return {
+        "a_scale": a.has_scale,
+        "a_zero_point": a.has_zero_point,
+        "quantize_a": a.is_dynamic,
+        "b_scale": b.has_scale,
+        "b_zero_point": b.has_zero_point,
+        "packed": b.is_packed,
+        "b_dtype": np.int32(TRAITS[b.element.name].number),
+        "requantize": out.is_requantized,
+        "lo": np.int32(lo),
+        "hi": np.int32(hi),
+    }
+
+
+def _labels(spec: GemmSpec) -> Attributes:
+    """The axes of each tensor that is present, with the labels renumbered from 0."""
+    names = ("a", "b", "out", "bias", "residual", "z", "sum")
+    labelled = {name: getattr(spec, name) for name in names}
+    # The schema gives the parameters of the result the same axes as those of b.
+    for name, form in zip(("a_params", "b_params", "b_params"), spec.formats, strict=True):
+        if form.has_params:
+            labelled[name] = form.axes
+    attributes: Attributes = {}
     if spec.ragged is not None:
         labelled.update(zip(("sizes", "start"), spec.ragged.operand_axes, strict=False))
         attributes["ragged_axis"] = np.int32(spec.labels.index(spec.ragged.axis))
     for name, axes in labelled.items():
         if axes is not None:
             attributes[f"{name}_axes"] = np.array([spec.labels.index(x) for x in axes], np.int32)
+    return attributes
+
+
+def _hints(config: Config) -> Attributes:
+    attributes: Attributes = {"split_accumulator": config.split_accumulator}
+    if config.autotune:
+        attributes["autotune"] = True
     for name in ("sm_count", "avg_m", "avg_n", "avg_k"):
-        hint = getattr(spec.config, name)
+        hint = getattr(config, name)
         if hint is not None and (hint > 0 or name != "sm_count"):
             attributes[name] = np.int32(min(hint, 2**31 - 1))
     return attributes
 
 
-def describe(library: Library, spec: GemmSpec, avals: Sequence[Any]) -> Call:
+def _attributes(spec: GemmSpec) -> Attributes:
+    attributes: Attributes = {
+        "version": np.int32(SCHEMA_VERSION),
+        "epilogue": _epilogue(spec),
+        "allow_tf32": kernel_types.allows_tf32(spec),
+    }
+    if spec.is_encoded:
+        attributes["encoding"] = _encoding(spec.formats)
+    return attributes | _labels(spec) | _hints(spec.config)
+
+
+def describe(library: Library, spec: GemmSpec, avals: Sequence[Aval]) -> Call:
     spec, dtypes = kernel_types.for_kernels(library.name, spec, avals)
     return Call(
         _attributes(spec),

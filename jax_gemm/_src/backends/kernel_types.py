@@ -1,28 +1,14 @@
 """Which dtypes the native kernels take, and in which they get a GEMM's tensors."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jax import lax
 
-from jax_gemm._src.core.dtypes import BYTES, FLOATS, WIDE
-from jax_gemm._src.core.spec import (
-    Encoding,
-    GemmSpec,
-    Operands,
-    accumulator,
-    flatten,
-    steps_per_word,
-)
-
-# What the kernels do anyway, for operands of this dtype.
-_ALGORITHMS = {
-    "float16": lax.DotAlgorithmPreset.F16_F16_F32,
-    "bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32,
-    "float32": lax.DotAlgorithmPreset.F32_F32_F32,
-    "float64": lax.DotAlgorithmPreset.F64_F64_F64,
-}
+from jax_gemm._src.core.aliases import DType, Shaped
+from jax_gemm._src.core.dtypes import BYTES, FLOATS, TRAITS, WIDE, accumulator, steps_per_word
+from jax_gemm._src.core.formats import Formats, OperandFormat
+from jax_gemm._src.core.spec import GemmSpec, Operands, flatten
 
 
 def names_algorithm(spec: GemmSpec) -> bool:
@@ -36,20 +22,22 @@ def allows_tf32(spec: GemmSpec) -> bool:
     return not names_algorithm(spec)
 
 
-def _multiplies_bytes(spec: GemmSpec, avals: Sequence[Any]) -> bool:
+def _multiplies_bytes(spec: GemmSpec, avals: Sequence[Shaped]) -> bool:
     """Plain 8-bit integers, whose sum wraps around in int32 as it would in the result's dtype."""
     fits = spec.out_dtype.kind in "iu" and spec.out_dtype.itemsize <= 4
-    return spec.encoding is None and fits and all(x.dtype.name in BYTES for x in avals[:2])
+    return not spec.is_encoded and fits and all(x.dtype.name in BYTES for x in avals[:2])
 
 
-def _wide(spec: GemmSpec, avals: Sequence[Any]) -> np.dtype[Any]:
+def _wide(spec: GemmSpec, avals: Sequence[Shaped]) -> DType:
     return accumulator(avals[0].dtype, avals[1].dtype, spec.out_dtype)
 
 
-def _encoding_objection(spec: GemmSpec, encoding: Encoding, avals: Sequence[Any]) -> str:
-    operands, steps = spec.operands(avals), steps_per_word(encoding.b_dtype)
+def _formats_objection(spec: GemmSpec, avals: Sequence[Shaped]) -> str:
+    operands, form = spec.operands(avals), spec.formats.b
+    assert form.element is not None
+    steps = steps_per_word(form.element)
     for x in operands.b_scale + operands.b_zero_point:
-        for label, count in zip(encoding.b_axes, x.shape, strict=False):
+        for label, count in zip(form.axes, x.shape, strict=False):
             is_k = label in spec.a and label not in spec.out
             if is_k and spec.sizes(avals)[label] // count % steps != 0:
                 return f"the kernels take blocks that are multiples of {steps}"
@@ -58,13 +46,14 @@ def _encoding_objection(spec: GemmSpec, encoding: Encoding, avals: Sequence[Any]
     return ""
 
 
-def objection(spec: GemmSpec, avals: Sequence[Any]) -> str:
+def objection(spec: GemmSpec, avals: Sequence[Shaped]) -> str:
     """Why no kernel serves these dtypes."""
     names = {x.dtype.name for x in avals[:2]}
-    if names_algorithm(spec) and [_ALGORITHMS.get(name) for name in names] != [spec.precision]:
+    algorithms = [TRAITS[name].algorithm if name in TRAITS else None for name in names]
+    if names_algorithm(spec) and algorithms != [spec.precision]:
         return f"the kernels do not implement the dot algorithm {spec.precision} for these dtypes"
-    if spec.encoding is not None:
-        return _encoding_objection(spec, spec.encoding, avals)
+    if spec.is_encoded:
+        return _formats_objection(spec, avals)
     if _multiplies_bytes(spec, avals):
         is_simple = len(set(spec.a) - set(spec.out)) == 1 and (spec.ragged_m or not spec.ragged)
         return "" if is_simple else "the integer kernels sum over one axis, which is not ragged"
@@ -76,23 +65,25 @@ def objection(spec: GemmSpec, avals: Sequence[Any]) -> str:
     return ""
 
 
-def lacks_epilogue(spec: GemmSpec, avals: Sequence[Any]) -> bool:
+def lacks_epilogue(spec: GemmSpec, avals: Sequence[Shaped]) -> bool:
     """With doubles, complex numbers and plain integers, the kernels fuse only what is linear."""
     is_linear = not (spec.nonlinear or spec.aux or spec.derivative or spec.sum is not None)
-    return not is_linear and spec.encoding is None and _wide(spec, avals) != np.float32
+    return not is_linear and not spec.is_encoded and _wide(spec, avals) != np.float32
 
 
-def for_kernels(library: str, spec: GemmSpec, avals: Sequence[Any]) -> tuple[GemmSpec, list[Any]]:
+def for_kernels(
+    library: str, spec: GemmSpec, avals: Sequence[Shaped]
+) -> tuple[GemmSpec, list[DType]]:
     """The spec that a library runs, and the dtypes of its operands."""
     dtypes = spec.operands([aval.dtype for aval in avals])
     wide = _wide(spec, avals)
     if _multiplies_bytes(spec, avals):
-        encoding = Encoding(dtypes.b[0], is_integer=True)
-        spec = spec.replace(out_dtype=np.dtype(np.int32), encoding=encoding)
+        formats = Formats(a=OperandFormat(dtypes.a[0]), b=OperandFormat(dtypes.b[0]))
+        spec = spec.replace(out_dtype=np.dtype(np.int32), formats=formats)
     elif wide.name in WIDE:
         tensors = Operands(*((wide,) * len(parts) for parts in dtypes))
         spec, dtypes = spec.replace(out_dtype=wide), tensors._replace(groups=dtypes.groups)
-    elif library == "cuda" and spec.encoding is None and dtypes.a[0] != dtypes.b[0]:
+    elif library == "cuda" and not spec.is_encoded and dtypes.a[0] != dtypes.b[0]:
         # cuBLASLt multiplies like with like. The CPU kernels convert as they read.
         dtypes = dtypes._replace(a=(wide,), b=(wide,) * len(dtypes.b))
     if library == "cpu" and spec.sum is not None:

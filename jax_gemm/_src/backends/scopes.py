@@ -4,30 +4,31 @@ A note is a scope of our own around a product that stays with XLA. JAX carries s
 transformation, so `explain` finds it on the product's gradients too.
 """
 
-from typing import Any
+from typing import cast
 
 from jax_gemm._src.backends.reasons import Reason
+from jax_gemm._src.core.aliases import Equation
 from jax_gemm._src.core.compat import Scope
 
 _NOTE = "jax_gemm_left:"
 
 
-def _is_note(entry: Any) -> bool:
+def _is_note(entry: object) -> bool:
     return isinstance(entry, Scope) and entry.name.startswith(_NOTE)
 
 
-def names(equation: Any) -> tuple[str, ...]:
+def names(equation: Equation) -> tuple[str, ...]:
     """The caller's scopes around an equation, within its own jaxpr."""
     stack = equation.source_info.name_stack.stack
     return tuple(x.name for x in stack if isinstance(x, Scope) and not _is_note(x))
 
 
-def noted(equation: Any) -> Reason | None:
+def noted(equation: Equation) -> Reason | None:
     notes = filter(_is_note, reversed(equation.source_info.name_stack.stack))
     return next((Reason[note.name.removeprefix(_NOTE)] for note in notes), None)
 
 
-def with_note(equation: Any, reason: Reason | None) -> Any:
+def with_note(equation: Equation, reason: Reason | None) -> Equation:
     """It takes the place of any earlier note."""
     if noted(equation) is reason:
         return equation
@@ -35,4 +36,5 @@ def with_note(equation: Any, reason: Reason | None) -> Any:
     scopes = type(scopes)(tuple(x for x in scopes.stack if not _is_note(x)))
     if reason is not None:
         scopes = scopes.extend(_NOTE + reason.name)
-    return equation.replace(source_info=equation.source_info.replace(name_stack=scopes))
+    source = equation.source_info.replace(name_stack=scopes)
+    return cast(Equation, equation.replace(source_info=source))

@@ -5,7 +5,6 @@ import functools
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,9 +44,11 @@ class Clamp:
 
 
 Fused = str | Clamp | None
-Activation = Fused | Callable[[jax.Array], jax.Array]
+# One that the kernels do not know, and that therefore runs in JAX.
+Unfused = Callable[[jax.Array], jax.Array]
+Activation = Fused | Unfused
 
-_FUNCTIONS: tuple[tuple[Any, Fused], ...] = (
+_FUNCTIONS: tuple[tuple[object, Fused], ...] = (
     (jax.nn.relu, "relu"),
     (jax.nn.gelu, "gelu"),
     (jax.nn.silu, "silu"),

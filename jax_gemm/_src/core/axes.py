@@ -1,13 +1,15 @@
 """Arrays whose axes carry labels, as in einsum."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding
+
+from jax_gemm._src.core.aliases import Aval, MeshShape, Split
 
 Axes = tuple[int, ...]
 
@@ -56,19 +58,20 @@ def select_sharding(sharding: NamedSharding, axes: Axes, wanted: Axes) -> NamedS
     return sharding.update(spec=spec.update(partitions=tuple(map(partitions.get, wanted))))
 
 
-def select_type(aval: Any, axes: Axes, wanted: Axes) -> Any:
-    return aval.update(
+def select_type(aval: Aval, axes: Axes, wanted: Axes) -> Aval:
+    selected: Aval = aval.update(
         shape=select(aval.shape, axes, wanted),
         sharding=select_sharding(aval.sharding, axes, wanted),
     )
+    return selected
 
 
-def explicit_sharding(aval: Any) -> NamedSharding | None:
+def explicit_sharding(aval: Aval) -> NamedSharding | None:
     """The sharding in an array's type, if its mesh has explicit axes."""
     return aval.sharding if aval.sharding.mesh.explicit_axes else None
 
 
-def cotangent_sharding(aval: Any) -> NamedSharding | None:
+def cotangent_sharding(aval: Aval) -> NamedSharding | None:
     """`explicit_sharding`, for a gradient.
 
     An array that was made outside the current mesh has no mesh in its type. It counts as whole on
@@ -102,7 +105,7 @@ def unsplit(x: jax.Array) -> jax.Array:
     return x if sharding is None else jax.sharding.reshard(x, sharding.update(spec=jax.P()))
 
 
-def cast_like(x: jax.Array, aval: Any) -> jax.Array:
+def cast_like(x: jax.Array, aval: Aval) -> jax.Array:
     """Gives x the dtype and the explicit sharding of `aval`."""
     sharding = explicit_sharding(aval)
     if sharding is not None and jax.typeof(x).sharding != sharding:
@@ -122,29 +125,34 @@ def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     ]
 
 
-def splits(sharding: NamedSharding) -> list[tuple[Any, ...]]:
+def splits(sharding: NamedSharding) -> list[Split]:
     """For each entry of its spec, the mesh axes that really split that axis, outermost first."""
     spec: Any = sharding.spec
     names = (x if isinstance(x, tuple) else () if x is None else (x,) for x in spec.partitions)
     return [tuple(name for name in split if sharding.mesh.shape[name] > 1) for split in names]
 
 
-def splits_of(aval: Any) -> list[tuple[Any, ...]]:
+def splits_of(aval: Aval) -> list[Split]:
     return [*splits(aval.sharding), *[()] * aval.ndim][: aval.ndim]
 
 
-def shards(mesh_shape: Mapping[Any, int], split: tuple[Any, ...]) -> int:
+def shards(mesh_shape: MeshShape, split: Split) -> int:
     return math.prod(mesh_shape[axis] for axis in split)
 
 
-def resharded_freely(function: Callable[..., Any], sharding: Any, *args: Any) -> Any:
+def resharded_freely(
+    function: Callable[..., jax.Array], sharding: NamedSharding | None, *args: jax.Array | None
+) -> jax.Array:
     """Leaves the steps of `function` to XLA, and gives its result any explicit `sharding`."""
     if sharding is None:
         return function(*args)
     with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
         axes = sharding.mesh.explicit_axes
-        return jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding)(*args)
+        result: jax.Array = jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding)(
+            *args
+        )
+        return result
 
 
-def partition_spec(entries: Iterable[tuple[Any, ...]]) -> jax.P:
+def partition_spec(entries: Iterable[Split]) -> jax.P:
     return jax.P(*(split or None for split in entries))

@@ -1,7 +1,5 @@
 """Every use of JAX's private modules, so that a JAX upgrade touches one file."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax._src.core import get_axis_env
@@ -14,6 +12,8 @@ from jax._src.sharding_impls import canonicalize_sharding
 # An equation's name stack mixes the caller's scopes with the names of transformations.
 from jax._src.source_info_util import Scope
 
+from jax_gemm._src.core.aliases import MeshAxis, NumpyArray
+
 __all__ = [
     "Scope",
     "canonicalize_precision",
@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 
-def tiling(sharding: Any, rank: int, count: int) -> np.ndarray[Any, Any]:
+def tiling(sharding: jax.sharding.Sharding, rank: int, count: int) -> NumpyArray:
     """The numbers of `count` devices, with an axis for each of a tensor's, then one for replicas.
 
     JAX has no public way to read a sharding that XLA made.
@@ -41,6 +41,6 @@ def weakly_typed(x: jax.Array) -> jax.Array:
     return weak
 
 
-def vmapped_mesh_axes() -> frozenset[Any]:
+def vmapped_mesh_axes() -> frozenset[MeshAxis]:
     """The explicit axes that split an enclosing vmap. A shard_map may not name them."""
     return frozenset(get_axis_env().explicit_mesh_axis_names)

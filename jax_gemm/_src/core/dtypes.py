@@ -1,79 +1,88 @@
-"""The dtypes that a layer accepts, and those in which it hands its operands on."""
+"""The one table of the dtypes that the kernels know, and what follows from it."""
 
-from typing import Any
+import enum
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
 
-from jax_gemm._src.core.spec import Parts
+from jax_gemm._src.core.aliases import DType, Shaped
 
-FLOATS = ("float32", "bfloat16", "float16")
-WIDE = ("float64", "complex64", "complex128")
-BYTES = ("int8", "uint8")
-
-
-def check_dtype(dtype: Any, what: str) -> None:
-    if dtype.name not in FLOATS + WIDE:
-        raise TypeError(
-            f"{what} has the unsupported dtype {dtype.name}. Convert it with .astype() to one of "
-            f"{', '.join(FLOATS + WIDE)}. Two operands of int8 or uint8 give int32."
-        )
+_Algorithm = lax.DotAlgorithmPreset
 
 
-def check_result(what: str, dtype: Any, out_dtype: Any, activation: Any) -> None:
-    """`dtype` is that of a product, which is to become `out_dtype`."""
-    if (out_dtype.kind == "c") != (dtype.kind == "c") or (activation and dtype.kind == "c"):
-        raise TypeError(
-            f"{what} is {dtype.name}. Real and complex do not mix in preferred_element_type, and "
-            "the activations are real."
-        )
-    if out_dtype.kind == "i" and (dtype.kind != "i" or activation not in (None, "relu")):
-        raise TypeError(
-            f"{what} is {dtype.name}. An int32 result needs two operands of int8 or uint8, and its "
-            "only activation is relu. For floats, pass preferred_element_type=jnp.float32."
-        )
+class Kind(enum.Enum):
+    FLOAT = enum.auto()  # Any tensor may have it, and its products are summed in float32.
+    SMALL_FLOAT = enum.auto()  # A float that only quantised operands have.
+    SIGNED = enum.auto()
+    UNSIGNED = enum.auto()
+    DOUBLE = enum.auto()
+    COMPLEX = enum.auto()
 
 
-def describe(name: str, array: Any) -> str:
+class Traits(NamedTuple):
+    number: int  # As in ffi/core/dtype.h. Exported programs store it, so it is permanent.
+    bits: int
+    kind: Kind
+    # The dot algorithm that says what the kernels do anyway with two operands of this dtype.
+    algorithm: lax.DotAlgorithmPreset | None = None
+
+
+# By NumPy's name.
+TRAITS = {
+    "float32": Traits(0, 32, Kind.FLOAT, _Algorithm.F32_F32_F32),
+    "bfloat16": Traits(1, 16, Kind.FLOAT, _Algorithm.BF16_BF16_F32),
+    "float16": Traits(2, 16, Kind.FLOAT, _Algorithm.F16_F16_F32),
+    "int8": Traits(3, 8, Kind.SIGNED),
+    "uint8": Traits(4, 8, Kind.UNSIGNED),
+    "int4": Traits(5, 4, Kind.SIGNED),
+    "float8_e4m3fn": Traits(6, 8, Kind.SMALL_FLOAT),
+    "float8_e5m2": Traits(7, 8, Kind.SMALL_FLOAT),
+    "int16": Traits(8, 16, Kind.SIGNED),
+    "int32": Traits(9, 32, Kind.SIGNED),
+    "uint32": Traits(10, 32, Kind.UNSIGNED),
+    "float64": Traits(11, 64, Kind.DOUBLE, _Algorithm.F64_F64_F64),
+    "complex64": Traits(12, 64, Kind.COMPLEX),
+    "complex128": Traits(13, 128, Kind.COMPLEX),
+}
+
+
+def _names(*kinds: Kind, bits: int | None = None) -> tuple[str, ...]:
+    return tuple(name for name, x in TRAITS.items() if x.kind in kinds and bits in (None, x.bits))
+
+
+FLOATS = _names(Kind.FLOAT)
+HALF_FLOATS = _names(Kind.FLOAT, bits=16)
+WIDE = _names(Kind.DOUBLE, Kind.COMPLEX)
+BYTES = _names(Kind.SIGNED, Kind.UNSIGNED, bits=8)
+FP8 = _names(Kind.SMALL_FLOAT, bits=8)
+UNSIGNED = _names(Kind.UNSIGNED)
+# Those that a QArray may hold.
+QUANTIZED = tuple(name for name, x in TRAITS.items() if x.bits <= 8)
+
+
+def bits_of(dtype: DType) -> int:
+    return TRAITS[dtype.name].bits
+
+
+def steps_per_word(dtype: DType) -> int:
+    """How many elements fit in a word of 32 bits."""
+    return 32 // bits_of(dtype)
+
+
+def accumulator(*dtypes: DTypeLike) -> DType:
+    """The dtype in which values of these dtypes are summed.
+
+    Floats of under 32 bits count as float32. Integers count only if there are no floats, and then
+    the last one decides.
+    """
+    narrow = [jnp.issubdtype(d, jnp.floating) and jnp.finfo(d).bits < 32 for d in dtypes]
+    wide = [np.float32 if n else d for d, n in zip(dtypes, narrow, strict=True)]
+    return np.result_type(*([d for d in wide if np.dtype(d).kind in "fc"] or wide[-1:]))
+
+
+def describe(name: str, array: Shaped) -> str:
+    """An argument as messages show it: `w float32[64, 8]`."""
     return f"{name} {array.dtype.name}{list(array.shape)}"
-
-
-def readable_as(parts: Parts, dtype: Any) -> Parts:
-    """Converts to `dtype`, but for 16-bit floats that the kernels widen as they read them."""
-    if dtype == np.float32 and {part.dtype.name for part in parts} in ({"bfloat16"}, {"float16"}):
-        dtype = parts[0].dtype
-    return tuple(
-        jax.ShapeDtypeStruct(part.shape, dtype)
-        if isinstance(part, jax.ShapeDtypeStruct)
-        else part.astype(dtype)
-        for part in parts
-    )
-
-
-def as_addend(caller: str, name: str, parts: Parts, wide: Any) -> Parts:
-    """For what the epilogue combines with a product that is summed in `wide`."""
-    for part in parts:
-        if jnp.iscomplexobj(part) and wide.kind != "c":
-            raise TypeError(
-                f"{caller}: {describe(name, part)} is complex, but the product is real. Make an "
-                "operand complex too."
-            )
-        if wide.kind == "i" and jnp.issubdtype(part.dtype, jnp.inexact):
-            raise TypeError(
-                f"{caller}: the product is int32, so {describe(name, part)} must hold integers. "
-                "For a product of floats, pass preferred_element_type=jnp.float32."
-            )
-    return readable_as(parts, wide)
-
-
-def promote(caller: str, *operands: tuple[str, Parts]) -> Any:
-    """The dtype of the product of two operands, each given with its description."""
-    if all(part.dtype.name in BYTES for _, parts in operands for part in parts):
-        return np.dtype(np.int32)
-    for text, parts in operands:
-        if jnp.issubdtype(parts[0].dtype, jnp.inexact):
-            check_dtype(parts[0].dtype, f"{caller}: {text}")
-    dtype = jnp.result_type(*(part for _, parts in operands for part in parts))
-    check_dtype(dtype, f"{caller}: the product of {' and '.join(text for text, _ in operands)}")
-    return dtype

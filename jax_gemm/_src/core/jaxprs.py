@@ -1,9 +1,12 @@
 """Helpers for the code that edits jaxprs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var
+
+from jax_gemm._src.core.aliases import Atom, Aval, Equation
 
 # JAX's own products, which `accelerate` can take and `explain` lists.
 PRODUCTS = ("dot_general", "ragged_dot_general")
@@ -12,14 +15,19 @@ PRODUCTS = ("dot_general", "ragged_dot_general")
 OPAQUE = ("pallas_call", "core_map", "custom_partitioning")
 
 
-def open_jaxpr(jaxpr: Any) -> Any:
+def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
     """From JAX 0.11 on, a closed jaxpr is its own."""
-    return getattr(jaxpr, "jaxpr", jaxpr)
+    return cast(Jaxpr, getattr(jaxpr, "jaxpr", jaxpr))
+
+
+def types_of(atoms: Sequence[Atom]) -> list[Aval]:
+    """For operands and results that are all arrays."""
+    return [cast(Aval, atom.aval) for atom in atoms]
 
 
 def traced_equation(
-    call: Callable[..., Any], like: Any, invars: Sequence[Any], outvars: Sequence[Any]
-) -> Any:
+    call: Callable[..., object], like: Equation, invars: Sequence[Atom], outvars: Sequence[Var]
+) -> Equation:
     """The one equation that a `jit` or `custom_jvp` function makes, in the place of `like`.
 
     The function must close over no array, and return none of its arguments.
@@ -27,9 +35,10 @@ def traced_equation(
     with like.ctx.manager:  # Its mesh, which inside a shard_map is not the caller's.
         (equation,) = jax.make_jaxpr(call)(*(atom.aval for atom in invars)).eqns
     assert (len(equation.invars), len(equation.outvars)) == (len(invars), len(outvars))
-    return like.replace(
+    placed: Equation = like.replace(
         primitive=equation.primitive,
         params=equation.params,
         invars=list(invars),
         outvars=list(outvars),
     )
+    return placed

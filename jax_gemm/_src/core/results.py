@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import ClosedJaxpr
+
+from jax_gemm._src.core.aliases import PyTree
 
 # What a module, a class or a stack frame refers to is no part of a result.
 _NOT_ENTERED = (jax.Array, jax.core.Tracer, type, types.ModuleType, types.FrameType)
 
 
-def _parts(x: Any) -> Iterable[Any]:
+def _parts(x: object) -> Iterable[object]:
     if isinstance(x, types.FunctionType):
         return (x.__closure__, x.__defaults__, x.__kwdefaults__)
     return () if isinstance(x, _NOT_ENTERED) else gc.get_referents(x)
@@ -22,7 +25,7 @@ def _parts(x: Any) -> Iterable[Any]:
 class _Objects:
     """All that can be reached from some objects, by id."""
 
-    def __init__(self, roots: Sequence[Any]) -> None:
+    def __init__(self, roots: Sequence[object]) -> None:
         self.found = {id(x): x for x in roots}
         self._holders: dict[int, list[int]] = collections.defaultdict(list)
         waiting = list(roots)
@@ -34,7 +37,7 @@ class _Objects:
                     self.found[id(part)] = part
                     waiting.append(part)
 
-    def tracers(self) -> list[Any]:
+    def tracers(self) -> list[object]:
         return [x for x in self.found.values() if isinstance(x, jax.core.Tracer)]
 
     def holding(self, ids: Iterable[int]) -> set[int]:
@@ -48,7 +51,9 @@ class _Objects:
         return holding
 
 
-def _with_values(leaves: list[Any], objects: _Objects, values: dict[int, Any]) -> list[Any]:
+def _with_values(
+    leaves: list[object], objects: _Objects, values: dict[int, object]
+) -> list[object]:
     """Copies just the objects that lead to a dead tracer, with its value in its place."""
     stale = objects.holding(values)
     replacements = {key: x for key, x in objects.found.items() if key not in stale} | values
@@ -68,18 +73,20 @@ def _with_values(leaves: list[Any], objects: _Objects, values: dict[int, Any]) -
     return copies
 
 
-def arrays_in(result: Any) -> list[Any]:
+def arrays_in(result: PyTree) -> list[object]:
     """Those of a pytree's leaves, and the tracers inside its other leaves."""
     leaves = jax.tree.leaves(result)
     others = [x for x in leaves if not isinstance(x, jax.Array)]
-    return [x for x in leaves if isinstance(x, jax.Array)] + _Objects(others).tracers()
+    return [*(x for x in leaves if isinstance(x, jax.Array)), *_Objects(others).tracers()]
 
 
-def through_jaxpr(evaluate: Callable[[Any], Sequence[Any]], call: Callable[[], Any]) -> Any:
+def through_jaxpr(
+    evaluate: Callable[[ClosedJaxpr], Sequence[object]], call: Callable[[], PyTree]
+) -> PyTree:
     """Equals `call()`, whose arrays `evaluate` computes from its closed jaxpr."""
     traced: list[Any] = []
 
-    def arrays() -> Any:
+    def arrays() -> tuple[list[jax.Array], list[object]]:
         leaves, tree = jax.tree.flatten(call())
         is_array = [isinstance(x, jax.Array) for x in leaves]
         others = [x for x in leaves if not isinstance(x, jax.Array)]

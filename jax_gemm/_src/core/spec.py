@@ -2,23 +2,25 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Sequence, Sized
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
-import numpy as np
+from jax import lax
 from jax.sharding import NamedSharding
 
 from jax_gemm._src.core.activation import Fused, name_of
+from jax_gemm._src.core.aliases import DType, Precision, Shaped, Size
 from jax_gemm._src.core.axes import Axes, positions, select_sharding
 from jax_gemm._src.core.config import Config
+from jax_gemm._src.core.dtypes import BYTES
+from jax_gemm._src.core.formats import ALL_PLAIN, Formats, Role, Scaling
+
+T = TypeVar("T")
 
 # Each field of the next two is a tuple of parts: empty when absent, gate and up when gated. The
 # parts are arrays, or anything that stands for them, such as types, tangents or batch dimensions.
 Parts = tuple[Any, ...]
-
-Role = Literal["a", "b", "out"]
 
 
 class Operands(NamedTuple):
@@ -39,6 +41,12 @@ class Results(NamedTuple):
     out: Parts
     aux: Parts = ()
     sum: Parts = ()
+
+    @property
+    def y(self) -> jax.Array:
+        """The result of a call whose `out` is one array."""
+        (y,) = self.out
+        return cast(jax.Array, y)
 
 
 class Ragged(NamedTuple):
@@ -71,76 +79,26 @@ class Ragged(NamedTuple):
         return (self.sizes, self.sizes[:-1])[: 1 + self.has_start]
 
 
-PANEL = 16
-LANE = -3  # The label of a panel's columns, which is in no spec.
-
-A_PARAMS = ("a_scale", "a_zero_point")
-B_PARAMS = ("b_scale", "b_zero_point", "requantize")
-
-
-def steps_per_word(dtype: np.dtype[Any]) -> int:
-    return 8 if dtype == jnp.int4 else 4 // dtype.itemsize
+# The fields of Operands that hold the parameters of each tensor's format.
+PARAMS: dict[Role, tuple[str, ...]] = {
+    "a": ("a_scale", "a_zero_point"),
+    "b": ("b_scale", "b_zero_point"),
+    "out": ("requantize",),
+}
 
 
-def unpacked_shape(shape: Sequence[Any], dtype: Any, padding: tuple[int, int]) -> tuple[Any, ...]:
-    *leading, panels, words, _ = shape
-    return (*leading, panels * PANEL - padding[0], words * steps_per_word(dtype) - padding[1])
-
-
-class Encoding(NamedTuple):
-    """How a quantised or packed b, and a quantised a, stand for their values.
-
-    The axes of a packed b end in N and K, but its array is `[..., panels, words, PANEL]`. Along K,
-    the parameters of b may have an entry for each block. So a label may have several sizes.
-    """
-
-    b_dtype: np.dtype[Any]
-    padding: tuple[int, int] | None = None  # If b is packed, that of N and of K.
-    is_integer: bool = False  # Whether integers are multiplied. Otherwise only fp8 a has a scale.
-    quantize_a: bool = False  # Each row of a float a, which ends in K, is first quantised.
-    a_axes: Axes = ()
-    a_scale: bool = False
-    a_zero_point: bool = False
-    b_axes: Axes = ()
-    has_blocks: bool = False  # Whether K is among them. If b is packed, they then are too.
-    b_scale: bool = False
-    b_zero_point: bool = False
-    clamp: tuple[int, int] | None = None  # If the result is requantised.
-
-    @property
-    def is_scaled(self) -> bool:
-        return self.quantize_a or self.a_scale or self.b_scale
-
-    def operand_axes(self, parts: int) -> dict[str, Parts]:
-        of_b = (*self.b_axes, LANE) if self.has_blocks and self.padding else self.b_axes
-        return {
-            "a_scale": (self.a_axes,) * self.a_scale,
-            "a_zero_point": (self.a_axes,) * self.a_zero_point,
-            "b_scale": (of_b,) * parts * self.b_scale,
-            "b_zero_point": (of_b,) * parts * self.b_zero_point,
-            "requantize": (self.b_axes,) * (3 if self.clamp else 0),
-        }
-
-
-def flatten(groups: Iterable[Parts]) -> list[Any]:
+def flatten(groups: Iterable[Sequence[T]]) -> list[T]:
     return [part for parts in groups for part in parts]
 
 
-def unflatten(flat: Sequence[Any], like: Iterable[Parts]) -> list[Parts]:
+def unflatten(flat: Sequence[T], like: Iterable[Sized]) -> list[tuple[T, ...]]:
     remaining = iter(flat)
     return [tuple(itertools.islice(remaining, len(parts))) for parts in like]
 
 
-def typical_size(size: Any) -> int:
+def typical_size(size: Size) -> int:
     """For decisions by size, in which a symbolic dimension counts as 1024."""
     return 1024 if jax.export.is_symbolic_dim(size) else int(size)
-
-
-def accumulator(*dtypes: Any) -> np.dtype[Any]:
-    """Integers do not widen floats. Among themselves, the last decides."""
-    narrow = [jnp.issubdtype(d, jnp.floating) and jnp.finfo(d).bits < 32 for d in dtypes]
-    wide = [np.float32 if n else d for d, n in zip(dtypes, narrow, strict=True)]
-    return np.result_type(*([d for d in wide if np.dtype(d).kind in "fc"] or wide[-1:]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,8 +115,8 @@ class GemmSpec:
     a: Axes
     b: Axes
     out: Axes
-    out_dtype: np.dtype[Any]
-    precision: Any
+    out_dtype: DType
+    precision: Precision
     config: Config
     out_sharding: NamedSharding | None = None
     ragged: Ragged | None = None
@@ -173,8 +131,8 @@ class GemmSpec:
     activation: Fused = None
     gated: bool = False
     aux: bool = False  # Also return the pre-activation.
-    sum_dtype: np.dtype[Any] | None = None
-    encoding: Encoding | None = None
+    sum_dtype: DType | None = None
+    formats: Formats = ALL_PLAIN
 
     replaces_dot: bool = False  # Whether accelerate made it, or the one that it derives from.
     # Whether a transpose rule made it, and whether vmap has then mapped both of its operands.
@@ -198,12 +156,20 @@ class GemmSpec:
         return self.ragged is not None and self.ragged.axis in self.out
 
     @property
-    def padding(self) -> tuple[int, int] | None:
-        return None if self.encoding is None else self.encoding.padding
+    def is_encoded(self) -> bool:
+        """Whether a tensor is quantised or packed."""
+        return self.formats != ALL_PLAIN
 
     @property
     def is_integer(self) -> bool:
-        return self.encoding is not None and self.encoding.is_integer
+        """Whether quantised integers are multiplied as they are, and their sums scaled."""
+        element = self.formats.a.element
+        return element is not None and element.name in BYTES
+
+    @property
+    def scales_sums(self) -> bool:
+        """Whether the epilogue begins by turning sums of integers into floats."""
+        return self.is_integer and any(x.scaling is not Scaling.NONE for x in self.formats[:2])
 
     @property
     def nonlinear(self) -> bool:
@@ -212,14 +178,19 @@ class GemmSpec:
     @property
     def operand_axes(self) -> Operands:
         parts = 1 + self.gated
+        a, b, out = self.formats
         return Operands(
-            a=(self.a,),
-            b=((*self.b, LANE) if self.padding else self.b,) * (1 if self.derivative else parts),
+            a=(a.array_axes(self.a),),
+            b=(b.array_axes(self.b),) * (1 if self.derivative else parts),
             bias=_repeat(self.bias, parts),
             residual=_repeat(self.residual, 1),
             z=_repeat(self.z, parts),
+            a_scale=(a.params_axes,) if a.has_scale else (),
+            a_zero_point=(a.params_axes,) if a.has_zero_point else (),
+            b_scale=(b.params_axes,) * parts if b.has_scale else (),
+            b_zero_point=(b.params_axes,) * parts if b.has_zero_point else (),
+            requantize=(out.params_axes,) * 3 if out.is_requantized else (),
             groups=self.ragged.operand_axes if self.ragged else (),
-            **(self.encoding.operand_axes(parts) if self.encoding else {}),
         )
 
     @property
@@ -232,44 +203,46 @@ class GemmSpec:
             sum=_repeat(self.sum, outputs),
         )
 
-    def operands(self, flat: Sequence[Any]) -> Operands:
+    def operands(self, flat: Sequence[object]) -> Operands:
         return Operands(*unflatten(flat, self.operand_axes))
 
-    def results(self, flat: Sequence[Any]) -> Results:
+    def results(self, flat: Sequence[object]) -> Results:
         return Results(*unflatten(flat, self.result_axes))
 
     @property
     def labels(self) -> Axes:
         return tuple(dict.fromkeys(self.a + self.b + self.out))
 
-    def sizes(self, flat: Sequence[Any]) -> dict[int, Any]:
+    def sizes(self, flat: Sequence[Shaped]) -> dict[int, Size]:
         """Each label's size, from the shapes of the operands."""
         operands = self.operands(flat)
-        shapes = [operands.a[0].shape, self.b_shape(operands.b[0].shape)]
+        shapes = [
+            self.formats.a.tensor_shape(operands.a[0].shape),
+            self.formats.b.tensor_shape(operands.b[0].shape),
+        ]
         shapes += [x.shape for x in operands.groups]
         pairs = zip((self.a, self.b, *self.operand_axes.groups), shapes, strict=True)
         return {label: n for axes, shape in pairs for label, n in zip(axes, shape, strict=True)}
 
-    def typical_sizes(self, flat: Sequence[Any]) -> dict[int, int]:
+    def typical_sizes(self, flat: Sequence[Shaped]) -> dict[int, int]:
         return {label: typical_size(n) for label, n in self.sizes(flat).items()}
-
-    def b_shape(self, stored: Sequence[Any]) -> tuple[Any, ...]:
-        if self.encoding is None or self.encoding.padding is None:
-            return tuple(stored)
-        return unpacked_shape(stored, self.encoding.b_dtype, self.encoding.padding)
 
     @property
     def padded(self) -> Axes:
         """The axes that end inside a panel or a word, and so cannot be split."""
-        return tuple(x for x, pad in zip(self.b[-2:], self.padding or (), strict=False) if pad)
+        padding = self.formats.b.padding or ()
+        return tuple(x for x, pad in zip(self.b[-2:], padding, strict=False) if pad)
 
     @property
-    def dimension_numbers(self) -> Any:
+    def dimension_numbers(self) -> lax.DotDimensionNumbers:
         """Those of the lax.dot_general whose result has the axes `dot_axes`."""
         shared = [label for label in self.a if label in self.b]
         k = tuple(label for label in shared if label not in self.out)
         batch = tuple(label for label in shared if label in self.out)
-        return tuple((positions(self.a, axes), positions(self.b, axes)) for axes in (k, batch))
+        return (
+            (positions(self.a, k), positions(self.b, k)),
+            (positions(self.a, batch), positions(self.b, batch)),
+        )
 
     @property
     def dot_axes(self) -> Axes:
@@ -279,10 +252,9 @@ class GemmSpec:
     @property
     def fused(self) -> tuple[str, ...]:
         """The steps of the epilogue, by the names that `explain` reports."""
-        encoding = self.encoding if self.is_integer else None
         steps = (
-            encoding is not None and encoding.quantize_a and "quantize",
-            encoding is not None and encoding.is_scaled and "scale",
+            self.formats.a.is_dynamic and "quantize",
+            self.scales_sums and "scale",
             self.bias is not None and "bias",
             self.aux and "aux",
             name_of(self.activation),
@@ -290,12 +262,12 @@ class GemmSpec:
             self.derivative and "dact",
             self.residual is not None and "residual",
             self.sum is not None and "dbias",
-            encoding is not None and encoding.clamp is not None and "requantize",
+            self.formats.out.is_requantized and "requantize",
         )
         return tuple(step for step in steps if isinstance(step, str))
 
     def product(self, **changes: Any) -> "GemmSpec":
-        """The same product with no epilogue and no encoding, and then the changes."""
+        """The same product of plain arrays and with no epilogue, and then the changes."""
         plain = GemmSpec(self.a, self.b, self.out, self.out_dtype, self.precision, self.config)
         kept = (
             "out_sharding",
@@ -317,13 +289,14 @@ class GemmSpec:
         return self.product(a=a, b=b, out=out, out_sharding=sharding, ragged=None)
 
     def rearranged(self, a: Role, b: Role, out: Role) -> "GemmSpec":
-        """The product whose tensors have the axes of these. Each hint follows its axes."""
+        """The product whose tensors have the axes of these. Hints and formats follow their axes."""
         config = self.config
         hints = {"a": config.avg_n, "b": config.avg_m, "out": config.avg_k}  # By who lacks them.
         config = dataclasses.replace(config, avg_m=hints[b], avg_n=hints[a], avg_k=hints[out])
         axes = {"a": self.a, "b": self.b, "out": self.out}
         roles: dict[Role | None, Role] = {a: "a", b: "b", out: "out"}
-        spec = self.product(a=axes[a], b=axes[b], out=axes[out], config=config)
+        formats = Formats(*map(self.formats.of, (a, b, out)))
+        spec = self.product(a=axes[a], b=axes[b], out=axes[out], config=config, formats=formats)
         return spec.replace(per_example=False, near_reduction=roles.get(self.near_reduction))
 
     def replace(self, **changes: Any) -> "GemmSpec":

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_gemm._src.core.activation import Activation, canonicalize, value
-from jax_gemm._src.core.dtypes import readable_as
+from jax_gemm._src.core.promotion import readable_as
 from jax_gemm._src.ops.dot_general import dot_general
 
 try:

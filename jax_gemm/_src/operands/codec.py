@@ -1,13 +1,16 @@
 """The arithmetic of docs/quantization.md in plain JAX, on bare arrays."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
+from jax_gemm._src.core.aliases import DType, Shape, Size
 from jax_gemm._src.core.axes import (
     explicit_sharding,
     partition_spec,
@@ -15,10 +18,25 @@ from jax_gemm._src.core.axes import (
     shards,
     splits_of,
 )
-from jax_gemm._src.core.spec import PANEL, steps_per_word
+from jax_gemm._src.core.dtypes import bits_of, steps_per_word
+from jax_gemm._src.core.formats import PANEL, Padding
 
 
-def repeat_to(params: jax.Array, shape: tuple[Any, ...]) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def without_derivative(caller: str, x: jax.Array) -> jax.Array:
+    """The identity. Without it, a derivative through integers would be a silent zero."""
+    return x
+
+
+@without_derivative.defjvp
+def _refuse(caller: str, primals: object, tangents: object) -> NoReturn:
+    raise TypeError(
+        f"jax_gemm.{caller} has no derivative. Train on the floats, or pass it "
+        "jax.lax.stop_gradient of them."
+    )
+
+
+def repeat_to(params: jax.Array, shape: Shape) -> jax.Array:
     """Repeats each block's entry. An axis of size 1 stays, to broadcast."""
     for axis, (own, full) in enumerate(zip(params.shape, shape, strict=True)):
         if own not in (1, full):
@@ -28,15 +46,20 @@ def repeat_to(params: jax.Array, shape: tuple[Any, ...]) -> jax.Array:
     return params
 
 
-def spread(params: jax.Array, shape: Sequence[Any]) -> jax.Array:
+def spread(params: jax.Array, shape: Sequence[Size]) -> jax.Array:
     """`repeat_to`, and then the broadcast."""
     if 0 in params.shape:  # Those of no values at all.
         return jnp.zeros(shape, params.dtype)
     return jnp.broadcast_to(repeat_to(params, tuple(shape)), shape)
 
 
-def dequantize(values: jax.Array, scale: Any, zero_point: Any, dtype: Any = np.float32) -> Any:
-    def run(values: jax.Array, scale: Any, zero_point: Any) -> jax.Array:
+def dequantize(
+    values: jax.Array,
+    scale: jax.Array | None,
+    zero_point: jax.Array | None,
+    dtype: DTypeLike = np.float32,
+) -> jax.Array:
+    def run(values: jax.Array, scale: jax.Array | None, zero_point: jax.Array | None) -> jax.Array:
         wide = values.astype(dtype)
         if zero_point is not None:
             wide -= repeat_to(zero_point, values.shape).astype(dtype)
@@ -45,7 +68,7 @@ def dequantize(values: jax.Array, scale: Any, zero_point: Any, dtype: Any = np.f
     return resharded_freely(run, explicit_sharding(jax.typeof(values)), values, scale, zero_point)
 
 
-def _divide(x: jax.Array, y: Any) -> jax.Array:
+def _divide(x: jax.Array, y: ArrayLike) -> jax.Array:
     """XLA would multiply by the reciprocal of a constant, or of a divisor that is broadcast."""
     quotient: jax.Array = x / lax.optimization_barrier(jnp.zeros_like(x) + y)
     return quotient
@@ -56,7 +79,9 @@ def _greatest(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     return jnp.max(jnp.where(jnp.isnan(x), np.inf, x), axes, keepdims=True, initial=0)
 
 
-def quantize_symmetric(w: jax.Array, axes: tuple[int, ...], dtype: Any) -> tuple[Any, Any]:
+def quantize_symmetric(
+    w: jax.Array, axes: tuple[int, ...], dtype: DType
+) -> tuple[jax.Array, jax.Array]:
     is_integer = jnp.issubdtype(dtype, jnp.integer)
     most = float(jnp.iinfo(dtype).max if is_integer else jnp.finfo(dtype).max)
     scale = _divide(_greatest(abs(w), axes), most)
@@ -66,7 +91,7 @@ def quantize_symmetric(w: jax.Array, axes: tuple[int, ...], dtype: Any) -> tuple
 
 
 def quantize_range(
-    x: jax.Array, axes: tuple[int, ...], across: Callable[[jax.Array], Any] = lambda x: x
+    x: jax.Array, axes: tuple[int, ...], across: Callable[[jax.Array], jax.Array] = lambda x: x
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """int8 values, scales and zero points. `across` takes a maximum over other devices too."""
     x = x.astype(np.float32)
@@ -104,13 +129,17 @@ def requantize(
     return ((doubled + 1) >> 1) + zero_point
 
 
-def _unsigned(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return np.dtype(f"uint{8 * dtype.itemsize}")
+def _unsigned(dtype: DType) -> DType:
+    return jnp.dtype(f"uint{bits_of(dtype)}")
 
 
 def _in_whole_panels(
-    run: Callable[[jax.Array], Any], x: jax.Array, leading: int, sizes: Sequence[Any], padding: Any
-) -> Any:
+    run: Callable[[jax.Array], jax.Array],
+    x: jax.Array,
+    leading: int,
+    sizes: Shape,
+    padding: Padding,
+) -> jax.Array:
     """`run(x)`, split like x along the leading axes, and along N and K where they divide evenly.
 
     `sizes` count those panels and words.
@@ -125,15 +154,15 @@ def _in_whole_panels(
     return resharded_freely(run, sharding and sharding.update(spec=partition_spec(splits)), x)
 
 
-def padding_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, int]:
+def padding_of(shape: Shape, dtype: DType) -> Padding:
     return -shape[-2] % PANEL, -shape[-1] % steps_per_word(dtype)
 
 
-def _shifts(shape: tuple[Any, ...]) -> jax.Array:
+def _shifts(shape: Shape) -> jax.Array:
     return jnp.broadcast_to(jnp.arange(0, 32, 32 // shape[-1], dtype=np.uint32), shape)
 
 
-def to_panels(w: jax.Array, *, as_bits: bool) -> Any:
+def to_panels(w: jax.Array, *, as_bits: bool) -> jax.Array:
     """From `[..., N, K]` to `[..., panels, words, 16]`. Without `as_bits`, a word is an element."""
     *leading, n, k = w.shape
     steps, padding = steps_per_word(w.dtype), padding_of(w.shape, w.dtype)
@@ -153,7 +182,7 @@ def to_panels(w: jax.Array, *, as_bits: bool) -> Any:
     return _in_whole_panels(run, w, len(leading), (count, words), padding)
 
 
-def from_panels(panels: jax.Array, dtype: np.dtype[Any], padding: tuple[int, int]) -> Any:
+def from_panels(panels: jax.Array, dtype: DType, padding: Padding) -> jax.Array:
     """The inverse of `to_panels`."""
     *leading, count, words, _ = panels.shape
     steps = steps_per_word(dtype)
@@ -170,5 +199,5 @@ def from_panels(panels: jax.Array, dtype: np.dtype[Any], padding: tuple[int, int
     return _in_whole_panels(run, panels, len(leading), (count, words), padding)
 
 
-def params_from_panels(params: jax.Array, padding: tuple[int, int]) -> Any:
+def params_from_panels(params: jax.Array, padding: Padding) -> jax.Array:
     return from_panels(params, params.dtype, (padding[0], 0))

@@ -1,11 +1,11 @@
-"""Checks the integer arguments of grouped layers: sizes, offsets and experts' ids."""
-
-from typing import Any
+"""Checks integer arguments: sizes of groups, offsets, experts' ids and zero points."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from jax_gemm._src.core.aliases import NumpyArray, Size
 from jax_gemm._src.core.axes import explicit_sharding
 from jax_gemm._src.core.dtypes import describe
 from jax_gemm._src.core.spec import Parts
@@ -13,12 +13,17 @@ from jax_gemm._src.operands import groups as groups_lib
 
 _INT32 = np.iinfo(np.int32)
 
+# As a caller may pass them.
+Integers = ArrayLike | list[int] | tuple[int, ...]
+# What was given on the host stays there, so that its values can be checked under jit too.
+IntegerArray = jax.Array | NumpyArray
 
-def is_concrete(x: Any) -> bool:
+
+def is_concrete(x: object) -> bool:
     return not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
 
 
-def integers(caller: str, name: str, value: Any) -> Any:
+def integers(caller: str, name: str, value: Integers) -> IntegerArray:
     """An array or a list of integers, as an array."""
     if not isinstance(value, jax.Array):
         is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
@@ -31,7 +36,7 @@ def integers(caller: str, name: str, value: Any) -> Any:
     return value
 
 
-def to_int32(x: Any) -> Any:
+def to_int32(x: IntegerArray) -> IntegerArray:
     """Saturates, where a conversion would wrap around. NumPy arrays stay on the host."""
     limits = jnp.iinfo(x.dtype)
     if limits.max > _INT32.max:
@@ -39,7 +44,32 @@ def to_int32(x: Any) -> Any:
     return x if x.dtype == np.int32 else x.astype(np.int32)
 
 
-def group_offset(caller: str, value: Any, experts: Any = None, groups: Any = None) -> Any:
+def _at_least_bytes(value: Integers) -> Integers:
+    if isinstance(value, jax.Array | np.ndarray | np.generic) and value.dtype in (
+        jnp.int4,
+        jnp.uint4,
+    ):
+        return value.astype(np.int8)
+    return value
+
+
+def check_range(caller: str, name: str, value: Integers, lo: int, hi: int) -> jax.Array:
+    """Integers as int32. Concrete ones must lie in the range, and traced ones are clamped to it."""
+    value = integers(caller, name, _at_least_bytes(value))
+    if not is_concrete(value):
+        return jnp.clip(to_int32(value), lo, hi)
+    found = np.asarray(value)
+    if found.size and not lo <= int(found.min()) <= int(found.max()) <= hi:
+        raise ValueError(
+            f"{caller}: {describe(name, value)} must lie in [{lo}, {hi}], but spans {found.min()} "
+            f"to {found.max()}."
+        )
+    return jnp.asarray(value.astype(np.int32))
+
+
+def group_offset(
+    caller: str, value: Integers | None, experts: Size | None = None, groups: Size | None = None
+) -> IntegerArray | None:
     """Checks that `experts` weights from this offset on lie among `groups`, where that is known."""
     if value is None:
         return None
@@ -64,7 +94,7 @@ def group_offset(caller: str, value: Any, experts: Any = None, groups: Any = Non
     return to_int32(value)
 
 
-def check_count(caller: str, owner: str, count: Any, things: str) -> None:
+def check_count(caller: str, owner: str, count: Size, things: str) -> None:
     if not jax.export.is_symbolic_dim(count) and count > groups_lib.MAX_ROWS:
         raise ValueError(
             f"{caller}: {owner} has {count} {things}, and can have {groups_lib.MAX_ROWS}. "
@@ -72,7 +102,7 @@ def check_count(caller: str, owner: str, count: Any, things: str) -> None:
         )
 
 
-def group_sizes(caller: str, sizes: Any, rows: Any) -> Any:
+def group_sizes(caller: str, sizes: IntegerArray, rows: Size) -> IntegerArray:
     """Checks the values if they are concrete. The kernels clamp those that are not."""
     check_count(caller, "the ragged axis", rows, "rows")
     check_count(caller, "group_sizes", sizes.shape[-1] if sizes.ndim else 1, "groups")
@@ -93,10 +123,12 @@ def group_sizes(caller: str, sizes: Any, rows: Any) -> Any:
     return to_int32(sizes)
 
 
-def group_operands(sizes: jax.Array, offset: jax.Array | None, experts: Any, rows: Any) -> Parts:
+def group_operands(
+    sizes: jax.Array, offset: jax.Array | None, experts: Size | None, rows: Size
+) -> Parts:
     if (sharding := explicit_sharding(jax.typeof(sizes))) is not None:
         # Where a group starts depends on all the groups before it.
         sizes = jax.sharding.reshard(sizes, sharding.update(spec=jax.P()))
-    return (
-        (sizes,) if offset is None else groups_lib.window(sizes, offset.reshape(()), experts, rows)
-    )
+    if offset is None or experts is None:
+        return (sizes,)
+    return groups_lib.window(sizes, offset.reshape(()), experts, rows)

@@ -1,13 +1,13 @@
 """The rows of each group, in plain JAX, and the two maps between groups and rows."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_gemm._src.core.aliases import Size
 from jax_gemm._src.core.axes import (
     Axes,
     align_to,
@@ -27,7 +27,7 @@ Product = Callable[..., jax.Array]
 _EXACT = (lax.Precision.HIGHEST,) * 2
 
 
-def bounds(groups: Parts, rows: Any) -> jax.Array:
+def bounds(groups: Parts, rows: Size) -> jax.Array:
     """`[..., G + 1]`: the first row of each group, and the end of the last."""
     sizes, *start = groups
     # Unlike new zeros, an empty sum is sharded like the sizes.
@@ -38,7 +38,7 @@ def bounds(groups: Parts, rows: Any) -> jax.Array:
     return lax.cummax(ends, ends.ndim - 1).astype(np.int32)
 
 
-def window(sizes: jax.Array, offset: jax.Array, count: Any, rows: Any) -> Parts:
+def window(sizes: jax.Array, offset: jax.Array, count: Size, rows: Size) -> Parts:
     """The group operands of `count` groups from `offset` on. Those that `sizes` lacks are empty."""
     total = sizes.shape[-1]
     wanted = jnp.clip(offset, -count, total) + jnp.arange(count + 1, dtype=np.int32)
@@ -59,12 +59,17 @@ def zero_ungrouped(spec: GemmSpec, groups: Parts, y: jax.Array) -> jax.Array:
 # Both maps are products with a vector of ones. They therefore run on our kernels, keep the groups
 # apart, and sum in a fixed order, which a scatter on a GPU does not.
 def _times_ones(
-    spec: GemmSpec, groups: Parts, product: Product, ones: jax.Array, x: jax.Array, **axes: Any
+    spec: GemmSpec,
+    groups: Parts,
+    product: Product,
+    ones: jax.Array,
+    x: jax.Array,
+    **changes: object,
 ) -> jax.Array:
     assert spec.ragged is not None
     config = Config(spec.config.backend, sm_count=spec.config.sm_count)
     plain = spec.product(a=spec.ragged.rows, precision=_EXACT, config=config, out_dtype=x.dtype)
-    return product(plain.replace(**axes), ones, x, *groups)
+    return product(plain.replace(**changes), ones, x, *groups)
 
 
 def spread(

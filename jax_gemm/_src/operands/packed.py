@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_gemm._src.core.aliases import DType, PyTree
 from jax_gemm._src.core.axes import unsplit
-from jax_gemm._src.core.dtypes import describe
+from jax_gemm._src.core.dtypes import BYTES, FLOATS, describe, steps_per_word
+from jax_gemm._src.core.formats import PANEL, Padding, unpacked_shape
 from jax_gemm._src.core.gated import Gated, join, split
-from jax_gemm._src.core.spec import PANEL, steps_per_word, unpacked_shape
 from jax_gemm._src.operands import codec
 from jax_gemm._src.operands.qarray import QArray, check_blocks
-from jax_gemm._src.operands.record import Record, without_derivative
+from jax_gemm._src.operands.record import Record
 
-_PLAIN = ("float32", "bfloat16", "float16", "int8", "uint8")
+_PLAIN = FLOATS + BYTES
 
 
 class Format(NamedTuple):
@@ -30,11 +31,11 @@ class Format(NamedTuple):
     activations: str | None
 
     @property
-    def padding(self) -> tuple[int, int]:
+    def padding(self) -> Padding:
         return codec.padding_of(self.uneven, jnp.dtype(self.dtype))
 
 
-def _agree(panels: Any, params: list[Any], form: Format) -> bool:
+def _agree(panels: jax.Array, params: list[jax.Array], form: Format) -> bool:
     if panels.ndim < 3 or panels.shape[-1] != PANEL or panels.dtype != np.uint32:
         return False
     sizes = unpacked_shape(panels.shape, jnp.dtype(form.dtype), form.padding)[-2:]
@@ -61,13 +62,13 @@ class Packed(Record):
     LEAVES = ("panels_v1", "scale", "zero_point")
     STATIC = ("format",)
     # Each is a `Gated` pair if the weights are. The parameters are [..., panels, blocks, 16].
-    panels_v1: Any
-    scale: Any
-    zero_point: Any
+    panels_v1: PyTree
+    scale: PyTree
+    zero_point: PyTree
     format: Format
 
     @classmethod
-    def _static_from_json(cls, fields: Any) -> tuple[Any, ...]:
+    def _static_from_json(cls, fields: list[Any]) -> tuple[object, ...]:
         ((dtype, uneven, columns, *options),) = fields
         return (Format(dtype, tuple(uneven), tuple(columns), *options),)
 
@@ -75,8 +76,8 @@ class Packed(Record):
         raise TypeError("A Packed is made by jax_gemm.pack.")
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        dtype: np.dtype[Any] = jnp.dtype(self.format.dtype)
+    def dtype(self) -> DType:
+        dtype: DType = jnp.dtype(self.format.dtype)
         return dtype
 
     @property
@@ -102,7 +103,7 @@ class Packed(Record):
         return _unpack(self)
 
 
-def parts_of(w: Packed) -> list[tuple[Any, Any, Any]]:
+def parts_of(w: Packed) -> list[tuple[jax.Array, jax.Array | None, jax.Array | None]]:
     """The panels, scale and zero point of each part."""
     panels = split(w.panels_v1)
     params = (split(x) or (None,) * len(panels) for x in (w.scale, w.zero_point))
@@ -114,8 +115,9 @@ def _unpack(w: Packed) -> Any:
     parts: list[Any] = []
     for panels, *packed in parts_of(w):
         arrays = [codec.from_panels(panels, w.dtype, w.format.padding)]
-        for x, columns in zip(packed, w.format.columns, strict=False):
-            x = codec.params_from_panels(x, w.format.padding)  # noqa: PLW2901
+        given = (x for x in packed if x is not None)
+        for in_panels, columns in zip(given, w.format.columns, strict=False):
+            x = codec.params_from_panels(in_panels, w.format.padding)
             arrays.append(x if columns == 1 else unsplit(x)[..., ::columns, :])
         values, *params = (x if w.format.transposed else x.mT for x in arrays)
         parts.append(QArray.unchecked(values, *(*params, None)[:2]) if params else values)
@@ -123,16 +125,17 @@ def _unpack(w: Packed) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _pack_part(w: Any, transposed: bool) -> tuple[Any, ...]:
+def _pack_part(w: jax.Array | QArray, transposed: bool) -> tuple[jax.Array | None, ...]:
     values, *params = (x if transposed else x.mT for x in jax.tree.leaves(w))
     # With all the leading axes and all the columns, so that every leaf is sliced and split alike.
     shape = (*values.shape[:-1], max(math.lcm(*(x.shape[-1] for x in params)), 1))
     params = [codec.to_panels(codec.spread(x, shape), as_bits=False) for x in params]
     scale, zero_point, *_ = *params, None, None
-    return codec.to_panels(without_derivative("pack", values), as_bits=True), scale, zero_point
+    panels = codec.to_panels(codec.without_derivative("pack", values), as_bits=True)
+    return panels, scale, zero_point
 
 
-def _check_part(w: Any, transposed: bool, activations: str | None) -> None:
+def _check_part(w: jax.Array | QArray, transposed: bool, activations: str | None) -> None:
     if w.ndim < 2:
         raise ValueError(f"pack: {describe('w', w)} must be a matrix, or a stack of them.")
     if any(map(jax.export.is_symbolic_dim, w.shape[-2:])):
@@ -152,7 +155,7 @@ def _check_part(w: Any, transposed: bool, activations: str | None) -> None:
         raise TypeError(
             f"pack: {describe('w', w)} must be a QArray, or one of {', '.join(_PLAIN)}."
         )
-    if activations and not (isinstance(w, QArray) and w.dtype.name in _PLAIN and not blocks):
+    if activations and not (isinstance(w, QArray) and w.dtype.name in BYTES and not blocks):
         raise ValueError(
             f"pack: activations={activations} needs int8 or uint8 weights without blocks along K, "
             f"and not this {describe('w', w)}. Pass jax_gemm.quantize(w)."
@@ -182,7 +185,7 @@ def pack(
     [32512.0, 32512.0]
     """
     name = None if activations is None else jnp.dtype(activations).name
-    if name not in (None, "int8", "uint8"):
+    if name not in (None, *BYTES):
         raise TypeError(f"pack: activations must be jnp.int8, jnp.uint8 or None, and not {name}.")
     if not all(isinstance(x, QArray | jax.Array | np.ndarray) for x in split(w) or (w,)):
         raise TypeError(

@@ -2,23 +2,24 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_gemm._src.core.aliases import DType
 from jax_gemm._src.core.axes import explicit_sharding, partition_spec, shards, splits_of
-from jax_gemm._src.core.dtypes import describe
+from jax_gemm._src.core.dtypes import BYTES, QUANTIZED, UNSIGNED, describe
 from jax_gemm._src.operands import codec
-from jax_gemm._src.operands.counts import is_concrete
-from jax_gemm._src.operands.record import Record, check_range, without_derivative
-
-QUANTIZED = ("int8", "uint8", "int4", "float8_e4m3fn", "float8_e5m2")
+from jax_gemm._src.operands.counts import check_range, is_concrete
+from jax_gemm._src.operands.record import Record
 
 
-def _check_shape(name: str, params: jax.Array, values: jax.Array) -> None:
+def _fitted(name: str, params: jax.Array, values: jax.Array) -> jax.Array:
+    """The parameters with the rank of the values, once their shape has been checked."""
+    if params.ndim == 0:
+        params = params.reshape((1,) * values.ndim)
     if params.ndim != values.ndim or not all(
         own in (1, full) or (0 < own < full and full % own == 0)
         for own, full in zip(params.shape, values.shape, strict=True)
@@ -27,6 +28,7 @@ def _check_shape(name: str, params: jax.Array, values: jax.Array) -> None:
             f"QArray: {describe(name, params)} does not fit {describe('values', values)}. It needs "
             "the same rank, and along each axis size 1, the full size, or a number of equal blocks."
         )
+    return params
 
 
 def check_blocks(caller: str, what: str, blocks: set[int], k: int, k_axis: int) -> None:
@@ -81,12 +83,13 @@ class QArray(Record):
                     f"QArray: {describe('scale', scale)} must be finite and not negative, but "
                     f"spans {scale.min()} to {scale.max()}. Put a sign into the values."
                 )
-        params: dict[str, Any] = {"scale": scale, "zero_point": zero_point}
-        for name, array in params.items():
-            if array is not None:
-                params[name] = array.reshape((1,) * values.ndim) if array.ndim == 0 else array
-                _check_shape(name, params[name], values)
-        self._set(values=values, **params)
+        self._set(
+            values=values,
+            scale=_fitted("scale", scale, values),
+            zero_point=None
+            if zero_point is None
+            else _fitted("zero_point", jnp.asarray(zero_point), values),
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -97,18 +100,17 @@ class QArray(Record):
         return self.values.ndim
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> DType:
         return self.values.dtype
 
     def dequantize(self) -> jax.Array:
         """The values that it stands for, in float32."""
-        floats: jax.Array = codec.dequantize(self.values, self.scale, self.zero_point)
-        return floats
+        return codec.dequantize(self.values, self.scale, self.zero_point)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _quantize(
-    w: jax.Array, dtype: Any, axes: tuple[int, ...], block: int | None, symmetric: bool
+    w: jax.Array, dtype: DType, axes: tuple[int, ...], block: int | None, symmetric: bool
 ) -> QArray:
     w, shape = w.astype(np.float32), w.shape
     kept = tuple(1 if i in axes else size for i, size in enumerate(shape))
@@ -172,7 +174,7 @@ def quantize(
             "jax.tree.map(jax_gemm.quantize, w)."
         )
     w, dtype = jnp.asarray(w), np.dtype(dtype)
-    allowed = tuple(n for n in QUANTIZED if n != "uint8") if symmetric else ("int8", "uint8")
+    allowed = tuple(n for n in QUANTIZED if n not in UNSIGNED) if symmetric else BYTES
     if dtype.name not in allowed:
         raise TypeError(
             f"quantize: with symmetric={symmetric}, dtype must be one of {', '.join(allowed)}, "
@@ -193,7 +195,8 @@ def quantize(
         raise ValueError(
             f"quantize: block={block} must divide the one axis={axis} of {describe('w', w)}."
         )
-    result: QArray = _quantize(without_derivative("quantize", w), dtype, axes, block, symmetric)
+    floats = codec.without_derivative("quantize", w)
+    result: QArray = _quantize(floats, dtype, axes, block, symmetric)
     if is_concrete(result.scale) and np.isnan(result.scale).any():
         raise ValueError(
             f"quantize: {describe('w', w)} holds NaN or inf, or spans more than float32 can. No "

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jax_gemm._src.core.dtypes import describe
-from jax_gemm._src.core.spec import accumulator
+from jax_gemm._src.core.aliases import DType
+from jax_gemm._src.core.dtypes import accumulator, describe
 from jax_gemm._src.operands.record import Record
 
 # The most elements to compare one by one, and the most steps of NumPy's search for a shared one.
@@ -95,7 +95,7 @@ class View(Record):
     layout: Layout
 
     @classmethod
-    def _static_from_json(cls, fields: Any) -> tuple[Any, ...]:
+    def _static_from_json(cls, fields: list[Any]) -> tuple[object, ...]:
         ((shape, strides, offset),) = fields
         return (Layout(tuple(shape), tuple(strides), offset),)
 
@@ -108,10 +108,10 @@ class View(Record):
         return len(self.shape)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> DType:
         return self.buffer.dtype
 
-    def astype(self, dtype: Any) -> "View":
+    def astype(self, dtype: DTypeLike) -> "View":
         return View.unchecked(self.buffer.astype(dtype), self.layout)
 
     def squeeze(self, axis: Sequence[int]) -> "View":

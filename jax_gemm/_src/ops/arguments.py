@@ -7,7 +7,7 @@ dispatch, is validated once per shape, and copies no operand to drop an axis.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,14 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_gemm._src.core.activation import Activation, canonicalize
+from jax_gemm._src.core.activation import Activation, Unfused, canonicalize
+from jax_gemm._src.core.aliases import PyTree
 from jax_gemm._src.core.axes import explicit_sharding
 from jax_gemm._src.core.compat import canonicalize_precision, canonicalize_sharding
 from jax_gemm._src.core.config import Config
-from jax_gemm._src.core.dtypes import check_dtype
 from jax_gemm._src.core.gated import Gated, split
+from jax_gemm._src.core.promotion import check_dtype
+from jax_gemm._src.core.spec import GemmSpec
 from jax_gemm._src.operands.packed import Packed
 from jax_gemm._src.operands.qarray import QArray
 from jax_gemm._src.operands.view import View
@@ -33,12 +35,14 @@ Weight = Matrix | Gated
 Bias = ArrayLike | Gated
 OutSharding = NamedSharding | PartitionSpec | None
 
+Result = TypeVar("Result", covariant=True)
+
 _ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, int, float, complex)
 _MAY_BE_GATED = ("w", "bias", "z", "w_in", "b_in")
 _MAY_BE = {QArray: ("x", "w", "w_in", "w_out"), Packed: ("w", "w_in", "w_out", "b")}
 
 
-def check_arrays(caller: str, **arguments: Any) -> None:
+def check_arrays(caller: str, **arguments: object) -> None:
     for name, value in arguments.items():
         is_gated = isinstance(getattr(value, "panels_v1", value), Gated)
         if is_gated and (name not in _MAY_BE_GATED or caller == "gemm"):
@@ -68,7 +72,7 @@ def make_options(
     dtype: DTypeLike | None,
     out_sharding: OutSharding,
     config: Config | None,
-) -> tuple[Options, Any]:
+) -> tuple[Options, Unfused | None]:
     """Also returns the activation if it is a function that the kernels do not know."""
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"{caller}: config must be a jax_gemm.Config or None, but is {config!r}.")
@@ -89,11 +93,14 @@ def make_options(
     return options, known if callable(known) else None
 
 
-def _plain(sharding: Any) -> Any:
-    return sharding.update(spec=PartitionSpec(*sharding.spec.partitions))
+def _plain(sharding: NamedSharding) -> NamedSharding:
+    spec: Any = sharding.spec
+    return sharding.update(spec=PartitionSpec(*spec.partitions))
 
 
-def _with_plain_shardings(run: Callable[..., Any], out_sharding: Any, *arrays: Any) -> Any:
+def _with_plain_shardings(
+    run: Callable[..., PyTree], out_sharding: NamedSharding | None, *arrays: PyTree
+) -> PyTree:
     """Calls `run(out_sharding, *arrays)` without JAX's marks for sums that are put off.
 
     Our products always finish their sums across devices. The marks go back on afterwards, so the
@@ -113,22 +120,28 @@ def _with_plain_shardings(run: Callable[..., Any], out_sharding: Any, *arrays: A
     )
 
 
-def compiled(body: Callable[..., Any]) -> Callable[..., Any]:
+class Compiled(Protocol[Result]):
+    def __call__(
+        self, options: Options | GemmSpec, function: Unfused | None, /, *arrays: PyTree
+    ) -> Result: ...
+
+
+def compiled(body: Callable[..., Result]) -> Compiled[Result]:
     """Wraps `body(options, function, *arrays)`, where `function` is any unfused activation.
 
-    `options` is any hashable dataclass with an `out_sharding`.
+    The body gets the leaves of `arrays` as JAX arrays.
     """
 
     @functools.wraps(body)
-    def on_arrays(options: Any, function: Any, *arrays: Any) -> Any:
-        def run(out_sharding: Any, *arrays: Any) -> Any:
+    def on_arrays(options: Options | GemmSpec, function: Unfused | None, *arrays: PyTree) -> PyTree:
+        def run(out_sharding: NamedSharding | None, *arrays: PyTree) -> Result:
             return body(dataclasses.replace(options, out_sharding=out_sharding), function, *arrays)
 
         return _with_plain_shardings(run, options.out_sharding, *jax.tree.map(jnp.asarray, arrays))
 
     jitted = jax.jit(on_arrays, static_argnums=(0, 1), inline=True)
 
-    def call(options: Any, function: Any, *arrays: Any) -> Any:
+    def call(options: Options | GemmSpec, function: Unfused | None, *arrays: PyTree) -> PyTree:
         if function is None:
             return jitted(options, function, *arrays)
         # The caller's function may close over traced values, so it cannot be a static argument.

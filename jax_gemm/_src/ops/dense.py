@@ -1,17 +1,17 @@
 """The public functions for dense layers."""
 
-from typing import Any
-
 import jax
 from jax import lax
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_gemm._src.backends import lowering  # noqa: F401
-from jax_gemm._src.core.activation import Activation
+from jax_gemm._src.core.activation import Activation, Unfused
+from jax_gemm._src.core.aliases import Shaped
 from jax_gemm._src.core.axes import partition_spec, select_sharding, splits, splits_of
 from jax_gemm._src.core.config import Config
+from jax_gemm._src.core.dtypes import accumulator
 from jax_gemm._src.core.gated import Gated, join, split
-from jax_gemm._src.core.spec import GemmSpec, Operands, accumulator
+from jax_gemm._src.core.spec import GemmSpec, Operands
 from jax_gemm._src.operands.record import Record
 from jax_gemm._src.ops.arguments import (
     Bias,
@@ -23,18 +23,14 @@ from jax_gemm._src.ops.arguments import (
     compiled,
     make_options,
 )
-from jax_gemm._src.ops.layer import HIDDEN, K, Layers, N, Options
-
-# These register the primitive's rules.
-from jax_gemm._src.primitive import (
-    autodiff,  # noqa: F401
-    batching,  # noqa: F401
-)
+from jax_gemm._src.ops.layer import HIDDEN, Argument, K, Layers, N, Options
 from jax_gemm._src.primitive.primitive import gemm
 from jax_gemm._src.primitive.two_layers import two_layers
 
 
-def _layer(options: Options, x: Any, w: Any, bias: Any, residual: Any) -> tuple[GemmSpec, Operands]:
+def _layer(
+    options: Options, x: Argument, w: Argument, bias: Argument, residual: jax.Array | None
+) -> tuple[GemmSpec, Operands]:
     layers = Layers(options, x=x, w=w)
     rows = layers.input("x")
     weight = layers.weight("w", rows, K, N, options.transpose_b)
@@ -44,8 +40,15 @@ def _layer(options: Options, x: Any, w: Any, bias: Any, residual: Any) -> tuple[
 
 
 @compiled
-def _matmul(options: Options, function: Any, *arrays: Any) -> Any:
-    return gemm(*_layer(options, *arrays), function).out[0]
+def _matmul(
+    options: Options,
+    function: Unfused | None,
+    x: Argument,
+    w: Argument,
+    bias: Argument,
+    residual: jax.Array | None,
+) -> jax.Array:
+    return gemm(*_layer(options, x, w, bias, residual), function).y
 
 
 def matmul(
@@ -88,15 +91,16 @@ def matmul(
     options, function = make_options(
         "matmul", activation, transpose_b, precision, preferred_element_type, out_sharding, config
     )
-    y: jax.Array = _matmul(options, function, x, w, bias, residual)
-    return y
+    return _matmul(options, function, x, w, bias, residual)
 
 
 @compiled
-def _matmul_aux(options: Options, function: Any, x: Any, w: Any, bias: Any) -> Any:
+def _matmul_aux(
+    options: Options, function: Unfused | None, x: Argument, w: Argument, bias: Argument
+) -> tuple[jax.Array, jax.Array | Gated]:
     spec, operands = _layer(options, x, w, bias, None)
     results = gemm(spec.replace(aux=True), operands, function)
-    return results.out[0], join(results.aux)
+    return results.y, join(results.aux)
 
 
 def matmul_aux(
@@ -130,20 +134,21 @@ def matmul_aux(
         out_sharding,
         config,
     )
-    y, z = _matmul_aux(options, function, x, w, bias)
-    return y, z
+    return _matmul_aux(options, function, x, w, bias)
 
 
 @compiled
-def _matmul_dact(options: Options, function: Any, dy: Any, w: Any, z: Any) -> Any:
+def _matmul_dact(
+    options: Options, function: Unfused | None, dy: jax.Array, w: jax.Array, z: Argument
+) -> tuple[jax.Array | Gated, jax.Array | Gated]:
     layers = Layers(options, dy=dy, w=w)
     rows = layers.input("dy")
     weight = layers.weight("w", rows, K, N, not options.transpose_b)
     spec, operands = layers.layer(rows, weight, activation=options.activation)
     wide = accumulator(operands.a[0].dtype, operands.b[0].dtype, spec.out_dtype)
-    z = layers.preactivation(z, spec.out, wide)
-    spec = spec.replace(z=spec.out, gated=len(z) == 2, sum=spec.out[-1:], sum_dtype=wide)
-    results = gemm(spec, operands._replace(z=z), function)
+    parts = layers.preactivation(z, spec.out, wide)
+    spec = spec.replace(z=spec.out, gated=len(parts) == 2, sum=spec.out[-1:], sum_dtype=wide)
+    results = gemm(spec, operands._replace(z=parts), function)
     return join(results.out), join(results.sum)
 
 
@@ -189,13 +194,13 @@ def matmul_dact(
         out_sharding,
         config,
     )
-    dz, dbias = _matmul_dact(options, function, dy, w, z)
-    return dz, dbias
+    return _matmul_dact(options, function, dy, w, z)
 
 
-def _hidden_sharding(first: GemmSpec, second: GemmSpec, w_in: jax.Array) -> Any:
+def _hidden_sharding(first: GemmSpec, second: GemmSpec, w_in: jax.Array) -> NamedSharding:
     """Its columns are split like those of w_in, and its rows otherwise like the result's."""
-    result: Any = second.out_sharding
+    result = second.out_sharding
+    assert result is not None
     columns = splits_of(jax.typeof(w_in))[first.b.index(HIDDEN)]
     columns = () if HIDDEN in first.padded else columns
     rows = splits(select_sharding(result, second.out, first.out))
@@ -207,8 +212,16 @@ def _hidden_sharding(first: GemmSpec, second: GemmSpec, w_in: jax.Array) -> Any:
 
 
 @compiled
-def _mlp(options: Options, function: Any, *arrays: Any) -> Any:
-    x, w_in, b_in, w_out, b_out, residual = arrays
+def _mlp(
+    options: Options,
+    function: Unfused | None,
+    x: Shaped,
+    w_in: Argument,
+    b_in: Argument,
+    w_out: Argument,
+    b_out: Argument,
+    residual: jax.Array | None,
+) -> jax.Array:
     layers = Layers(options, x=x, w_in=w_in, w_out=w_out)
     rows = layers.input("x")
     if x.ndim == 1 and min(split(w)[0].ndim for w in (w_in, w_out)) > 2:
@@ -262,5 +275,4 @@ def mlp(
     options, function = make_options(
         "mlp", activation, transpose_b, precision, preferred_element_type, out_sharding, config
     )
-    y: jax.Array = _mlp(options, function, x, w_in, b_in, w_out, b_out, residual)
-    return y
+    return _mlp(options, function, x, w_in, b_in, w_out, b_out, residual)

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -11,15 +11,19 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_gemm._src.core.aliases import DType, Precision, Shape, Shaped
 from jax_gemm._src.core.axes import Axes
 from jax_gemm._src.core.compat import weakly_typed
 from jax_gemm._src.core.config import Config
-from jax_gemm._src.core.spec import GemmSpec, accumulator
+from jax_gemm._src.core.dtypes import accumulator
+from jax_gemm._src.core.spec import GemmSpec
 from jax_gemm._src.ops.arguments import OutSharding, check_arrays, compiled, make_options
 from jax_gemm._src.primitive.primitive import product
 
 
-def label(numbers: Any, lhs_rank: int, rhs_rank: int, skipped: Sequence[int] = ()) -> Any:
+def label(
+    numbers: lax.DotDimensionNumbers, lhs_rank: int, rhs_rank: int, skipped: Sequence[int] = ()
+) -> tuple[Axes, Axes, Axes]:
     """The axes of a, b and out, with a's numbered in order. out lacks b's `skipped` ones."""
     (a_k, b_k), (a_batch, b_batch) = numbers
     shared = dict(zip((*b_k, *b_batch), (*a_k, *a_batch), strict=True))
@@ -30,18 +34,30 @@ def label(numbers: Any, lhs_rank: int, rhs_rank: int, skipped: Sequence[int] = (
 
 
 @functools.lru_cache(maxsize=1024)
-def _stock_type(stock: Callable[..., Any], static: Any, x64: bool, *types: Any) -> Any:
+def _stock_type(
+    stock: Callable[..., jax.Array],
+    static: tuple[object, ...],
+    x64: bool,
+    *types: tuple[Shape, DType, bool],
+) -> jax.ShapeDtypeStruct:
     structs = (jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in types)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return jax.eval_shape(lambda *arrays: stock(*arrays, *static), *structs)
+        found: jax.ShapeDtypeStruct = jax.eval_shape(
+            lambda *arrays: stock(*arrays, *static), *structs
+        )
+        return found
 
 
 def stock_type(
-    stock: Callable[..., Any], arrays: Sequence[Any], numbers: Any, precision: Any, dtype: Any
-) -> Any:
+    stock: Callable[..., jax.Array],
+    arrays: Sequence[Shaped],
+    numbers: Hashable,
+    precision: Precision,
+    dtype: DTypeLike | None,
+) -> jax.ShapeDtypeStruct:
     """The type of lax's result. Asking lax also raises its errors."""
     types = ((x.shape, x.dtype, getattr(x, "weak_type", False)) for x in arrays)
-    static = (numbers, precision, None if dtype is None else jnp.dtype(dtype))
+    static: tuple[object, ...] = (numbers, precision, None if dtype is None else jnp.dtype(dtype))
     return _stock_type(stock, static, jax.config.read("jax_enable_x64"), *types)
 
 
@@ -74,7 +90,7 @@ def dot_general(
     preferred_element_type: DTypeLike | None = None,
     *,
     out_sharding: OutSharding = None,
-    reduction_order: Any = None,
+    reduction_order: object = None,
     config: Config | None = None,
 ) -> jax.Array:
     """A drop-in for `jax.lax.dot_general`, with its result types and errors.
@@ -93,12 +109,12 @@ def dot_general(
     options, _ = make_options(caller, None, False, precision, None, out_sharding, config)
     if reduction_order is not None:
         require_xla(caller, options.config)
-        stock: Any = lax.dot_general
+        stock: Callable[..., jax.Array] = lax.dot_general
         args = (lhs, rhs, dimension_numbers, precision, preferred_element_type)
-        y: jax.Array = stock(*args, out_sharding=out_sharding, reduction_order=reduction_order)
-        return y
+        return stock(*args, out_sharding=out_sharding, reduction_order=reduction_order)
 
-    numbers = tuple(tuple(map(_indices, pair)) for pair in dimension_numbers)
+    summed, batch = ((_indices(of_lhs), _indices(of_rhs)) for of_lhs, of_rhs in dimension_numbers)
+    numbers = (summed, batch)
     types = [jax.typeof(x) for x in (lhs, rhs)]
     result = stock_type(lax.dot_general, types, numbers, options.precision, preferred_element_type)
     a, b, out = label(numbers, types[0].ndim, types[1].ndim)

@@ -1,14 +1,14 @@
 """Checks the weights of grouped layers, and labels their axes."""
 
-from typing import Any
-
 import numpy as np
 
+from jax_gemm._src.core.activation import Fused
+from jax_gemm._src.core.aliases import Shaped
 from jax_gemm._src.core.axes import Axes, Labelled
 from jax_gemm._src.core.dtypes import describe
 from jax_gemm._src.core.gated import split
 from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, Ragged
-from jax_gemm._src.ops.layer import BATCH, Layers, M, Options
+from jax_gemm._src.ops.layer import BATCH, Argument, Layers, M, Options
 
 # The weights' one leading axis.
 GROUP = BATCH
@@ -19,7 +19,7 @@ class ExpertLayers(Layers):
 
     _params_keep = (GROUP,)
 
-    def __init__(self, options: Options, x: Any, **weights: Any) -> None:
+    def __init__(self, options: Options, x: Shaped, **weights: Argument) -> None:
         counts = set()
         for name, value in weights.items():
             for part in split(value):
@@ -47,8 +47,17 @@ class ExpertLayers(Layers):
             )
         return parts, axes
 
-    def grouped(self, groups: Parts, *args: Any, **kwargs: Any) -> tuple[GemmSpec, Operands]:
-        """Takes the arguments of `layer`."""
-        spec, operands = self.layer(*args, **kwargs)
+    def grouped(
+        self,
+        groups: Parts,
+        x: Labelled,
+        w: Labelled,
+        bias: tuple[str, Argument],
+        *,
+        activation: Fused = None,
+        last: bool = True,
+    ) -> tuple[GemmSpec, Operands]:
+        """`layer`, for rows in these groups."""
+        spec, operands = self.layer(x, w, bias, activation=activation, last=last)
         ragged = Ragged(M, (GROUP,), has_start=len(groups) == 2)
         return spec.replace(out=spec.out[1:], ragged=ragged), operands._replace(groups=groups)

@@ -1,19 +1,20 @@
 """The public function in the manner of BLAS."""
 
 import dataclasses
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemm._src.backends.blas import Arguments, Blas, blas_p, expanded
-from jax_gemm._src.core.activation import Activation
+from jax_gemm._src.core.activation import Activation, Unfused
+from jax_gemm._src.core.aliases import DType
 from jax_gemm._src.core.axes import explicit_sharding, unsplit, vary_alike
 from jax_gemm._src.core.config import Config
-from jax_gemm._src.core.dtypes import as_addend, check_dtype, describe
-from jax_gemm._src.core.spec import accumulator
+from jax_gemm._src.core.dtypes import accumulator, describe
+from jax_gemm._src.core.promotion import as_addend, check_dtype
 from jax_gemm._src.operands.record import Record
 from jax_gemm._src.operands.view import View, view
 from jax_gemm._src.ops.arguments import OutSharding, check_arrays, compiled, make_options
@@ -28,22 +29,24 @@ class _Options(Options):
     in_out: tuple[str, ...]
 
 
-def _scalar(layers: Layers, name: str, value: Any, wide: Any) -> Any:
+def _scalar(layers: Layers, name: str, value: jax.Array | None, wide: DType) -> jax.Array | None:
     if value is None:
         return None
     if value.shape != ():
         raise layers.error(
             f"{describe(name, value)} must be a scalar. For one per matrix, use jax.vmap."
         )
-    return as_addend("gemm", name, (value,), wide)[0].astype(wide)
+    return jnp.astype(as_addend("gemm", name, (value,), wide)[0], wide)
+
+
+def _checked_again(x: object) -> object:
+    """The buffer of a view can be replaced behind the back of `view`."""
+    return view(unsplit(x.buffer), *x.layout) if isinstance(x, View) else x
 
 
 @compiled
-def _gemm(options: _Options, function: Any, *arrays: Any) -> Any:
-    # Leaves can be replaced behind the back of `view`.
-    a, b, bias, c, alpha, beta, out = (
-        view(unsplit(x.buffer), *x.layout) if isinstance(x, View) else x for x in arrays
-    )
+def _gemm(options: _Options, function: Unfused | None, arguments: Arguments) -> jax.Array:
+    a, b, bias, c, alpha, beta, out = Arguments(*map(_checked_again, arguments))
     layers = Layers(options, a=a, b=b)
     rows = layers.input("a", options.transpose_a)
     weight = layers.weight("b", rows, K, N, options.transpose_b)
@@ -61,11 +64,10 @@ def _gemm(options: _Options, function: Any, *arrays: Any) -> Any:
     alpha, beta = _scalar(layers, "alpha", alpha, wide), _scalar(layers, "beta", beta, wide)
     if layers.shape((K,))[0] == 0:
         alpha = None  # Whatever it is, there is no product to scale.
-    tensors = Arguments(*(next(iter(parts), None) for parts in operands[:4]))
-    args = tensors._replace(alpha=alpha, beta=beta, out=out)
+    args = Arguments.of(operands)._replace(alpha=alpha, beta=beta, out=out)
     layouts = Arguments(*(x.layout if isinstance(x, View) else None for x in args))
     if not any(layouts) and alpha is None and not operands.residual:
-        return primitive.gemm(spec, operands, function).out[0]
+        return primitive.gemm(spec, operands, function).y
 
     given = tuple(name for name, x in args._asdict().items() if x is not None)
     blas = Blas(given, layouts, tuple(name for name in options.in_out if name in given))
@@ -76,21 +78,22 @@ def _gemm(options: _Options, function: Any, *arrays: Any) -> Any:
         spec = spec.replace(out_sharding=sharding.update(spec=jax.P()))
     if function is not None or sharding is not None:
         return expanded(*flat, spec=spec, blas=blas, function=function)[0]
-    return blas_p.bind(*vary_alike(flat), spec=spec, blas=blas)[0]
+    y: jax.Array = blas_p.bind(*vary_alike(flat), spec=spec, blas=blas)[0]
+    return y
 
 
-def _is_number(value: Any, number: int) -> bool:
+def _is_number(value: object, number: int) -> bool:
     return isinstance(value, int | float | complex | np.number) and bool(value == number)
 
 
-def _as_operand(scalar: Any) -> Any:
+def _as_operand(scalar: ArrayLike | None) -> ArrayLike | None:
     """None stands for 1. jit would refuse a Python integer beyond int32."""
     if _is_number(scalar, 1):
         return None
     return float(scalar) if isinstance(scalar, int) and not -(2**31) <= scalar < 2**31 else scalar
 
 
-def _check_out(out: Any, dtype: DTypeLike | None, out_sharding: OutSharding) -> None:
+def _check_out(out: object, dtype: DTypeLike | None, out_sharding: OutSharding) -> None:
     if not isinstance(out, View):
         raise TypeError(
             f"gemm: out must be a jax_gemm.view, but is a {type(out).__name__}. To update a whole "
@@ -112,7 +115,7 @@ def _check_out(out: Any, dtype: DTypeLike | None, out_sharding: OutSharding) -> 
         raise ValueError("gemm: the buffer of out is not split, so out_sharding must be None.")
 
 
-def _in_out(out: View | None, **views: Any) -> tuple[str, ...]:
+def _in_out(out: View | None, **views: object) -> tuple[str, ...]:
     """An element of c may be the very one that replaces it. No other may be overwritten."""
     return tuple(
         name
@@ -183,6 +186,13 @@ def gemm(
         reads_c=reads_c,
         in_out=_in_out(out, a=a, b=b, residual=c),
     )
-    scalars = map(_as_operand, (alpha, beta if reads_c else None))
-    y: jax.Array = _gemm(options, function, a, b, bias, c, *scalars, out)
-    return y
+    arguments = Arguments(
+        a,
+        b,
+        bias,
+        residual=c,
+        alpha=_as_operand(alpha),
+        beta=_as_operand(beta if reads_c else None),
+        out=out,
+    )
+    return _gemm(options, function, arguments)

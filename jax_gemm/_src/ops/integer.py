@@ -7,15 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_gemm._src.core.aliases import DType
 from jax_gemm._src.core.config import Config
-from jax_gemm._src.core.dtypes import describe
+from jax_gemm._src.core.dtypes import BYTES, describe
+from jax_gemm._src.core.formats import OperandFormat, Scaling
 from jax_gemm._src.core.gated import Gated
 from jax_gemm._src.operands import counts
+from jax_gemm._src.operands.counts import check_range
 from jax_gemm._src.operands.packed import Packed
-from jax_gemm._src.operands.record import Record, check_range
+from jax_gemm._src.operands.record import Record
 from jax_gemm._src.ops.arguments import OutSharding, check_arrays, compiled, make_options
 from jax_gemm._src.ops.layer import K, Layers, N, Options
-from jax_gemm._src.ops.stored import Stored, stored_parts
+from jax_gemm._src.ops.stored import REQUANTIZE, Stored, stored_parts
 from jax_gemm._src.primitive.primitive import gemm
 
 _CALLER = "integer_matmul"
@@ -44,7 +47,7 @@ class Requantize(Record):
     multiplier: jax.Array
     exponent: jax.Array
     zero_point: jax.Array
-    dtype: np.dtype[Any]
+    dtype: DType
     clamp: tuple[int, int]
 
     def __init__(
@@ -61,7 +64,7 @@ class Requantize(Record):
                 f"Requantize: dtype must be int8, uint8 or int16, and not {dtype.name}."
             )
         least, most = int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
-        bounds: Any = (least, most) if clamp is None else clamp
+        bounds = (least, most) if clamp is None else clamp
         if not (
             isinstance(bounds, tuple | list)
             and len(bounds) == 2
@@ -81,7 +84,7 @@ class Requantize(Record):
         )
 
     @classmethod
-    def _static_from_json(cls, fields: Any) -> tuple[Any, ...]:
+    def _static_from_json(cls, fields: list[Any]) -> tuple[object, ...]:
         return np.dtype(fields[0]), tuple(fields[1])
 
     @classmethod
@@ -112,7 +115,9 @@ class Requantize(Record):
         return cls(multiplier * ~vanishes, exponent * ~vanishes, zero_point, dtype, clamp)
 
 
-def _with_params(name: str, value: Any, n_axis: int | None, **params: Any) -> Stored:
+def _with_params(
+    name: str, value: jax.Array | Packed, n_axis: int | None, **params: jax.Array | None
+) -> Stored:
     """Gives each scalar or `[N]` parameter the operand's rank."""
     (part,) = stored_parts(value)
     part = part if isinstance(part, Stored) else Stored(part, {})
@@ -132,34 +137,45 @@ def _with_params(name: str, value: Any, n_axis: int | None, **params: Any) -> St
 
 
 @compiled
-def _integer_matmul(options: Options, _: None, *arrays: Any) -> Any:
-    a, b, bias, a_zero_point, b_zero_point, requantize = arrays
+def _integer_matmul(
+    options: Options,
+    _: None,
+    a: jax.Array,
+    b: jax.Array | Packed,
+    bias: jax.Array | None,
+    a_zero_point: jax.Array | None,
+    b_zero_point: jax.Array | None,
+    requantize: Requantize | None,
+) -> jax.Array:
     n_axis = -2 if options.transpose_b or isinstance(b, Packed) else -1
-    of_result = requantize and {
-        "multiplier": requantize.multiplier,
-        "exponent": requantize.exponent,
-        "out_zero_point": requantize.zero_point,
-    }
+    of_result = {}
+    if requantize is not None:
+        rule = (requantize.multiplier, requantize.exponent, requantize.zero_point)
+        of_result = dict(zip(REQUANTIZE, rule, strict=True))
     layers = Layers(
         options,
         a=_with_params("a", a, None, zero_point=a_zero_point),
-        b=_with_params("b", b, n_axis, zero_point=b_zero_point, **(of_result or {})),
+        b=_with_params("b", b, n_axis, zero_point=b_zero_point, **of_result),
     )
     rows = layers.input("a")
     spec, operands = layers.layer(
         rows, layers.weight("b", rows, K, N, options.transpose_b), ("bias", bias)
     )
     if requantize is not None:
-        assert spec.encoding is not None
-        encoding = spec.encoding._replace(clamp=requantize.clamp)
-        spec = spec.replace(out_dtype=requantize.dtype, encoding=encoding)
-    return gemm(spec, operands).out[0]
+        result = OperandFormat(
+            requantize.dtype,
+            scaling=Scaling.FIXED_POINT,
+            axes=spec.formats.b.axes,
+            clamp=requantize.clamp,
+        )
+        spec = spec.replace(out_dtype=requantize.dtype, formats=spec.formats._replace(out=result))
+    return gemm(spec, operands).y
 
 
-def _zero_point(name: str, operand: Any, value: Any) -> jax.Array | None:
+def _zero_point(name: str, operand: ArrayLike | Packed, value: ArrayLike) -> jax.Array | None:
     dtype = np.dtype(getattr(operand, "dtype", type(operand)))
     has_more = isinstance(operand, Packed) and len(jax.tree.leaves(operand)) > 1
-    if dtype.name not in ("int8", "uint8") or has_more:
+    if dtype.name not in BYTES or has_more:
         raise TypeError(
             f"{_CALLER}: {name} must be one int8 or uint8 array without a scale, but is "
             f"{'a Packed QArray or pair' if has_more else dtype.name}. For those, and for floats, "
@@ -167,7 +183,7 @@ def _zero_point(name: str, operand: Any, value: Any) -> jax.Array | None:
         )
     if isinstance(value, int) and value == 0:
         return None
-    limits = np.iinfo(dtype)
+    limits = jnp.iinfo(dtype)
     return check_range(_CALLER, f"{name}_zero_point", value, int(limits.min), int(limits.max))
 
 
@@ -207,5 +223,4 @@ def integer_matmul(
     zero_points = _zero_point("a", a, a_zero_point), _zero_point("b", b, b_zero_point)
     if bias is not None and getattr(bias, "dtype", None) != np.int32:
         bias = check_range(_CALLER, "bias", bias, int(_INT32.min), int(_INT32.max))
-    y: jax.Array = _integer_matmul(options, None, a, b, bias, *zero_points, requantize)
-    return y
+    return _integer_matmul(options, None, a, b, bias, *zero_points, requantize)

@@ -1,23 +1,34 @@
-"""Checks the shapes of a layer's arguments against jnp.matmul's rules, and labels their axes."""
+"""Checks the shapes of a layer's arguments against jnp.matmul's rules, and labels their axes.
+
+A public function makes one `Layers` for its matrices, takes the input and each weight from it, and
+gets a spec and operands for each layer. An axis along which an argument broadcasts is dropped, so
+the primitive never sees a size of 1 that stands for another size.
+"""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 from jax_gemm._src.core.activation import Fused
+from jax_gemm._src.core.aliases import DType, Precision, Shape, Shaped, Size
 from jax_gemm._src.core.axes import Axes, Labelled
 from jax_gemm._src.core.config import Config
-from jax_gemm._src.core.dtypes import as_addend, check_result, describe, readable_as
+from jax_gemm._src.core.dtypes import accumulator, describe
+from jax_gemm._src.core.formats import ALL_PLAIN
 from jax_gemm._src.core.gated import Gated, split
-from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, accumulator, flatten
+from jax_gemm._src.core.promotion import as_addend, check_result, readable_as
+from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, flatten
 from jax_gemm._src.ops.stored import Stored, encode, stored_parts
 
 # Batch axes count up from BATCH, from the last one back, so that they line up as they broadcast.
 M, K, HIDDEN, N, BATCH = range(5)
+
+# What a public function was given for one tensor, with its leaves as JAX arrays.
+Argument = Shaped | Gated | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +38,9 @@ class Options:
     caller: str
     activation: Fused
     transpose_b: bool
-    precision: Any
-    dtype: np.dtype[Any] | None
-    out_sharding: Any
+    precision: Precision
+    dtype: DType | None
+    out_sharding: NamedSharding | None
     config: Config
 
 
@@ -43,9 +54,9 @@ class Layers:
 
     _params_keep: Axes = ()  # Axes that the parameters of quantised weights always have.
 
-    def __init__(self, options: Options, **matrices: Any) -> None:
+    def __init__(self, options: Options, **matrices: Argument) -> None:
         self.options = options
-        self._sizes: dict[int, Any] = {}
+        self._sizes: dict[int, Size] = {}
         self._matrices = {name: self.parts(name, value) for name, value in matrices.items()}
         for name, parts in self._matrices.items():
             if not parts or parts[0].ndim == 0:
@@ -66,7 +77,7 @@ class Layers:
     def error(self, message: str) -> ValueError:
         return ValueError(f"{self.options.caller}: {message}")
 
-    def parts(self, name: str, value: Any) -> Parts:
+    def parts(self, name: str, value: Argument) -> Parts:
         parts = tuple(flatten(map(stored_parts, split(value))))
         if (
             len(parts) > 2
@@ -122,7 +133,7 @@ class Layers:
         self._sizes.update(sizes)
         return w
 
-    def shape(self, axes: Axes) -> tuple[Any, ...]:
+    def shape(self, axes: Axes) -> Shape:
         return tuple(self._sizes[label] for label in axes)
 
     def result(self, name: str, spec: GemmSpec) -> Labelled:
@@ -130,7 +141,7 @@ class Layers:
         stand_in = jax.ShapeDtypeStruct(self.shape(spec.out), spec.out_dtype)
         return Labelled(name, (stand_in,), spec.out, describe(name, stand_in))
 
-    def preactivation(self, value: Any, out: Axes, wide: Any) -> Parts:
+    def preactivation(self, value: Argument, out: Axes, wide: DType) -> Parts:
         parts = self.parts("z", value)
         if not parts or parts[0].shape != self.shape(out):
             raise self.error(
@@ -154,7 +165,9 @@ class Layers:
         ]
         return _squeeze(parts, axes, dropped) if all(shape[i] == 1 for i in dropped) else None
 
-    def _bias(self, name: str, value: Any, w: Labelled, out: Axes) -> tuple[Parts, Axes | None]:
+    def _bias(
+        self, name: str, value: Argument, w: Labelled, out: Axes
+    ) -> tuple[Parts, Axes | None]:
         if isinstance(value, Gated) and (value.gate is None or value.up is None):
             given = value.up if value.gate is None else value.gate
             zeros = None if given is None else jnp.zeros_like(given)
@@ -191,7 +204,7 @@ class Layers:
         parts, axes = fitted
         return _squeeze(parts, axes, [i for i, label in enumerate(axes) if label == M])
 
-    def _residual(self, name: str, value: Any, out: Axes) -> tuple[Parts, Axes | None]:
+    def _residual(self, name: str, value: Shaped | None, out: Axes) -> tuple[Parts, Axes | None]:
         if value is None:
             return (), None
         if (fitted := self._broadcast((value,), out)) is None:
@@ -205,8 +218,8 @@ class Layers:
         self,
         x: Labelled,
         w: Labelled,
-        bias: tuple[str, Any] = ("bias", None),
-        residual: tuple[str, Any] = ("residual", None),
+        bias: tuple[str, Argument] = ("bias", None),
+        residual: tuple[str, Shaped | None] = ("residual", None),
         *,
         activation: Fused = None,
         last: bool = True,
@@ -215,11 +228,11 @@ class Layers:
         options = self.options
         labels = dict.fromkeys(x.axes + w.axes)
         k = next(label for label in x.axes if label in w.axes and label < BATCH)
-        dtype, encoding, operands = encode(options.caller, x, w, k, self._params_keep)
+        dtype, formats, operands = encode(options.caller, x, w, k, self._params_keep)
         out_dtype = options.dtype if last and options.dtype is not None else dtype
         if dtype == np.int32 and not last:
             out_dtype = np.dtype(np.float32)  # No kernel could take int32 into the next layer.
-        if dtype == np.int32 and out_dtype != dtype and encoding is None:
+        if dtype == np.int32 and out_dtype != dtype and formats == ALL_PLAIN:
             dtype = accumulator(out_dtype)
             operands = Operands(readable_as(operands.a, dtype), readable_as(operands.b, dtype))
         check_result(
@@ -247,7 +260,7 @@ class Layers:
             residual=residual_axes,
             activation=activation,
             gated=len(w.parts) == 2,
-            encoding=encoding,
+            formats=formats,
         )
         wide = accumulator(dtype, out_dtype)
         bias_parts = as_addend(self.options.caller, bias[0], bias_parts, wide)

@@ -1,7 +1,7 @@
 """The public grouped products."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,15 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_gemm._src.core.activation import Activation
+from jax_gemm._src.core.activation import Activation, Unfused
+from jax_gemm._src.core.aliases import Shaped, Size
 from jax_gemm._src.core.axes import Axes
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import describe
 from jax_gemm._src.core.gated import split
 from jax_gemm._src.core.spec import GemmSpec, Ragged
 from jax_gemm._src.operands import counts
+from jax_gemm._src.operands.counts import Integers
 from jax_gemm._src.ops import dot_general
 from jax_gemm._src.ops import experts as experts_lib
 from jax_gemm._src.ops.arguments import (
@@ -27,13 +29,11 @@ from jax_gemm._src.ops.arguments import (
     compiled,
     make_options,
 )
-from jax_gemm._src.ops.layer import K, N, Options
+from jax_gemm._src.ops.layer import Argument, K, N, Options
 from jax_gemm._src.primitive.primitive import gemm, product
 
-Integers = ArrayLike | list[int] | tuple[int, ...]
 
-
-def _among_all_groups(spec: GemmSpec, rows: Any, sizes: jax.Array) -> GemmSpec:
+def _among_all_groups(spec: GemmSpec, rows: Size, sizes: jax.Array) -> GemmSpec:
     """With an offset, a back end sees only some groups, and would take all the rows for theirs."""
     groups = sizes.shape[-1]
     if spec.config.avg_m is not None or any(map(jax.export.is_symbolic_dim, (rows, groups))):
@@ -42,8 +42,15 @@ def _among_all_groups(spec: GemmSpec, rows: Any, sizes: jax.Array) -> GemmSpec:
 
 
 @compiled
-def _ragged_dot(options: Options, function: Any, *arrays: Any) -> Any:
-    x, w, bias, sizes, offset = arrays
+def _ragged_dot(
+    options: Options,
+    function: Unfused | None,
+    x: Shaped,
+    w: Argument,
+    bias: Argument,
+    sizes: jax.Array,
+    offset: jax.Array | None,
+) -> jax.Array:
     layers = experts_lib.ExpertLayers(options, x, w=w)
     rows = layers.input("x")
     weight = layers.weight("w", rows, K, N, options.transpose_b)
@@ -58,7 +65,7 @@ def _ragged_dot(options: Options, function: Any, *arrays: Any) -> Any:
     )
     if offset is not None:
         spec = _among_all_groups(spec, x.shape[0], sizes)
-    return gemm(spec, operands, function).out[0]
+    return gemm(spec, operands, function).y
 
 
 def ragged_dot(
@@ -108,8 +115,7 @@ def ragged_dot(
     experts = next((size for part in split(w) for size in np.shape(part)[:1]), None)
     offset = counts.group_offset(caller, group_offset, experts, sizes.shape[0])
     sizes = counts.group_sizes(caller, sizes, np.shape(x)[0])
-    y: jax.Array = _ragged_dot(options, function, x, w, bias, sizes, offset)
-    return y
+    return _ragged_dot(options, function, x, w, bias, sizes, offset)
 
 
 def label(
@@ -130,7 +136,14 @@ def label(
 
 
 @compiled
-def _general(spec: GemmSpec, _: None, lhs: Any, rhs: Any, sizes: Any, offset: Any) -> jax.Array:
+def _general(
+    spec: GemmSpec,
+    _: None,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    sizes: jax.Array,
+    offset: jax.Array | None,
+) -> jax.Array:
     lhs, rhs = dot_general.factors(spec, lhs, rhs)
     if spec.ragged is None:
         return product(spec, lhs, rhs)
@@ -151,7 +164,7 @@ def ragged_dot_general(
     group_offset: Integers | None = None,
     out_sharding: OutSharding = None,
     *,
-    reduction_order: Any = None,
+    reduction_order: object = None,
     config: Config | None = None,
 ) -> jax.Array:
     """A drop-in for `jax.lax.ragged_dot_general`, with its result types and errors.
@@ -170,10 +183,9 @@ def ragged_dot_general(
     sizes = counts.integers(caller, "group_sizes", group_sizes)
     if reduction_order is not None:
         dot_general.require_xla(caller, options.config)
-        stock: Any = lax.ragged_dot_general
+        stock: Callable[..., jax.Array] = lax.ragged_dot_general
         rest = (precision, preferred_element_type, group_offset, out_sharding)
-        y: jax.Array = stock(lhs, rhs, sizes, numbers, *rest, reduction_order=reduction_order)
-        return y
+        return stock(lhs, rhs, sizes, numbers, *rest, reduction_order=reduction_order)
 
     lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
     experts = [rhs.shape[i] for i in numbers.rhs_group_dimensions if 0 <= i < rhs.ndim]
@@ -195,5 +207,4 @@ def ragged_dot_general(
     spec = GemmSpec(
         a, b, out, dtype, options.precision, options.config, options.out_sharding, ragged
     )
-    result: jax.Array = _general(spec, None, lhs, rhs, sizes, offset)
-    return result
+    return _general(spec, None, lhs, rhs, sizes, offset)

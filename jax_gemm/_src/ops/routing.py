@@ -3,17 +3,21 @@
 import functools
 import itertools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jax_gemm._src.core import compat
+from jax_gemm._src.core.aliases import DType, PyTree, Size, Split
 from jax_gemm._src.core.axes import partition_spec, shards, splits, splits_of, vary_alike
 from jax_gemm._src.core.spec import GemmSpec, Operands, flatten
-from jax_gemm._src.sharding.placement import Split
+
+T = TypeVar("T")
 
 
 class Routed(NamedTuple):
@@ -29,12 +33,17 @@ def _permuted(x: jax.Array, order: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _sorted_rows(top_k: Any, dtype: Any, x: jax.Array, order: jax.Array) -> jax.Array:
+def _sorted_rows(top_k: Size, dtype: DType, x: jax.Array, order: jax.Array) -> jax.Array:
     return x.astype(dtype).at[order // jnp.maximum(top_k, 1)].get(mode="promise_in_bounds")
 
 
 @_sorted_rows.defjvp
-def _sorted_rows_jvp(top_k: Any, dtype: Any, primals: Any, tangents: Any) -> Any:
+def _sorted_rows_jvp(
+    top_k: Size,
+    dtype: DType,
+    primals: tuple[jax.Array, jax.Array],
+    tangents: tuple[jax.Array, jax.Array],
+) -> tuple[jax.Array, jax.Array]:
     """The same map as a repetition and a permutation, whose transposes have a fixed order."""
     tokens, width = primals[0].shape
     repeated = lax.broadcast_in_dim(tangents[0], (tokens, top_k, width), (0, 2))
@@ -42,7 +51,7 @@ def _sorted_rows_jvp(top_k: Any, dtype: Any, primals: Any, tangents: Any) -> Any
     return _sorted_rows(top_k, dtype, *primals), rows
 
 
-def _dispatch(x: jax.Array, ids: jax.Array, first: Any, count: Any, dtype: Any) -> Routed:
+def _dispatch(x: jax.Array, ids: jax.Array, first: ArrayLike, count: Size, dtype: DType) -> Routed:
     x, top_k = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), ids.shape[-1]
     ids = ids.ravel()
     local = ids - first  # A traced offset may be anything, so this may overflow.
@@ -70,7 +79,9 @@ class Router:
     assignments runs in it, the transposed ones included.
     """
 
-    def dispatch(self, x: jax.Array, ids: jax.Array, first: Any, count: Any, dtype: Any) -> Routed:
+    def dispatch(
+        self, x: jax.Array, ids: jax.Array, first: ArrayLike, count: Size, dtype: DType
+    ) -> Routed:
         return _dispatch(x, ids, first, count, dtype)
 
     def layer(self, spec: GemmSpec, operands: Operands, last: bool) -> tuple[GemmSpec, Operands]:
@@ -90,7 +101,13 @@ class ShardedRouter(Router):
 
     _TOKENS, _EXPERTS = -1, -2  # The labels of those axes.
 
-    def __init__(self, out: Any, x: jax.Array, weights: Any, hidden_axis: int | None) -> None:
+    def __init__(
+        self,
+        out: jax.NamedSharding,
+        x: jax.Array,
+        weights: Sequence[jax.Array],
+        hidden_axis: int | None,
+    ) -> None:
         """`out` is the sharding that the result should have, and `weights` are w_in and w_out.
 
         The hidden layer is split like `hidden_axis` of w_out.
@@ -98,11 +115,11 @@ class ShardedRouter(Router):
         self._mesh = out.mesh.abstract_mesh
         taken = compat.vmapped_mesh_axes()
 
-        def usable(array: Any) -> list[Split]:
+        def usable(array: jax.Array) -> list[Split]:
             found = (*splits_of(jax.typeof(array)), (), (), ())
             return [tuple(axis for axis in split if axis not in taken) for split in found]
 
-        matrices = list(map(usable, jax.tree.leaves(weights)))
+        matrices = list(map(usable, weights))
         self._experts = max((matrix[0] for matrix in matrices), key=len, default=())
         # Tokens that are split like the experts are gathered, and their results scattered again.
         self._tokens = [
@@ -113,11 +130,19 @@ class ShardedRouter(Router):
         hidden = matrices[-1][hidden_axis] if matrices and hidden_axis else ()
         self._hidden = tuple(axis for axis in hidden if axis not in flatten(self._leading))
 
-    def _per_shard(self, function: Any, in_specs: Any, out_specs: Any, *args: Any) -> Any:
+    def _per_shard(
+        self,
+        function: Callable[..., T],
+        in_specs: tuple[jax.P, ...],
+        out_specs: jax.P,
+        *args: PyTree,
+    ) -> T:
         mapped = jax.shard_map(function, in_specs=in_specs, out_specs=out_specs)
         return mapped(*jax.sharding.reshard(args, in_specs))
 
-    def dispatch(self, x: jax.Array, ids: jax.Array, first: Any, count: Any, dtype: Any) -> Routed:
+    def dispatch(
+        self, x: jax.Array, ids: jax.Array, first: ArrayLike, count: Size, dtype: DType
+    ) -> Routed:
         own = count // shards(self._mesh.shape, self._experts)
 
         def local(x: jax.Array, ids: jax.Array, first: jax.Array) -> Routed:
@@ -126,8 +151,7 @@ class ShardedRouter(Router):
             return Routed(*(part[None, None] for part in _dispatch(x, ids, first, own, dtype)))
 
         tokens, leading = partition_spec(self._tokens), partition_spec(self._leading)
-        routed: Routed = self._per_shard(local, (tokens, tokens, jax.P()), leading, x, ids, first)
-        return routed
+        return self._per_shard(local, (tokens, tokens, jax.P()), leading, x, ids, first)
 
     def layer(self, spec: GemmSpec, operands: Operands, last: bool) -> tuple[GemmSpec, Operands]:
         assert spec.ragged is not None
@@ -141,10 +165,9 @@ class ShardedRouter(Router):
 
         both = (self._TOKENS, self._EXPERTS)
         out = partition_spec((*self._leading, (), () if last else self._hidden))
-        encoding = spec.encoding
         per_expert = ("b", "bias", "b_scale", "b_zero_point")
         return spec.replace(
-            encoding=encoding and encoding._replace(b_axes=(self._EXPERTS, *encoding.b_axes)),
+            formats=spec.formats._replace(b=spec.formats.b.with_leading_axis(self._EXPERTS)),
             a=both + spec.a,
             b=(self._EXPERTS, *spec.b),
             out=both + spec.out,
@@ -166,12 +189,11 @@ class ShardedRouter(Router):
         out[axis] += scattered
         summed = tuple(name for name in self._experts if name not in scattered)
 
-        def local(routed: Routed, weights: jax.Array) -> Any:
+        def local(routed: Routed, weights: jax.Array) -> jax.Array:
             y = _combine(Routed(*(part[0, 0] for part in routed)), weights)
             if scattered:
                 y = lax.psum_scatter(y, scattered, scatter_dimension=axis, tiled=True)
             return lax.psum(y, summed) if summed else y
 
         in_specs = (partition_spec(self._leading), partition_spec(self._tokens))
-        y: jax.Array = self._per_shard(local, in_specs, partition_spec(out), routed, weights)
-        return y
+        return self._per_shard(local, in_specs, partition_spec(out), routed, weights)

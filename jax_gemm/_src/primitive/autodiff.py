@@ -1,27 +1,33 @@
-"""The JVP and transpose rules.
+"""The JVP rule.
 
 The primal is one fused call that also keeps the pre-activation. The tangent is built from GEMMs
-without activations, so only those need a transpose, and that is again a GEMM.
+without activations, so only those need the transpose rule of `transpose.py`.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jax_gemm._src.core.activation import Fused
-from jax_gemm._src.core.axes import Axes, align_to, cast_like, cotangent_sharding, sum_to
+from jax_gemm._src.core.axes import Axes, align_to, cast_like
+from jax_gemm._src.core.dtypes import accumulator
+from jax_gemm._src.core.formats import PLAIN
 from jax_gemm._src.core.gated import split
-from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, Role, accumulator, flatten
+from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, flatten
 from jax_gemm._src.operands import groups as groups_lib
 from jax_gemm._src.primitive.primitive import gemm, gemm_p, product, unfused
-from jax_gemm._src.reference import encoded, reference
+from jax_gemm._src.reference import encoded, epilogue
+
+T = TypeVar("T")
 
 # None stands for a symbolic zero.
 Tangent = jax.Array | None
+# A tangent or a cotangent as JAX hands it to a rule.
+MaybeZero = jax.Array | ad.Zero
 
 
 def nonzero(tangents: Sequence[Any]) -> list[Tangent]:
@@ -45,7 +51,9 @@ def add_broadcast(
     return term if total is None else total + term
 
 
-def _add_bias(total: Tangent, bias: Tangent, spec: GemmSpec, groups: Parts, like: Any) -> Tangent:
+def _add_bias(
+    total: Tangent, bias: Tangent, spec: GemmSpec, groups: Parts, like: jax.Array
+) -> Tangent:
     axes = spec.bias or ()
     if bias is not None and spec.ragged_m:
         wide = bias.astype(accumulator(like.dtype))
@@ -78,15 +86,17 @@ def preactivation_tangents(
 
 def activation_tangent(activation: Fused, z: Parts, dz: Sequence[Tangent]) -> Tangent:
     wide = accumulator(z[0].dtype)
-    slopes = reference.slopes(activation, [part.astype(wide) for part in z])
+    slopes = epilogue.slopes(activation, [part.astype(wide) for part in z])
     terms = [d.astype(wide) * slope for d, slope in zip(dz, slopes, strict=True) if d is not None]
     return functools.reduce(jnp.add, terms).astype(z[0].dtype) if terms else None
 
 
-def _as_function_of(
-    function: Callable[..., Any], arguments: Sequence[Any], chosen: Sequence[bool]
-) -> Callable[..., Any]:
-    def partial(*values: Any) -> Any:
+def as_function_of(
+    function: Callable[..., T], arguments: Sequence[object], chosen: Sequence[bool]
+) -> Callable[..., T]:
+    """`function` of the chosen arguments alone. The others keep their values."""
+
+    def partial(*values: jax.Array) -> T:
         given = iter(values)
         return function(*(next(given) if c else x for x, c in zip(arguments, chosen, strict=True)))
 
@@ -94,16 +104,13 @@ def _as_function_of(
 
 
 def jvp_through(
-    function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
-) -> Any:
+    function: Callable[..., T], primals: Sequence[jax.Array], tangents: Sequence[MaybeZero | None]
+) -> tuple[T, T]:
     """A JVP rule from a function that equals the primitive. Symbolic zeros stay symbolic."""
     moving = [tangent is not None for tangent in nonzero(tangents)]
     moved = [[x for x, m in zip(xs, moving, strict=True) if m] for xs in (primals, tangents)]
-    return jax.jvp(_as_function_of(function, primals, moving), moved[0], moved[1])
-
-
-def _on_decoded(*flat: jax.Array, spec: GemmSpec) -> list[jax.Array]:
-    return flatten(gemm(*encoded.decode(spec, spec.operands(flat))))
+    out, tangent = jax.jvp(as_function_of(function, primals, moving), moved[0], moved[1])
+    return out, tangent
 
 
 def _encoded_tangents(
@@ -117,20 +124,17 @@ def _encoded_tangents(
         if all(tangent is None for tangent in own):
             return (None,) * len(getattr(primals, side))
 
-        def decode(*flat: jax.Array) -> Any:
-            return getattr(encoded.decode(spec, spec.operands(flat))[1], side)
+        def decode(*flat: jax.Array) -> Parts:
+            return tuple(getattr(encoded.decode(spec, spec.operands(flat))[1], side))
 
         return tuple(jvp_through(decode, flatten(primals), own)[1])
 
     (da,), db = tangent_of("a"), tangent_of("b")
     decoded = primals if db[0] is None else encoded.decode(spec, primals)[1]
     # In its product with da, b stays encoded. So the backward pass keeps no float copy of it.
-    encoding: Any = spec.encoding
-    encoding = encoding._replace(
-        is_integer=False, quantize_a=False, a_scale=False, a_zero_point=False
-    )
+    formats = spec.formats._replace(a=PLAIN)
     floats = primals._replace(a=(like,), a_scale=(), a_zero_point=())
-    on_floats, parts = encoded.plain_products(spec.replace(encoding=encoding), floats)
+    on_floats, parts = encoded.plain_products(spec.replace(formats=formats), floats)
     on_floats, found = on_floats.replace(out_dtype=spec.out_dtype), []
     for i, (_, *weights) in enumerate(parts):
         start = None if da is None else product(on_floats, da, *weights)
@@ -140,7 +144,9 @@ def _encoded_tangents(
     return found
 
 
-def _jvp(flat: Sequence[Any], flat_tangents: Sequence[Any], *, spec: GemmSpec) -> Any:
+def _jvp(
+    flat: Sequence[jax.Array], flat_tangents: Sequence[MaybeZero], *, spec: GemmSpec
+) -> tuple[Sequence[jax.Array], Sequence[MaybeZero]]:
     if spec.derivative or spec.sum is not None:
         return jvp_through(functools.partial(unfused, spec=spec), flat, flat_tangents)
 
@@ -148,9 +154,8 @@ def _jvp(flat: Sequence[Any], flat_tangents: Sequence[Any], *, spec: GemmSpec) -
     moves_z = any(t is not None for t in flatten(tangents._replace(residual=())))
     results = gemm(spec.replace(aux=spec.aux or (spec.nonlinear and moves_z)), primals)
     (y,) = results.out
-    dz = (_encoded_tangents if spec.encoding else preactivation_tangents)(
-        spec, primals, tangents, y
-    )
+    rule = _encoded_tangents if spec.is_encoded else preactivation_tangents
+    dz = rule(spec, primals, tangents, y)
     dy = (
         activation_tangent(spec.activation, results.aux, dz)
         if spec.nonlinear and moves_z
@@ -164,82 +169,4 @@ def _jvp(flat: Sequence[Any], flat_tangents: Sequence[Any], *, spec: GemmSpec) -
     return outputs, [zero if tangent is None else tangent for tangent in out_tangents]
 
 
-def toward(spec: GemmSpec, aval: Any, *, a: Role, b: Role, out: Role) -> GemmSpec:
-    """The spec of a product that yields the cotangent of an operand with type `aval`."""
-    return spec.rearranged(a, b, out).replace(
-        out_dtype=aval.dtype, out_sharding=cotangent_sharding(aval), is_cotangent=True
-    )
-
-
-def _broadcast_cotangent(ct: jax.Array, axes: Axes, kept: Axes, aval: Any) -> jax.Array:
-    if axes != kept:
-        ct = sum_to(ct.astype(accumulator(ct.dtype)), axes, kept)
-    return cast_like(ct, aval)
-
-
-def transpose_through(
-    whole: Callable[..., Any], cts: Sequence[Any], flat: Sequence[Any]
-) -> list[Any]:
-    """A transpose rule from a function that equals the primitive."""
-    linear = [ad.is_undefined_primal(x) for x in flat]
-    function = _as_function_of(whole, flat, linear)
-    types = [x.aval for x in flat if ad.is_undefined_primal(x)]
-    found = iter(jax.linear_transpose(function, *types)([ad.instantiate_zeros(ct) for ct in cts]))
-    return [next(found) if is_linear else None for is_linear in linear]
-
-
-def _transpose(cts: Sequence[Any], *flat: Any, spec: GemmSpec) -> list[Any]:
-    if all(ct is None for ct in nonzero(cts)):
-        return [None] * len(flat)
-    if spec.nonlinear or spec.derivative or spec.encoding or len(cts) > 1:
-        whole = unfused if spec.encoding is None else _on_decoded
-        return transpose_through(functools.partial(whole, spec=spec), cts, flat)
-
-    (ct,) = cts
-    operands = spec.operands(flat)
-    (a,), (b,) = operands.a, operands.b
-    if ad.is_undefined_primal(a) and ad.is_undefined_primal(b):
-        raise ValueError("jax_gemm: a product is linear in one operand at a time, not in both.")
-    groups = operands.groups
-    da = db = None
-    if ad.is_undefined_primal(a) and groups and not spec.ragged_m:
-        da = product(toward(spec, a.aval, a="b", b="out", out="a"), b, ct, *groups)
-    elif ad.is_undefined_primal(a):
-        da = product(toward(spec, a.aval, a="out", b="b", out="a"), ct, b, *groups)
-
-    bias = next((x.aval for x in operands.bias if ad.is_undefined_primal(x)), None)
-    bias_axes = spec.bias or ()
-    bias_ct, bias_ct_axes = ct, spec.out
-    if ad.is_undefined_primal(b):
-        weight_spec = toward(spec, b.aval, a="a", b="out", out="b")
-        columns = tuple(label for label in spec.b if label in spec.out or label not in spec.a)
-        if bias is not None and set(bias_axes) <= set(columns):
-            # The weight gradient reads all of ct anyway, so it sums the rows on the way.
-            dtype = bias.dtype if len(bias_axes) == len(columns) else accumulator(ct.dtype)
-            weight_spec = weight_spec.replace(sum=columns, sum_dtype=dtype)
-        results = gemm(weight_spec, Operands((a,), (ct,), groups=groups))
-        (db,) = results.out
-        if results.sum:
-            bias_ct, bias_ct_axes = results.sum[0], columns
-    if bias is not None and not set(bias_axes) <= set(bias_ct_axes):
-        wide = ct.astype(accumulator(ct.dtype))
-        bias_ct = groups_lib.collect(spec, groups, product, wide, spec.out, bias_axes)
-        bias_ct_axes = bias_axes
-
-    # A ragged product's residual is always the tangent of another with the same groups. That one
-    # does not read the rows outside them, so their cotangents need not be zeroed.
-    addends = [
-        _broadcast_cotangent(source, source_axes, kept, x.aval)
-        if ad.is_undefined_primal(x)
-        else None
-        for parts, kept, source, source_axes in (
-            (operands.bias, bias_axes, bias_ct, bias_ct_axes),
-            (operands.residual, spec.residual or (), ct, spec.out),
-        )
-        for x in parts
-    ]
-    return [da, db, *addends, *[None] * len(groups)]
-
-
 ad.primitive_jvps[gemm_p] = _jvp
-ad.primitive_transposes[gemm_p] = _transpose

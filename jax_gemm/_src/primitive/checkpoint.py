@@ -5,25 +5,40 @@ two, where the stock program saves its dot and recomputes the activation. This r
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import ad_checkpoint, lax
 from jax.extend.core import Var
 from jax.interpreters import partial_eval
 
+from jax_gemm._src.core.aliases import Atom, Equation
 from jax_gemm._src.core.axes import cast_like
+from jax_gemm._src.core.dtypes import accumulator
 from jax_gemm._src.core.jaxprs import traced_equation
-from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, accumulator, flatten, unflatten
+from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, flatten, unflatten
 from jax_gemm._src.primitive.primitive import gemm_p, product
-from jax_gemm._src.reference import reference
+from jax_gemm._src.reference import epilogue
+
+# It returns a bool, or one of JAX's Recompute, Saveable and Offloadable.
+Policy = Callable[..., object]
 
 
-def _recomputes(verdict: Any) -> bool:
+class Passes(NamedTuple):
+    """What JAX wants to know of a call in a checkpoint, in its order."""
+
+    forward: Equation | None
+    backward: Equation | None
+    unknown: list[bool]  # For each result, whether it exists only in the backward pass.
+    at_hand: list[bool]  # For each result, whether it exists in the backward pass.
+    kept: list[Var]  # What the forward pass must keep.
+
+
+def _recomputes(verdict: object) -> bool:
     return not verdict or verdict is ad_checkpoint.Recompute
 
 
-def _verdict(policy: Callable[..., Any], equation: Any) -> Any:
+def _verdict(policy: Policy, equation: Equation) -> object:
     """A call that stands for a stock dot is also saved if that dot would be."""
     spec, avals = equation.params["spec"], [atom.aval for atom in equation.invars]
     verdict = policy(gemm_p, *avals, spec=spec)
@@ -40,10 +55,10 @@ def _verdict(policy: Callable[..., Any], equation: Any) -> Any:
 
 
 def _activated(spec: GemmSpec, z: Parts, residual: Parts, groups: Parts) -> jax.Array:
-    epilogue = spec.product(activation=spec.activation, gated=spec.gated, residual=spec.residual)
+    steps = spec.product(activation=spec.activation, gated=spec.gated, residual=spec.residual)
     operands = Operands((), (), residual=residual, groups=groups)
     wide = [part.astype(accumulator(part.dtype)) for part in z]
-    (y,) = reference.finish(epilogue, operands, wide, product).out
+    (y,) = epilogue.finish(steps, operands, wide, product).out
     return cast_like(y, jax.typeof(z[0]))
 
 
@@ -51,7 +66,9 @@ def _memory_space(kind: str) -> Any:
     return jax.memory.Space.Host if kind == "pinned_host" else jax.memory.Space.Device
 
 
-def _saving(equation: Any, offload: Any) -> tuple[Any, Any, list[Any]]:
+def _saving(
+    equation: Equation, offload: ad_checkpoint.Offloadable | None
+) -> tuple[Equation, Equation, list[Var]]:
     """The forward equation, the backward one, and the variables that the latter reads."""
     spec = equation.params["spec"]
     operands = spec.operands(equation.invars)
@@ -83,28 +100,30 @@ def _saving(equation: Any, offload: Any) -> tuple[Any, Any, list[Any]]:
     return forward, backward, list(saved)
 
 
-def split_for_checkpoint(
-    policy: Callable[..., Any], unknown: Sequence[bool], at_hand: Sequence[bool], equation: Any
-) -> Any:
-    """`unknown` operands exist only in the backward pass, and those `at_hand` exist there too.
+def not_at_hand(atoms: Sequence[Atom], at_hand: Sequence[bool]) -> list[Var]:
+    """A literal is always at hand."""
+    pairs = zip(atoms, at_hand, strict=True)
+    return [x for x, is_there in pairs if not is_there and isinstance(x, Var)]
 
-    Returns the equations of the two passes, the same two lists for the results, and the variables
-    that the forward pass must keep.
-    """
+
+def split_for_checkpoint(
+    policy: Policy, unknown: Sequence[bool], at_hand: Sequence[bool], equation: Equation
+) -> Passes:
+    """`unknown` operands exist only in the backward pass, and those `at_hand` exist there too."""
     count = len(equation.outvars)
-    missing = [x for x, is_there in zip(equation.invars, at_hand, strict=True) if not is_there]
+    missing = not_at_hand(equation.invars, at_hand)
     if any(unknown):
-        return None, equation, [True] * count, [True] * count, missing
+        return Passes(None, equation, [True] * count, [True] * count, missing)
     verdict = _verdict(policy, equation)
     if _recomputes(verdict):
-        return equation, equation, [False] * count, [True] * count, missing
+        return Passes(equation, equation, [False] * count, [True] * count, missing)
     offload = verdict if isinstance(verdict, ad_checkpoint.Offloadable) else None
     if offload is None and not equation.params["spec"].aux:
-        return equation, None, [False] * count, [False] * count, []
+        return Passes(equation, None, [False] * count, [False] * count, [])
     forward, backward, saved = _saving(equation, offload)
     is_restored = [i < len(backward.outvars) for i in range(count)]
     kept = saved + [x for x in missing if any(x is read for read in backward.invars)]
-    return forward, backward, [False] * count, is_restored, kept
+    return Passes(forward, backward, [False] * count, is_restored, kept)
 
 
 partial_eval.partial_eval_jaxpr_custom_rules[gemm_p] = split_for_checkpoint

@@ -5,23 +5,24 @@ from typing import Any
 import jax
 from jax.interpreters import partial_eval
 
+from jax_gemm._src.core.aliases import Equation
 from jax_gemm._src.core.axes import cast_like
-from jax_gemm._src.core.jaxprs import traced_equation
+from jax_gemm._src.core.jaxprs import traced_equation, types_of
 from jax_gemm._src.core.spec import flatten
 from jax_gemm._src.primitive.primitive import gemm_p, unfused
 
 
-def _in_steps(equation: Any) -> Any:
+def _in_steps(equation: Equation) -> Equation:
     """The same results from a jitted call, out of which JAX can remove each step by itself."""
 
     def steps(*flat: jax.Array) -> list[jax.Array]:
         results = unfused(*flat, spec=equation.params["spec"])
-        return [cast_like(x, var.aval) for x, var in zip(results, equation.outvars, strict=True)]
+        return list(map(cast_like, results, types_of(equation.outvars)))
 
     return traced_equation(jax.jit(steps), equation, equation.invars, equation.outvars)
 
 
-def remove_dead_code(used: list[bool], *arguments: Any) -> tuple[list[bool], Any]:
+def remove_dead_code(used: list[bool], *arguments: Any) -> tuple[list[bool], Equation | None]:
     """Returns which operands are still read, and the equation that is left, if any."""
     *liveness, equation = arguments  # Newer versions of JAX say which mutable arrays are live.
     spec, count = equation.params["spec"], len(equation.invars)
@@ -50,7 +51,7 @@ def remove_dead_code(used: list[bool], *arguments: Any) -> tuple[list[bool], Any
     # What is left is a bias gradient, which needs no product, or the parts of a gated one.
     steps = _in_steps(equation)
     rule: Any = partial_eval.dce_rules[steps.primitive]
-    remaining: tuple[list[bool], Any] = rule(used, *liveness, steps)
+    remaining: tuple[list[bool], Equation | None] = rule(used, *liveness, steps)
     return remaining
 
 

@@ -1,13 +1,19 @@
-"""The GEMM primitive and its types. Other modules add its transformations and its lowering."""
+"""The GEMM primitive and its types.
+
+Every product of ours is a call of this one primitive. Its only parameter is a `GemmSpec`, and its
+operands and results are those of `Operands` and `Results`, flattened. The other modules of this
+folder add the rules of JAX's transformations, and `backends.lowering` adds the lowering.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax import lax
 from jax.extend.core import Primitive
 
+from jax_gemm._src.core.activation import Unfused
+from jax_gemm._src.core.aliases import Aval
 from jax_gemm._src.core.axes import (
     explicit_sharding,
     select,
@@ -16,7 +22,8 @@ from jax_gemm._src.core.axes import (
     splits,
     vary_alike,
 )
-from jax_gemm._src.core.spec import LANE, GemmSpec, Operands, Results, flatten
+from jax_gemm._src.core.formats import LANE
+from jax_gemm._src.core.spec import GemmSpec, Operands, Results, flatten
 from jax_gemm._src.reference import reference
 
 _PRIMITIVES: list[Primitive] = []
@@ -28,14 +35,14 @@ def make_gemm_primitive(name: str) -> Primitive:
     primitive.multiple_results = True
 
     @functools.partial(jax.jit, static_argnums=0)
-    def compiled(params: Any, *flat: jax.Array) -> Any:
-        return primitive.bind(*flat, **dict(params))
+    def compiled(params: tuple[tuple[str, object], ...], *flat: jax.Array) -> list[jax.Array]:
+        return list(primitive.bind(*flat, **dict(params)))
 
     @primitive.def_impl
-    def run_eagerly(*flat: jax.Array, **params: Any) -> Any:
+    def run_eagerly(*flat: jax.Array, **params: object) -> list[jax.Array]:
         # Under disable_jit the call would come straight back here.
         with jax.disable_jit(False):
-            return compiled(tuple(params.items()), *flat)
+            return list(compiled(tuple(params.items()), *flat))
 
     _PRIMITIVES.append(primitive)
     return primitive
@@ -44,7 +51,7 @@ def make_gemm_primitive(name: str) -> Primitive:
 gemm_p = make_gemm_primitive("jax_gemm")
 
 
-def gemm(spec: GemmSpec, operands: Operands, function: Any = None) -> Results:
+def gemm(spec: GemmSpec, operands: Operands, function: Unfused | None = None) -> Results:
     """A `function` takes the place of the activation, and leaves the epilogue to JAX."""
     if function is not None:
         return reference.evaluate(spec, operands, product, function)
@@ -52,8 +59,7 @@ def gemm(spec: GemmSpec, operands: Operands, function: Any = None) -> Results:
 
 
 def product(spec: GemmSpec, *flat: jax.Array) -> jax.Array:
-    out: jax.Array = gemm(spec, spec.operands(flat)).out[0]
-    return out
+    return gemm(spec, spec.operands(flat)).y
 
 
 def unfused(*flat: jax.Array, spec: GemmSpec) -> list[jax.Array]:
@@ -61,12 +67,12 @@ def unfused(*flat: jax.Array, spec: GemmSpec) -> list[jax.Array]:
     return flatten(reference.evaluate(spec, spec.operands(flat), product))
 
 
-def _grouped_type(spec: GemmSpec, group: int, a: Any, b: Any, sizes: Any) -> Any:
+def _grouped_type(spec: GemmSpec, group: int, a: Aval, b: Aval, sizes: Aval) -> Aval:
     dense = spec.without((group,))
     out = product_type(dense, a, select_type(b, spec.b, dense.b))
     if spec.ragged_m:
         return out
-    return out.update(
+    with_groups: Aval = out.update(
         shape=select((*out.shape, sizes.shape[-1]), (*dense.out, group), spec.out),
         sharding=select_sharding(
             spec.out_sharding or out.sharding,
@@ -74,19 +80,20 @@ def _grouped_type(spec: GemmSpec, group: int, a: Any, b: Any, sizes: Any) -> Any
             spec.out,
         ),
     )
+    return with_groups
 
 
-def product_type(spec: GemmSpec, a: Any, b: Any, *groups: Any) -> Any:
+def product_type(spec: GemmSpec, a: Aval, b: Aval, *groups: Aval) -> Aval:
     """Asking dot_general gives JAX's own rules and errors for shardings and varying axes."""
     if spec.out_sharding and any(splits(spec.out_sharding)[len(spec.out) :]):
         raise ValueError(
             f"jax_gemm: out_sharding {spec.out_sharding.spec} splits more axes than the "
             f"{len(spec.out)} of the result. Give it at most one entry for each."
         )
-    if spec.padding is not None:
+    if spec.formats.b.is_packed:
         whole = tuple(LANE if label in spec.padded else label for label in spec.b)
         sharding = select_sharding(b.sharding, spec.b, whole)
-        b = b.update(shape=spec.b_shape(b.shape), sharding=sharding)
+        b = b.update(shape=spec.formats.b.tensor_shape(b.shape), sharding=sharding)
     if spec.ragged is not None:
         return _grouped_type(spec, spec.ragged.group, a, b, groups[0])
     dot, _ = lax.dot_general_p.abstract_eval(
@@ -98,11 +105,10 @@ def product_type(spec: GemmSpec, a: Any, b: Any, *groups: Any) -> Any:
         out_sharding=spec.out_sharding
         and select_sharding(spec.out_sharding, spec.out, spec.dot_axes),
     )
-    return select_type(dot, spec.dot_axes, spec.out).update(weak_type=False)
+    return select_type(dot.update(weak_type=False), spec.dot_axes, spec.out)
 
 
-@gemm_p.def_abstract_eval
-def result_types(*avals: Any, spec: GemmSpec) -> list[Any]:
+def result_types(*avals: Aval, spec: GemmSpec) -> list[Aval]:
     out = product_type(spec, *avals[:2], *spec.operands(avals).groups)
     axes = spec.result_axes
     sums = [select_type(out, spec.out, kept).update(dtype=spec.sum_dtype) for kept in axes.sum]
@@ -112,7 +118,10 @@ def result_types(*avals: Any, spec: GemmSpec) -> list[Any]:
     return [out] * len(axes.out + axes.aux) + sums
 
 
-def gemms_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
+gemm_p.def_abstract_eval(result_types)
+
+
+def gemms_saveable(primitive: Primitive, *args: object, **params: object) -> bool:
     """A `jax.checkpoint` policy that saves the results of our GEMMs and of stock dots.
 
     JAX's own `dots_saveable` knows only the calls that `accelerate` makes, and recomputes others.

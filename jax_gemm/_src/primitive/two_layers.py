@@ -13,17 +13,22 @@ has all the rows of a group in one task.
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jax_gemm._src.core.activation import Unfused
+from jax_gemm._src.core.aliases import Aval, AxisData
 from jax_gemm._src.core.axes import align_to, cast_like, inserted, vary_alike
-from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, accumulator, flatten, unflatten
-from jax_gemm._src.primitive import autodiff
+from jax_gemm._src.core.dtypes import accumulator
+from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, flatten, unflatten
+from jax_gemm._src.primitive import autodiff, transpose
 from jax_gemm._src.primitive import batching as batching_lib
+from jax_gemm._src.primitive.autodiff import MaybeZero, Tangent
+from jax_gemm._src.primitive.batching import Dim
 from jax_gemm._src.primitive.primitive import gemm, product, product_type
 
 # Its spec is the second layer's product, with the first layer's activation, gating and bias axes.
@@ -38,17 +43,18 @@ class _Chain(NamedTuple):
     groups: Parts
 
 
-def _chain(spec: GemmSpec, operands: _Chain) -> Any:
-    return chain_p.bind(*vary_alike(flatten(operands)), spec=spec)
+def _chain(spec: GemmSpec, operands: _Chain) -> jax.Array:
+    out: jax.Array = chain_p.bind(*vary_alike(flatten(operands)), spec=spec)
+    return out
 
 
-def _split(spec: GemmSpec, flat: Sequence[Any]) -> _Chain:
+def _split(spec: GemmSpec, flat: Sequence[object]) -> _Chain:
     parts = (None,) * (1 + spec.gated)
     dbias = () if spec.bias is None else parts
     return _Chain(*unflatten(flat, (parts, (None,), parts, dbias, spec.operand_axes.groups)))
 
 
-def chain_product(spec: GemmSpec, flat: Sequence[Any]) -> tuple[GemmSpec, list[Any]]:
+def chain_product(spec: GemmSpec, flat: Sequence[Aval]) -> tuple[GemmSpec, list[Aval]]:
     """The GEMM that `chain_p` runs, with operands of the right types."""
     operands = _split(spec, flat)
     return spec.product(), [operands.z[0], operands.w[0], *operands.groups]
@@ -62,24 +68,27 @@ def _evaluate(*flat: jax.Array, spec: GemmSpec) -> jax.Array:
             u.astype(wide) + align_to(offset.astype(wide), spec.bias, u, spec.a)
             for u, offset in zip(dz, dbias, strict=True)
         )
-    hidden: Any = autodiff.activation_tangent(spec.activation, z, dz)
+    hidden = autodiff.activation_tangent(spec.activation, z, dz)
+    assert hidden is not None
     return product(spec.product(), hidden, w, *groups)
 
 
-def _result_type(*avals: Any, spec: GemmSpec) -> Any:
+def _result_type(*avals: Aval, spec: GemmSpec) -> Aval:
     layer, operands = chain_product(spec, avals)
     return product_type(layer, *operands)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: GemmSpec) -> Any:
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[MaybeZero], *, spec: GemmSpec
+) -> tuple[jax.Array, jax.Array]:
     return autodiff.jvp_through(functools.partial(_evaluate, spec=spec), primals, tangents)
 
 
-def _transpose(ct: Any, *flat: Any, spec: GemmSpec) -> list[Any]:
+def _transpose(ct: MaybeZero, *flat: transpose.MaybeLinear, spec: GemmSpec) -> list[Tangent]:
     if isinstance(ct, ad.Zero):
         return [None] * len(flat)
     z, w, u, dbias, groups = _split(spec, flat)
-    backward = autodiff.toward(spec, jax.typeof(z[0]), a="out", b="b", out="a")
+    backward = transpose.toward(spec, jax.typeof(z[0]), a="out", b="b", out="a")
     backward = backward.replace(z=spec.a, activation=spec.activation, gated=spec.gated)
     dtypes = {x.aval.dtype for x in dbias if ad.is_undefined_primal(x)}
     if dtypes:
@@ -90,10 +99,12 @@ def _transpose(ct: Any, *flat: Any, spec: GemmSpec) -> list[Any]:
         cast_like(value, x.aval) if ad.is_undefined_primal(x) else None
         for x, value in zip(u + dbias, found, strict=True)
     ]
-    return [None] * len(z + w) + linear + [None] * len(groups)
+    return [*[None] * len(z + w), *linear, *[None] * len(groups)]
 
 
-def _batch(axis_data: Any, flat: Sequence[Any], flat_dims: Sequence[Any], *, spec: GemmSpec) -> Any:
+def _batch(
+    axis_data: AxisData, flat: Sequence[jax.Array], flat_dims: Sequence[Dim], *, spec: GemmSpec
+) -> tuple[jax.Array, Dim]:
     if all(dim is None for dim in flat_dims):
         return chain_p.bind(*flat, spec=spec), None
     (z, w, u, dbias, groups), dims = _split(spec, flat), _split(spec, flat_dims)
@@ -123,12 +134,17 @@ batching.fancy_primitive_batchers[chain_p] = _batch
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _fused_layers(first: GemmSpec, second: GemmSpec, inner: Operands, outer: Operands) -> Any:
+def _fused_layers(first: GemmSpec, second: GemmSpec, inner: Operands, outer: Operands) -> jax.Array:
     """`outer.a` is empty: the first layer's result takes its place."""
-    return gemm(second, outer._replace(a=gemm(first, inner).out)).out[0]
+    return gemm(second, outer._replace(a=gemm(first, inner).out)).y
 
 
-def _fused_layers_jvp(first: GemmSpec, second: GemmSpec, primals: Any, tangents: Any) -> Any:
+def _fused_layers_jvp(
+    first: GemmSpec,
+    second: GemmSpec,
+    primals: tuple[Operands, Operands],
+    tangents: tuple[Operands, Operands],
+) -> tuple[jax.Array, jax.Array]:
     inner, outer = primals
     d_inner, d_outer = (Operands(*(tuple(autodiff.nonzero(p)) for p in t)) for t in tangents)
     moves_hidden = any(tangent is not None for tangent in flatten(d_inner))
@@ -152,7 +168,7 @@ def _fused_layers_jvp(first: GemmSpec, second: GemmSpec, primals: Any, tangents:
     return y, jnp.zeros_like(y) if dy is None else dy
 
 
-def _instantiate(tangents: Sequence[Any], like: Parts) -> Parts:
+def _instantiate(tangents: Sequence[Tangent], like: Parts) -> Parts:
     return tuple(jnp.zeros_like(x) if t is None else t for t, x in zip(tangents, like, strict=True))
 
 
@@ -160,12 +176,12 @@ _fused_layers.defjvp(_fused_layers_jvp, symbolic_zeros=True)
 
 
 def two_layers(
-    first: GemmSpec, second: GemmSpec, inner: Operands, outer: Operands, function: Any
-) -> Any:
+    first: GemmSpec, second: GemmSpec, inner: Operands, outer: Operands, function: Unfused | None
+) -> jax.Array:
     """`outer.a` is just the type of the second layer's input. `function` is as for `gemm`."""
     dtype = outer.a[0].dtype
-    is_plain = first.encoding is None and second.encoding is None
+    is_plain = not (first.is_encoded or second.is_encoded)
     if function is None and is_plain and dtype == first.out_dtype:
         return _fused_layers(first, second, inner, outer._replace(a=()))
-    hidden = gemm(first, inner, function).out[0].astype(dtype)
-    return gemm(second, outer._replace(a=(hidden,))).out[0]
+    hidden = gemm(first, inner, function).y.astype(dtype)
+    return gemm(second, outer._replace(a=(hidden,))).y

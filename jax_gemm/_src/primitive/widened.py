@@ -8,24 +8,28 @@ rules is that of `gemm_p` on the wide operands, whose products are then given th
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from jax_gemm._src.core.aliases import Atom, Aval, AxisData, Equation
 from jax_gemm._src.core.spec import GemmSpec
-from jax_gemm._src.primitive import autodiff, checkpoint, dead_code
+from jax_gemm._src.primitive import autodiff, checkpoint, dead_code, transpose
 from jax_gemm._src.primitive import batching as batching_lib
+from jax_gemm._src.primitive.autodiff import MaybeZero, Tangent
+from jax_gemm._src.primitive.batching import Dim
 from jax_gemm._src.primitive.primitive import gemm_p, make_gemm_primitive, result_types
 
 # Its parameter `widened` lists the positions of the operands that have an original.
 widened_p = make_gemm_primitive("jax_gemm_widened")
 
 Positions = tuple[int, ...]
+T = TypeVar("T")
 
 
-def as_read(flat: Sequence[Any], widened: Positions = ()) -> list[Any]:
+def as_read(flat: Sequence[T], widened: Positions = ()) -> list[T]:
     """The operands that the kernels get."""
     operands = list(flat[: len(flat) - len(widened)])
     for position, original in zip(widened, flat[len(operands) :], strict=True):
@@ -33,21 +37,22 @@ def as_read(flat: Sequence[Any], widened: Positions = ()) -> list[Any]:
     return operands
 
 
-def with_originals(equation: Any, originals: Mapping[Any, Any]) -> Any:
+def with_originals(equation: Equation, originals: Mapping[Var, Atom]) -> Equation:
     """Any equation. If it is a call, it reads the original of each factor that has one."""
-    if equation is None or equation.primitive is not gemm_p:
+    if equation.primitive is not gemm_p:
         return equation
     factors = {i: x for i, x in enumerate(equation.invars[:2]) if not isinstance(x, Literal)}
     if not (widened := tuple(i for i, x in factors.items() if x in originals)):
         return equation
-    return equation.replace(
+    call: Equation = equation.replace(
         primitive=widened_p,
         params={**equation.params, "widened": widened},
         invars=[*equation.invars, *(originals[factors[i]] for i in widened)],
     )
+    return call
 
 
-def _without_originals(equation: Any) -> tuple[Any, dict[Any, Any]]:
+def _without_originals(equation: Equation) -> tuple[Equation, dict[Var, Atom]]:
     """The inverse of `with_originals`."""
     widened = equation.params["widened"]
     operands, originals = equation.invars[: -len(widened)], equation.invars[-len(widened) :]
@@ -59,8 +64,8 @@ def _without_originals(equation: Any) -> tuple[Any, dict[Any, Any]]:
 
 
 def _reading_originals(
-    rule: Callable[[list[Any]], Any], flat: Sequence[Any], widened: Positions
-) -> Any:
+    rule: Callable[[list[Any]], T], flat: Sequence[transpose.MaybeLinear], widened: Positions
+) -> T:
     """Equals `rule` on the wide operands. It must return a pytree of arrays."""
     operands, originals = list(flat[: -len(widened)]), flat[-len(widened) :]
     # A transpose rule has no value for its linear operand.
@@ -70,7 +75,7 @@ def _reading_originals(
         if not (ad.is_undefined_primal(operands[i]) or ad.is_undefined_primal(original))
     }
 
-    def traced(*given: tuple[jax.Array, jax.Array]) -> Any:
+    def traced(*given: tuple[jax.Array, jax.Array]) -> T:
         wide = {i: pair[0] for i, pair in zip(pairs, given, strict=True)}
         return rule([wide.get(i, x) for i, x in enumerate(operands)])
 
@@ -80,72 +85,81 @@ def _reading_originals(
     jaxpr = jaxpr.replace(eqns=[with_originals(equation, known) for equation in jaxpr.eqns])
     arguments = [x for pair in pairs.values() for x in pair]
     results = jaxpr_as_fun(ClosedJaxpr(jaxpr, closed.consts))(*arguments)
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    tree: T = jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return tree
 
 
 def _jvp(
-    flat: Sequence[Any], tangents: Sequence[Any], *, spec: GemmSpec, widened: Positions
-) -> Any:
-    def rule(operands: list[Any]) -> Any:
+    flat: Sequence[jax.Array], tangents: Sequence[MaybeZero], *, spec: GemmSpec, widened: Positions
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    def rule(operands: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
         call = functools.partial(gemm_p.bind, spec=spec)
         return autodiff.jvp_through(call, operands, tangents[: len(operands)])
 
     return _reading_originals(rule, flat, widened)
 
 
-def _transpose(cts: Sequence[Any], *flat: Any, spec: GemmSpec, widened: Positions) -> list[Any]:
-    def rule(operands: list[Any]) -> Any:
-        return ad.primitive_transposes[gemm_p](cts, *operands, spec=spec)
+def _transpose(
+    cts: Sequence[MaybeZero], *flat: transpose.MaybeLinear, spec: GemmSpec, widened: Positions
+) -> list[Tangent]:
+    def rule(operands: list[transpose.MaybeLinear]) -> list[Tangent]:
+        return transpose.cotangents(cts, *operands, spec=spec)
 
     return [*_reading_originals(rule, flat, widened), *[None] * len(widened)]
 
 
 def _batch(
-    axis_data: Any, given: Sequence[Any], mapped: Sequence[Any], *, spec: GemmSpec, widened: Any
-) -> Any:
+    axis_data: AxisData,
+    given: Sequence[jax.Array],
+    mapped: Sequence[Dim],
+    *,
+    spec: GemmSpec,
+    widened: Positions,
+) -> tuple[list[jax.Array], list[Dim]]:
     flat, dims, count = list(given), list(mapped), len(given) - len(widened)
     for j, i in enumerate(widened, count):
         pair = (flat[i], flat[j]), (dims[i], dims[j])
         (flat[i], flat[j]), dims[i] = batching_lib.share_dim(axis_data, *pair)
-    result_dims: list[Any] = []
+    result_dims: list[Dim] = []
 
-    def rule(operands: list[Any]) -> Any:
-        batch: Any = batching.fancy_primitive_batchers[gemm_p]
-        results, result_dims[:] = batch(axis_data, operands, dims[:count], spec=spec)
+    def rule(operands: list[jax.Array]) -> list[jax.Array]:
+        results, result_dims[:] = batching_lib.batch(axis_data, operands, dims[:count], spec=spec)
         return results
 
     return _reading_originals(rule, flat, widened), result_dims
 
 
-def _remove_dead_code(used: list[bool], *arguments: Any) -> tuple[list[bool], Any]:
+def _remove_dead_code(used: list[bool], *arguments: Any) -> tuple[list[bool], Equation | None]:
     *liveness, equation = arguments
     plain, originals = _without_originals(equation)
     is_read, remaining = dead_code.remove_dead_code(used, *liveness, plain)
-    remaining = with_originals(remaining, originals)
+    remaining = None if remaining is None else with_originals(remaining, originals)
     reads_originals = remaining is not None and remaining.primitive is widened_p
     return is_read + [reads_originals] * len(equation.params["widened"]), remaining
 
 
 def _split_for_checkpoint(
-    policy: Callable[..., Any], unknown: Sequence[bool], at_hand: Sequence[bool], equation: Any
-) -> Any:
+    policy: checkpoint.Policy, unknown: Sequence[bool], at_hand: Sequence[bool], equation: Equation
+) -> checkpoint.Passes:
     plain, originals = _without_originals(equation)
     count = len(plain.invars)
-    forward, backward, *flags, kept = checkpoint.split_for_checkpoint(
-        policy, unknown, at_hand[:count], plain
+    passes = checkpoint.split_for_checkpoint(policy, unknown, at_hand[:count], plain)
+    kept = passes.kept
+    if passes.backward is plain:
+        kept = kept + checkpoint.not_at_hand(equation.invars[count:], at_hand[count:])
+    forward, backward = (
+        None if x is None else with_originals(x, originals)
+        for x in (passes.forward, passes.backward)
     )
-    if backward is plain:
-        pairs = zip(equation.invars[count:], at_hand[count:], strict=True)
-        kept = kept + [original for original, is_there in pairs if not is_there]
-    return with_originals(forward, originals), with_originals(backward, originals), *flags, kept
+    return passes._replace(forward=forward, backward=backward, kept=kept)
 
 
-def _run(*flat: jax.Array, spec: GemmSpec, widened: Positions) -> Any:
-    return gemm_p.bind(*as_read(flat, widened), spec=spec)
+def _run(*flat: jax.Array, spec: GemmSpec, widened: Positions) -> list[jax.Array]:
+    return list(gemm_p.bind(*as_read(flat, widened), spec=spec))
 
 
 @widened_p.def_abstract_eval
-def _result_types(*avals: Any, spec: GemmSpec, widened: Positions) -> Any:
+def _result_types(*avals: Aval, spec: GemmSpec, widened: Positions) -> list[Aval]:
     return result_types(*as_read(avals, widened), spec=spec)
 
 

@@ -14,13 +14,13 @@ where XLA has no kernel for a ragged product, it copies the rows once for each g
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_gemm._src.core.aliases import DType, Shaped, Size
 from jax_gemm._src.core.axes import Axes, align, positions, vary_alike
 from jax_gemm._src.core.spec import GemmSpec, Parts
 from jax_gemm._src.operands import groups as groups_lib
@@ -44,16 +44,16 @@ def _row_axes(spec: GemmSpec) -> Axes:
 
 
 def _only_spreads(spec: GemmSpec) -> bool:
-    """Whether nothing is summed, as when `groups_lib.spread` gives each row its group's bias."""
+    """Whether nothing is summed, as when `groups.spread` gives each row its group's bias."""
     return spec.ragged_m and set(spec.a) <= set(spec.out)
 
 
 def _only_collects(spec: GemmSpec) -> bool:
-    """Whether a has nothing but rows, as when `groups_lib.collect` sums each group's."""
+    """Whether a has nothing but rows, as when `groups.collect` sums each group's."""
     return not spec.ragged_m and set(spec.a) <= set(spec.b)
 
 
-def serves(spec: GemmSpec, avals: Sequence[Any], platform: str) -> bool:
+def serves(spec: GemmSpec, avals: Sequence[Shaped], platform: str) -> bool:
     """lax needs a fixed number of groups, and we count the folded rows in int32."""
     if spec.ragged is None or platform not in PLATFORMS:
         return False
@@ -63,13 +63,13 @@ def serves(spec: GemmSpec, avals: Sequence[Any], platform: str) -> bool:
     return fits and not jax.export.is_symbolic_dim(sizes[spec.ragged.group])
 
 
-def kernel_dtype(spec: GemmSpec, avals: Sequence[Any]) -> np.dtype[Any] | None:
+def kernel_dtype(spec: GemmSpec, avals: Sequence[Shaped]) -> DType | None:
     """The result's dtype if nothing is added to the product, so that lax may round it.
 
     That is the very call of stock JAX. None stands for the accumulator's dtype.
     """
     is_last = spec.fused in ((), ("dbias",)) and set(_cell_axes(spec)) <= set(spec.out)
-    is_alike = spec.encoding is None and avals[0].dtype == avals[1].dtype == spec.out_dtype
+    is_alike = not spec.is_encoded and avals[0].dtype == avals[1].dtype == spec.out_dtype
     return spec.out_dtype if is_last and is_alike else None
 
 
@@ -86,7 +86,12 @@ def _kept(is_kept: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def _one_cell(
-    spec: GemmSpec, dtype: Any, sizes: Mapping[int, Any], a: Any, b: Any, edges: jax.Array
+    spec: GemmSpec,
+    dtype: DType,
+    sizes: Mapping[int, Size],
+    a: jax.Array,
+    b: jax.Array,
+    edges: jax.Array,
 ) -> jax.Array:
     """The product at one index of the cell axes, which the operands and the result lack."""
     ragged, cells, rows = spec.ragged, _cell_axes(spec), _row_axes(spec)
@@ -98,7 +103,7 @@ def _one_cell(
     of_a = tuple(label for label in a_axes if label not in rows)
     of_b = tuple(label for label in b_axes if label not in (*a_axes, *group))
 
-    def count(axes: Axes) -> Any:
+    def count(axes: Axes) -> Size:
         return math.prod(sizes[label] for label in axes)
 
     def merged(x: jax.Array, axes: Axes, *wanted: Axes) -> jax.Array:
@@ -143,7 +148,9 @@ def _one_cell(
     return align(out.reshape([sizes[label] for label in order]), order, out_axes)
 
 
-def product(dtype: Any, spec: GemmSpec, a: Any, b: Any, groups: Parts) -> Any:
+def product(
+    dtype: DType | None, spec: GemmSpec, a: jax.Array, b: jax.Array, groups: Parts
+) -> jax.Array:
     """`dtype` is from `kernel_dtype`. a and b have one dtype, and no size is 0."""
     dtype = spec.out_dtype if dtype is None else dtype
     ragged, cells = spec.ragged, _cell_axes(spec)
@@ -153,7 +160,7 @@ def product(dtype: Any, spec: GemmSpec, a: Any, b: Any, groups: Parts) -> Any:
     extents = {**sizes, **dict.fromkeys(cells, 1)}
     shape = [sizes[label] for label in cells]
 
-    def visit(cell: Any, out: jax.Array) -> jax.Array:
+    def visit(cell: int | jax.Array, out: jax.Array) -> jax.Array:
         corner = dict(zip(cells, jnp.unravel_index(cell, shape), strict=True))
 
         def starts(axes: Axes) -> list[jax.Array]:
@@ -174,4 +181,6 @@ def product(dtype: Any, spec: GemmSpec, a: Any, b: Any, groups: Parts) -> Any:
     out = vary_alike([jnp.zeros([sizes[label] for label in spec.out], spec.out_dtype), a])[0]
     if math.prod(shape) == 1:
         return visit(0, out)
-    return lax.fori_loop(np.int32(0), jnp.asarray(math.prod(shape), np.int32), visit, out)
+    count = jnp.asarray(math.prod(shape), np.int32)
+    filled: jax.Array = lax.fori_loop(np.int32(0), count, visit, out)
+    return filled

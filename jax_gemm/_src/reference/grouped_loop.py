@@ -5,13 +5,13 @@ row with every group's weights, and lets one group's NaN reach the others.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_gemm._src.core.aliases import Shaped
 from jax_gemm._src.core.axes import Axes, align, positions, vary_alike
 from jax_gemm._src.core.spec import GemmSpec, Parts
 from jax_gemm._src.operands import groups as groups_lib
@@ -19,7 +19,7 @@ from jax_gemm._src.operands import groups as groups_lib
 _MIN_TILE, _MAX_TILE = 16, 512
 
 
-def tile_rows(spec: GemmSpec, operands: Sequence[Any]) -> int:
+def tile_rows(spec: GemmSpec, operands: Sequence[Shaped]) -> int:
     """The power of two that holds an average group. Each tile reads its group's weights once."""
     assert spec.ragged is not None
     average = spec.config.avg_m if spec.ragged_m else spec.config.avg_k
@@ -31,7 +31,9 @@ def tile_rows(spec: GemmSpec, operands: Sequence[Any]) -> int:
     return min(max(1 << (average - 1).bit_length(), _MIN_TILE), _MAX_TILE)
 
 
-def product(dense: groups_lib.Product, spec: GemmSpec, a: Any, b: Any, groups: Parts) -> Any:
+def product(
+    dense: groups_lib.Product, spec: GemmSpec, a: jax.Array, b: jax.Array, groups: Parts
+) -> jax.Array:
     """`dense` computes each tile. No size is 0."""
     ragged = spec.ragged
     assert ragged is not None
@@ -73,4 +75,5 @@ def product(dense: groups_lib.Product, spec: GemmSpec, a: Any, b: Any, groups: P
         new = masked(new, spec.out, old) if spec.ragged_m else old + new
         return lax.dynamic_update_slice(out, new, starts(spec.out))
 
-    return lax.fori_loop(np.int32(0), tile_ends[-1], visit, vary_alike([out, a])[0])
+    filled: jax.Array = lax.fori_loop(np.int32(0), tile_ends[-1], visit, vary_alike([out, a])[0])
+    return filled

@@ -5,30 +5,24 @@ transformations fall back on when they cannot keep an epilogue fused.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jax_gemm._src.core import activation as activation_lib
+from jax_gemm._src.core.activation import Unfused
 from jax_gemm._src.core.axes import (
-    Axes,
     align,
-    align_to,
     explicit_sharding,
     resharded_freely,
     select_sharding,
-    sum_to,
     vary_alike,
 )
-from jax_gemm._src.core.spec import GemmSpec, Operands, Results, accumulator
-from jax_gemm._src.operands import codec
-from jax_gemm._src.operands import groups as groups_lib
+from jax_gemm._src.core.dtypes import accumulator
+from jax_gemm._src.core.spec import GemmSpec, Operands, Results
 from jax_gemm._src.operands.groups import Product
-from jax_gemm._src.reference import encoded, grouped_loop
+from jax_gemm._src.reference import encoded, epilogue, grouped_loop
 
 
 def common_dtype(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -36,7 +30,9 @@ def common_dtype(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     return a.astype(dtype), b.astype(dtype)
 
 
-def _factors(spec: GemmSpec, a: jax.Array, b: jax.Array, widen: bool) -> tuple[Any, Any]:
+def _factors(
+    spec: GemmSpec, a: jax.Array, b: jax.Array, widen: bool
+) -> tuple[jax.Array, jax.Array]:
     """The operands in a dtype that XLA multiplies."""
     # On a GPU, XLA fails on some products of integers with a float result.
     if widen or (a.dtype.kind in "iub" and (spec.out_dtype.kind == "f" or a.dtype != b.dtype)):
@@ -44,10 +40,10 @@ def _factors(spec: GemmSpec, a: jax.Array, b: jax.Array, widen: bool) -> tuple[A
     return common_dtype(a, b)
 
 
-def _grouped(spec: GemmSpec, product: Product, flat: Sequence[jax.Array]) -> Any:
+def _grouped(spec: GemmSpec, product: Product, flat: Sequence[jax.Array]) -> jax.Array:
     """Calls `product(spec, a, b, groups)` without explicit axes, unless a size is 0."""
 
-    def run(*flat: jax.Array) -> Any:
+    def run(*flat: jax.Array) -> jax.Array:
         sizes = spec.sizes(flat)
         if 0 in sizes.values():
             return jnp.zeros([sizes[label] for label in spec.out], spec.out_dtype)
@@ -62,13 +58,13 @@ def _grouped(spec: GemmSpec, product: Product, flat: Sequence[jax.Array]) -> Any
 
 def lax_product(
     spec: GemmSpec, *flat: jax.Array, widen: bool = False, grouped: Product | None = None
-) -> Any:
+) -> jax.Array:
     """With `widen`, the operands are converted to the result's dtype first.
 
     `grouped(spec, a, b, groups)` takes the place of our loop over the groups.
     """
     operands = spec.operands(flat)
-    if spec.encoding is not None:
+    if spec.is_encoded:
         spec, operands = encoded.decode(spec, operands)
     (a,), (b,), groups = operands.a, operands.b, operands.groups
     if groups and grouped is not None:
@@ -91,99 +87,14 @@ def lax_product(
     return align(product, spec.dot_axes, spec.out)
 
 
-def slopes(activation: activation_lib.Fused, z: Sequence[jax.Array]) -> list[jax.Array]:
-    """The derivative of `act(z)`, or of `act(gate) * up`, with respect to each part of z."""
-    slope = activation_lib.slope(activation, z[0])
-    return [slope] if len(z) == 1 else [slope * z[1], activation_lib.value(activation, z[0])]
-
-
-def _kind(dtype: Any) -> int:
-    """Integers, then floats, then complex numbers."""
-    return sum(jnp.issubdtype(dtype, kind) for kind in (jnp.inexact, jnp.complexfloating))
-
-
 def evaluate(
     spec: GemmSpec,
     operands: Operands,
     product: Product,
-    function: Callable[[jax.Array], jax.Array] | None = None,
+    function: Unfused | None = None,
 ) -> Results:
     """Computes a spec. A `function` takes the place of its activation."""
     spec, operands = encoded.quantize_rows(spec, operands)
     plain, parts = encoded.plain_products(spec, operands)
     products = [product(plain, *flat) for flat in parts]
-    return finish(spec, operands, products, product, function)
-
-
-def finish(
-    spec: GemmSpec,
-    operands: Operands,
-    pre: list[jax.Array],
-    product: Product,
-    function: Callable[[jax.Array], jax.Array] | None = None,
-) -> Results:
-    """Applies the epilogue to the products, which have the accumulator's dtype."""
-
-    def activate(parts: Sequence[jax.Array]) -> jax.Array:
-        y = parts[0]
-        if function is not None:
-            y = function(y)
-            if jnp.shape(y) != parts[0].shape:
-                raise ValueError(
-                    f"jax_gemm: the activation turns shape {parts[0].shape} into {jnp.shape(y)}, "
-                    "and must keep it. For gating, pass jax_gemm.Gated weights."
-                )
-            if _kind(jnp.result_type(y)) > _kind(parts[0].dtype):
-                raise TypeError(
-                    f"jax_gemm: the activation turns {parts[0].dtype} into {jnp.result_type(y)}, "
-                    "which the result cannot hold. Apply it to the result yourself, or for "
-                    "integers pass preferred_element_type=jnp.float32."
-                )
-        elif spec.activation is not None:
-            y = activation_lib.value(spec.activation, y)
-        return y * parts[1] if spec.gated else y
-
-    encoding, groups = spec.encoding, operands.groups
-    scales = encoding is not None and encoding.is_integer and encoding.is_scaled
-    dtype = accumulator(np.float32, spec.out_dtype) if scales else pre[0].dtype
-
-    def aligned(x: jax.Array, axes: Axes) -> jax.Array:
-        x = x.astype(dtype)
-        if not set(axes) <= set(spec.out):
-            x, axes = groups_lib.spread(spec, groups, product, x, axes, pre[0])
-        return align_to(x, axes, pre[0], spec.out)
-
-    bias, residual, z, requantize = (
-        list(map(aligned, getattr(operands, name), getattr(spec.operand_axes, name)))
-        for name in ("bias", "residual", "z", "requantize")
-    )
-    if scales:
-        pre = encoded.scale_sums(spec, operands, pre, aligned)
-        pre = [groups_lib.zero_ungrouped(spec, groups, part) if groups else part for part in pre]
-
-    if spec.derivative and function is not None:
-        out = jax.vjp(activate, z)[1](pre[0])[0]
-    elif spec.derivative:
-        out = [pre[0] * slope for slope in slopes(spec.activation, z)]
-    else:
-        if bias:
-            pre = [part + offset for part, offset in zip(pre, bias, strict=True)]
-        out = [activate(pre) + residual[0] if residual else activate(pre)]
-
-    if encoding is not None and encoding.clamp is not None:
-        out = [jnp.clip(codec.requantize(out[0], *requantize), *encoding.clamp)]
-    if spec.ragged_m and (spec.nonlinear or function or residual):
-        out = [groups_lib.zero_ungrouped(spec, groups, part) for part in out]
-
-    sums = []
-    if spec.sum is not None and groups:
-        terms = operands.b[0].astype(dtype)
-        sums = [groups_lib.collect(spec, groups, product, terms, spec.b, spec.sum)]
-    elif spec.sum is not None:
-        terms, term_axes = (out, spec.out) if spec.derivative else (operands.b, spec.b)
-        sums = [sum_to(jnp.astype(term, dtype), term_axes, spec.sum) for term in terms]
-    return Results(
-        out=tuple(part.astype(spec.out_dtype) for part in out),
-        aux=tuple(part.astype(spec.out_dtype) for part in pre if spec.aux),
-        sum=tuple(part.astype(spec.sum_dtype) for part in sums),
-    )
+    return epilogue.finish(spec, operands, products, product, function)

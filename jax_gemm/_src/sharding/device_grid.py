@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_gemm._src.sharding.placement import Split
+from jax_gemm._src.core.aliases import Split
 
 # The devices, in an array with an axis for each of a tensor's, then one of replicas.
 Tiling = np.ndarray[Any, Any]

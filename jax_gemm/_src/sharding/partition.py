@@ -46,13 +46,6 @@ def _specs(placement: Placement) -> tuple[list[Any], list[Any]]:
     return operands, results
 
 
-def is_out_of_reach(types: Sequence[Any]) -> bool:
-    """Whether a shard_map has left auto axes. XLA then numbers the devices along those in a way
-    that it does not tell a callback."""
-    mesh = next((x.sharding.mesh for x in types if x.sharding.mesh.manual_axes), None)
-    return mesh is not None and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-
-
 def explicit_mesh(types: Sequence[Any]) -> Any:
     """The mesh, if a shard_map can do the split: the types tell all of it, and no size is symbolic.
 
@@ -150,23 +143,6 @@ def _rule(spec: GemmSpec, types: Sequence[Any]) -> SdyShardingRule:
         need_replication_factors=("sizes",) if spec.ragged else (),
         **{name: size for name, size in compound.items() if name not in plain},
     )
-
-
-def spans_devices(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether there are several devices, and no shard_map has split the program over all."""
-    context: Any = ctx.module_context.axis_context
-    if isinstance(context, mlir.SPMDAxisContext):
-        return any(
-            n > 1 for axis, n in context.mesh.shape.items() if axis not in context.manual_axes
-        )
-    return bool(context.num_devices > 1)
-
-
-def may_call_back(ctx: mlir.LoweringRuleContext) -> bool:
-    """An exported program cannot hold a callback, and XLA's old partitioner would need others."""
-    has_shardy: bool = getattr(jax.config, "jax_use_shardy_partitioner", True)
-    is_whole = not isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext)
-    return has_shardy and is_whole and not ctx.module_context.lowering_parameters.for_export
 
 
 def lower_on_auto_axes(

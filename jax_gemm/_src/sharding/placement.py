@@ -1,17 +1,21 @@
-"""Decides which mesh axes split which axes of a GEMM. It is arithmetic on labels, and no more."""
+"""Decides which mesh axes split which axes of a GEMM.
+
+The operands arrive split in some way, and the results are wanted split in some way. Among the
+splits that those tensors have, a search finds the one for the product that needs the fewest
+collectives. It is arithmetic on labels and sizes, and touches no array.
+"""
 
 import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
+from jax_gemm._src.core.aliases import MeshShape, Shaped, Size, Split
 from jax_gemm._src.core.axes import Axes, shards
-from jax_gemm._src.core.spec import GemmSpec, accumulator, flatten
+from jax_gemm._src.core.dtypes import accumulator
+from jax_gemm._src.core.spec import GemmSpec, flatten
 
-# The mesh axes that split one axis, outermost first.
-Split = tuple[Any, ...]
 # By label. An axis that is not listed is whole.
 Layout = Mapping[int, Split]
 
@@ -100,7 +104,7 @@ class Tensor:
 
 class _Search:
     def __init__(
-        self, spec: GemmSpec, mesh: Mapping[Any, int], sizes: dict[int, Any], tensors: list[Tensor]
+        self, spec: GemmSpec, mesh: MeshShape, sizes: dict[int, Size], tensors: list[Tensor]
     ) -> None:
         self.spec, self.sizes, self.tensors = spec, sizes, tensors
         self.operands = len(flatten(spec.operand_axes))
@@ -128,7 +132,7 @@ class _Search:
         spec, wanted = self.spec, self.tensors[self.operands].layout
         leading = spec.ragged.sizes[:-1] if spec.ragged else ()
         # Rows that are quantised on the fly have their scales where the product is.
-        pinned = leading + (spec.a if spec.encoding and spec.encoding.quantize_a else ())
+        pinned = leading + (spec.a if spec.formats.a.is_dynamic else ())
         for splits in itertools.product(*map(self.splits, spec.labels)):
             if len(set(flatten(splits))) < len(flatten(splits)):
                 continue
@@ -171,7 +175,7 @@ class _Search:
 
 
 def place(
-    spec: GemmSpec, mesh: Mapping[Any, int], types: Sequence[Any], splits: Sequence[Sequence[Split]]
+    spec: GemmSpec, mesh: MeshShape, types: Sequence[Shaped], splits: Sequence[Sequence[Split]]
 ) -> Placement:
     """The placement with the fewest collectives, then the fewest bytes, then the most devices.
 

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_gemm._src.core.aliases import Split
 from jax_gemm._src.core.axes import Axes
 from jax_gemm._src.core.spec import GemmSpec, Parts, flatten
 from jax_gemm._src.operands import groups as groups_lib
 from jax_gemm._src.primitive.primitive import gemm, product
-from jax_gemm._src.reference import encoded, reference
-from jax_gemm._src.sharding.placement import Layout, Placement, Split, mesh_axes
+from jax_gemm._src.reference import encoded, epilogue
+from jax_gemm._src.sharding.placement import Layout, Placement, mesh_axes
 
 
 def _shards(split: Split) -> int:
@@ -91,7 +92,7 @@ def compute(placement: Placement, *flat: jax.Array) -> list[jax.Array]:
         if whole.ragged is not None and whole.ragged_m:
             rows = products[0].shape[whole.out.index(whole.ragged.axis)]
             spec, groups = _own_groups(whole, placement.output, operands.groups, rows)
-        results = reference.finish(spec, operands._replace(groups=groups), products, product)
+        results = epilogue.finish(spec, operands._replace(groups=groups), products, product)
     sums = lax.psum(results.sum, placement.summed) if placement.summed else results.sum
     outputs = flatten((results.out, results.aux))
     return [x.astype(whole.out_dtype) for x in outputs] + [x.astype(whole.sum_dtype) for x in sums]

@@ -1,0 +1,168 @@
+"""Decides how each GEMM runs. Lowering acts on the decision, and `explain` reports it.
+
+There are two steps. The first picks a back end as if there were one device: our kernels, unless the
+caller asks for XLA, no kernel takes the dtypes, or XLA would do better. The second fits that to a
+program that spans several devices. Neither asks a driver or a device, so a program can be lowered
+and explained for a platform that is not present.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+
+from jax_gemm._src.backends import dispatch, ffi, kernel_types
+from jax_gemm._src.backends.native import LIBRARIES, Library
+from jax_gemm._src.backends.site import Site
+from jax_gemm._src.core.aliases import Aval
+from jax_gemm._src.core.spec import GemmSpec, flatten
+from jax_gemm._src.primitive.primitive import unfused
+from jax_gemm._src.reference import encoded, grouped_lax, grouped_loop, reference
+from jax_gemm._src.sharding import partition
+from jax_gemm._src.sharding.partition import Run
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The call runs on this back end. The first four fields are for `explain`."""
+
+    backend: str
+    kernel: str
+    fused: tuple[str, ...]
+    reason: str
+    run: Run
+    call: ffi.Call | None = None  # If `run` is just that.
+    # Whether XLA's partitioner calls back to have it split. `run` then computes it unsplit.
+    is_split_by_callback: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Nested:
+    """The call is made of other calls, each of which gets a decision of its own."""
+
+    run: Run
+    mesh: jax.sharding.AbstractMesh | None = (
+        None  # The one under which `run` must be traced, if any.
+    )
+
+
+Decision = Choice | Nested
+
+
+def _on_xla(spec: GemmSpec, avals: Sequence[Aval], platform: str, reason: str) -> Choice:
+    # On a CPU, XLA fails at run time on some products of bfloat16 with a float32 result.
+    widen = platform == "cpu" and not kernel_types.names_algorithm(spec)
+    product = functools.partial(reference.lax_product, widen=widen)
+
+    def run(*flat: jax.Array) -> list[jax.Array]:
+        return flatten(reference.evaluate(spec, spec.operands(flat), product))
+
+    kernel = "dot_general"
+    if grouped_lax.serves(spec, avals, platform):
+        grouped = functools.partial(grouped_lax.product, grouped_lax.kernel_dtype(spec, avals))
+        product = functools.partial(product, grouped=grouped)
+        kernel = grouped_lax.kernel(spec)
+    elif spec.ragged is not None:
+        kernel += f" in a loop, {grouped_loop.tile_rows(spec, avals)} rows a step"
+    return Choice("xla", kernel, (), reason, run)
+
+
+def on_kernels(library: Library, spec: GemmSpec, call: ffi.Call, fused: tuple[str, ...]) -> Choice:
+    workspace, kernel = ffi.plan(library, call, spec.config.max_workspace)
+    reason = "requested" if spec.config.backend else "native"
+    run = functools.partial(ffi.run, library, call, workspace)
+    return Choice(library.name, kernel, fused, reason, run, call)
+
+
+def _product_alone(spec: GemmSpec, avals: Sequence[Aval], platform: str, reason: str) -> Choice:
+    """The product runs on our kernels, and the epilogue in JAX."""
+    plain, (operands, *_) = encoded.plain_products(spec, spec.operands(avals))
+    choice = on_one_device(plain, operands, platform)
+    run = functools.partial(unfused, spec=spec)
+    return dataclasses.replace(choice, reason=reason, run=run, call=None)
+
+
+def _objection(library: Library, spec: GemmSpec, avals: Sequence[Aval], platform: str) -> str:
+    """Why a library cannot run a spec, or else nothing."""
+    if library.platform != platform:
+        return f"the program is for the {platform} platform"
+    if library.module is None:
+        return library.problem
+    if objection := kernel_types.objection(spec, avals):
+        return objection
+    if len(spec.labels) > library.module.MAX_AXES:
+        return f"it has {len(spec.labels)} axes, and the kernels take {library.module.MAX_AXES}"
+    return ""
+
+
+def _need_not_be_stored(spec: GemmSpec, avals: Sequence[Aval]) -> bool:
+    """Whether it is a gradient that is larger than what makes it, and is often summed at once.
+
+    That goes for an outer product, which a loop adds up, for a gradient for each example, and for
+    that of a softmax's result.
+    """
+    if not spec.is_cotangent or spec.ragged or spec.is_encoded or spec.derivative:
+        return False
+    sizes = spec.typical_sizes(avals)
+    a, b, out = (math.prod(sizes[x] for x in axes) for axes in (spec.a, spec.b, spec.out))
+    is_outer = all(sizes[x] == 1 for x in spec.a if x not in spec.out)
+    return (is_outer or spec.per_example or spec.near_reduction == "out") and out > a + b
+
+
+def on_one_device(spec: GemmSpec, avals: Sequence[Aval], platform: str) -> Choice:
+    """The first step of `decide`."""
+    wanted = spec.config.backend
+    if wanted == "xla":
+        return _on_xla(spec, avals, platform, "requested")
+    library = LIBRARIES.get(wanted or platform)
+    if library is None:
+        return _on_xla(spec, avals, platform, f"there are no kernels for the {platform} platform")
+    if objection := _objection(library, spec, avals, platform):
+        if wanted is None:
+            return _on_xla(spec, avals, platform, objection)
+        raise ValueError(
+            f"jax_gemm: Config(backend={wanted!r}) cannot run {avals[0].str_short()} @ "
+            f"{avals[1].str_short()}: {objection.rstrip('.')}. With backend=None, XLA would."
+        )
+    if wanted is None and _need_not_be_stored(spec, avals):
+        reason = "XLA can sum such gradients without storing each"
+        return _on_xla(spec, avals, platform, reason)
+    if spec.sum_of == "b" and 0 in avals[0].shape:
+        reason = "an empty product does not read the operand that dbias sums"
+        return _product_alone(spec, avals, platform, reason)
+    if kernel_types.lacks_epilogue(spec, avals):
+        return _product_alone(spec, avals, platform, "for this dtype, the epilogue runs in JAX")
+    return on_kernels(library, spec, ffi.describe(library, spec, avals), spec.fused)
+
+
+def asynchronous(choice: Choice, spec: GemmSpec, avals: Sequence[Aval], site: Site) -> Choice:
+    """The same choice on one device, such that a large CPU call does not hold up the caller."""
+    if choice.backend != "cpu" or choice.call is None or site.is_exported:
+        return choice
+    run = functools.partial(choice.run, waits=dispatch.is_large(spec, avals))
+    return dataclasses.replace(choice, run=run)
+
+
+def decide(
+    site: Site, operands: Sequence[Aval], results: Sequence[Aval], *, spec: GemmSpec
+) -> Decision:
+    """How a call of `gemm_p` runs."""
+    choice = on_one_device(spec, operands, site.platform)
+    if not site.spans_devices:
+        return asynchronous(choice, spec, operands, site)
+    if choice.backend == "xla" and spec.ragged is None:
+        # XLA can partition its own dots, but neither our calls nor what we build around groups.
+        return choice
+    if any(0 in x.shape for x in operands):
+        # There is nothing to multiply, and XLA cannot compile a shard_map over empty operands.
+        return _on_xla(spec, operands, site.platform, "the product is empty")
+    if mesh := partition.explicit_mesh((*operands, *results)):
+        return Nested(partition.on_explicit_axes(spec, mesh, operands, results), mesh)
+    if site.may_call_back:
+        return dataclasses.replace(choice, is_split_by_callback=True)
+    if spec.config.backend is None and spec.ragged is None:
+        # We cannot split our call here, and XLA's dot at least gathers nothing.
+        return _on_xla(spec, operands, site.platform, "our call would gather its operands here")
+    return choice

@@ -42,10 +42,10 @@ if(NOT cublas_include)
   without_cuda("cublasLt.h was found neither in the CUDA toolkit nor in the nvidia-cublas wheel")
 endif()
 
-add_library(cuda_backend OBJECT cuda/encoded.cc cuda/encoded_route.cc cuda/gemm.cc cuda/gpu.cc
+add_library(cuda_backend OBJECT cuda/encoded.cc cuda/encoded_route.cc cuda/gemm.cc cuda/vendor/gpu.cc
                                 cuda/grouped.cc cuda/grouped_route.cc cuda/hopper/plan.cc
-                                cuda/load_lt.cc cuda/lt_descriptors.cc cuda/lt_matmul.cc cuda/route.cc
-                                cuda/sums.cc xla/cuda_handler.cc)
+                                cuda/vendor/load_lt.cc cuda/lt/descriptors.cc cuda/lt/matmul.cc cuda/route.cc
+                                cuda/kernels/sums.cc xla/cuda_handler.cc)
 target_link_libraries(cuda_backend PUBLIC xla_glue ${CMAKE_DL_LIBS})
 target_include_directories(cuda_backend SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}
                                                       "${cublas_include}")
@@ -57,8 +57,8 @@ target_include_directories(hopper_kernel SYSTEM PRIVATE "${cublas_include}")
 set_target_properties(hopper_kernel PROPERTIES CUDA_ARCHITECTURES 90a-real)
 
 # The runtime is linked statically and cuBLASLt is found on first use, so this loads anywhere.
-add_native_module(cuda xla/cuda_module.cc cuda/device_vendor.cc cuda/kernels.cu
-                  cuda/encoded_kernels.cu cuda/grouped_kernels.cu)
+add_native_module(cuda xla/cuda_module.cc cuda/vendor/nvidia.cc cuda/kernels/dense.cu
+                  cuda/kernels/encoded.cu cuda/kernels/grouped.cu)
 target_link_libraries(cuda PRIVATE cuda_backend hopper_kernel)
 foreach(target cuda hopper_kernel)
   set_target_properties(${target} PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static
@@ -69,11 +69,10 @@ foreach(target cuda hopper_kernel)
 endforeach()
 
 if(JAX_GEMM_TESTING)
-  add_native_module(cuda_host testing/cuda_host_module.cc testing/host_kernels.cc
-                    testing/host_grouped_kernels.cc testing/host_hopper.cc
-                    testing/host_hopper_kernel.cc testing/host_instructions.cc testing/host_lt.cc
-                    testing/host_lt_call.cc testing/host_encoded_kernels.cc
-                    testing/host_threads.cc)
+  file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS testing/host/*.cc)
+  add_native_module(cuda_host ${host_sources})
+  # Its models of the intrinsics take the place of the headers in cuda/intrinsics.
+  target_include_directories(cuda_host BEFORE PRIVATE testing/host/include)
   target_link_libraries(cuda_host PRIVATE cuda_backend)
   # Kernels reuse shared memory under another type, as CUDA allows between two barriers.
   target_compile_options(cuda_host PRIVATE -fno-strict-aliasing)

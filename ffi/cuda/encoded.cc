@@ -2,11 +2,11 @@
 
 #include <utility>
 
-#include "cuda/attempt.h"
-#include "cuda/encoded_kernels.h"
 #include "cuda/encoded_route.h"
-#include "cuda/gpu.h"
+#include "cuda/kernels/encoded.h"
 #include "cuda/route.h"
+#include "cuda/routes/attempt.h"
+#include "cuda/vendor/gpu.h"
 
 namespace jax_gemm::cuda {
 namespace {

@@ -1,7 +1,7 @@
 #include "cuda/encoded_route.h"
 
-#include "cuda/encoded_kernels.h"
-#include "cuda/layout.h"
+#include "cuda/kernels/encoded.h"
+#include "cuda/kernels/layout.h"
 #include "cuda/route.h"
 
 namespace jax_gemm::cuda {

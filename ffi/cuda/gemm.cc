@@ -4,16 +4,16 @@
 
 #include <cstdint>
 
-#include "cuda/attempt.h"
 #include "cuda/encoded.h"
-#include "cuda/gpu.h"
 #include "cuda/grouped.h"
-#include "cuda/grouped_kernels.h"
 #include "cuda/hopper/plan.h"
-#include "cuda/kernels.h"
-#include "cuda/lt_matmul.h"
+#include "cuda/kernels/dense.h"
+#include "cuda/kernels/grouped.h"
+#include "cuda/kernels/sums.h"
+#include "cuda/lt/matmul.h"
 #include "cuda/route.h"
-#include "cuda/sums.h"
+#include "cuda/routes/attempt.h"
+#include "cuda/vendor/gpu.h"
 
 namespace jax_gemm::cuda {
 namespace {

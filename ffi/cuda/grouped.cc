@@ -1,10 +1,10 @@
 #include "cuda/grouped.h"
 
-#include "cuda/gpu.h"
-#include "cuda/grouped_kernels.h"
 #include "cuda/grouped_route.h"
 #include "cuda/hopper/plan.h"
-#include "cuda/sums.h"
+#include "cuda/kernels/grouped.h"
+#include "cuda/kernels/sums.h"
+#include "cuda/vendor/gpu.h"
 
 namespace jax_gemm::cuda {
 

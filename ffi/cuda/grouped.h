@@ -5,7 +5,7 @@
 #include <span>
 
 #include "core/problem.h"
-#include "cuda/vendor.h"
+#include "cuda/vendor/vendor.h"
 
 namespace jax_gemm::cuda {
 

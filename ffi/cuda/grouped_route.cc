@@ -4,10 +4,10 @@
 #include <initializer_list>
 #include <span>
 
-#include "cuda/gpu.h"
-#include "cuda/grouped_kernels.h"
 #include "cuda/hopper/plan.h"
-#include "cuda/lt_matmul.h"
+#include "cuda/kernels/grouped.h"
+#include "cuda/lt/matmul.h"
+#include "cuda/vendor/gpu.h"
 
 namespace jax_gemm::cuda {
 namespace {

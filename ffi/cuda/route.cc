@@ -4,7 +4,7 @@
 #include <array>
 
 #include "cuda/hopper/plan.h"
-#include "cuda/layout.h"
+#include "cuda/kernels/layout.h"
 
 namespace jax_gemm::cuda {
 namespace {

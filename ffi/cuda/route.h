@@ -8,7 +8,7 @@
 #include <string>
 
 #include "core/problem.h"
-#include "cuda/lt_matmul.h"
+#include "cuda/lt/matmul.h"
 
 namespace jax_gemm::cuda {
 

@@ -6,10 +6,10 @@
 
 #include "cuda/encoded_route.h"
 #include "cuda/gemm.h"
-#include "cuda/gpu.h"
 #include "cuda/grouped_route.h"
 #include "cuda/hopper/plan.h"
 #include "cuda/route.h"
+#include "cuda/vendor/gpu.h"
 #include "xla/binding.h"
 #include "xla/decode.h"
 

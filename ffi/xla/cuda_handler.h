@@ -3,7 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "cuda/vendor.h"
+#include "cuda/vendor/vendor.h"
 #include "xla/decode.h"
 
 namespace jax_gemm {

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "cuda/device/element.h"
-#include "cuda/kernels.h"
+#include "cuda/kernels/dense.h"
 
 namespace jax_gemm::cuda {
 

@@ -5,9 +5,9 @@
 #include <cstdint>
 
 #include "cuda/device/encoded_rows.h"
-#include "cuda/device/instructions.h"
 #include "cuda/device/line.h"
-#include "cuda/encoded_kernels.h"
+#include "cuda/intrinsics/sm80.h"
+#include "cuda/kernels/encoded.h"
 
 namespace jax_gemm::cuda {
 

@@ -8,7 +8,7 @@
 #include "core/linear_epilogue.h"
 #include "cuda/device/element.h"
 #include "cuda/device/runtime.h"
-#include "cuda/kernels.h"
+#include "cuda/kernels/dense.h"
 
 namespace jax_gemm::cuda {
 

@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/device/instructions.h"
 #include "cuda/device/runtime.h"
-#include "cuda/grouped_kernels.h"
+#include "cuda/intrinsics/sm80.h"
+#include "cuda/kernels/grouped.h"
 
 namespace jax_gemm::cuda {
 

@@ -5,7 +5,7 @@
 
 #include "cuda/device/element.h"
 #include "cuda/device/group_index.h"
-#include "cuda/grouped_kernels.h"
+#include "cuda/kernels/grouped.h"
 
 namespace jax_gemm::cuda {
 

@@ -8,7 +8,7 @@
 
 #include "core/portability.h"
 #include "core/problem.h"
-#include "cuda/vendor.h"
+#include "cuda/vendor/vendor.h"
 
 namespace jax_gemm::cuda::hopper {
 

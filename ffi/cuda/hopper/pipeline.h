@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/hopper/instructions.h"
 #include "cuda/hopper/schedule.h"
+#include "cuda/intrinsics/sm90.h"
 
 namespace jax_gemm::cuda::hopper {
 

@@ -4,10 +4,10 @@
 #include <array>
 #include <atomic>
 
-#include "cuda/gpu.h"
 #include "cuda/hopper/params.h"
-#include "cuda/layout.h"
-#include "cuda/sums.h"
+#include "cuda/kernels/layout.h"
+#include "cuda/kernels/sums.h"
+#include "cuda/vendor/gpu.h"
 
 namespace jax_gemm::cuda::hopper {
 namespace {

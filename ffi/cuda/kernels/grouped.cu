@@ -1,0 +1,66 @@
+#include "cuda/kernels/grouped.h"
+
+#include "cuda/device/column_sum.h"
+#include "cuda/device/fma_tile.h"
+#include "cuda/device/tensor_core_tile.h"
+#include "cuda/device/tiling.h"
+
+namespace jax_gemm::cuda {
+namespace {
+
+template <int kWidth>
+__global__ void __launch_bounds__(kBlockThreads, 3)
+    GroupedSum(const __grid_constant__ Problem problem) {
+  __shared__ GroupIndex index;
+  index.Reset();
+  const bool of_a = problem.epilogue.sum_of == SumOf::kA;
+  const Tensor& source = of_a ? problem.tensors.a : problem.tensors.b[0];
+  const Axis& kept = of_a ? problem.m : problem.n;
+  const int64_t k_stride = of_a ? problem.k.stride[kA] : problem.k.stride[kB];
+  const int64_t groups = problem.groups.axis.size;
+  const int64_t col_tiles = CeilDiv(kept.size, kSumColumns);
+  const int64_t items = problem.batch.size() * groups * col_tiles;
+  for (int64_t item = blockIdx.x; item < items; item += gridDim.x) {
+    const int64_t batch = item / col_tiles / groups;
+    if (!OwnsOperandSum(problem.batch, batch)) continue;
+    const int64_t group = item / col_tiles % groups;
+    const Offsets corner = problem.groups.axis.Advance(problem.batch.Advance({}, batch), group);
+    ColumnSum<kWidth> sum(source, of_a ? kA : kB, kept, item % col_tiles * kSumColumns);
+    ForEachRun(problem, index, corner, group, [&](int64_t a, int64_t b, int64_t depth) {
+      sum.Add(of_a ? a : b, k_stride, depth);
+    });
+    sum.WriteTo(problem.tensors.sum[0], corner[kSum]);
+  }
+}
+
+template <int kRows>
+const Kernel& TensorCoreKernel(const char* name) {
+  using Tile = TensorCoreTile<kRows>;
+  return Named<Problem, ForEachTile<Tile>>(name, Tile::kSharedBytes);
+}
+
+}  // namespace
+
+const Kernel& GroupedTensorCoreKernel(int tile_rows) {
+  if (tile_rows == kFewRows) return TensorCoreKernel<kFewRows>("grouped 16x128 tensor-core kernel");
+  if (tile_rows == 64) return TensorCoreKernel<64>("grouped 64x128 tensor-core kernel");
+  return TensorCoreKernel<128>("grouped 128x128 tensor-core kernel");
+}
+
+const Kernel& GroupedPlainKernel(const Problem& problem) {
+  constexpr const char* kName = "grouped plain kernel";
+  if (problem.is_wide()) {
+    return WithWideType(problem.tensors.a.dtype, []<typename T>(T) -> const Kernel& {
+      return Named<Problem, ForEachTile<FmaTile<1, T>>>("wide tiled kernel");
+    });
+  }
+  return problem.products() == 2 ? Named<Problem, ForEachTile<FmaTile<2>>>(kName)
+                                 : Named<Problem, ForEachTile<FmaTile<1>>>(kName);
+}
+
+const Kernel& GroupedSumKernel(bool in_quads) {
+  return in_quads ? Named<Problem, GroupedSum<4>>("grouped sum kernel")
+                  : Named<Problem, GroupedSum<1>>("grouped sum kernel");
+}
+
+}  // namespace jax_gemm::cuda

@@ -1,0 +1,78 @@
+#include "cuda/lt/descriptors.h"
+
+namespace jax_gemm::cuda {
+namespace {
+
+// Those of outer-vector scaling, which the headers of cuBLAS have only from 12.9 on.
+constexpr size_t kScaleVectorsVersion = 120900;
+constexpr int kScaleModes[] = {31, 32};
+constexpr int32_t kOuterVector = 3;
+#if CUBLAS_VERSION >= 120900
+static_assert(kScaleModes[0] == CUBLASLT_MATMUL_DESC_A_SCALE_MODE &&
+              kScaleModes[1] == CUBLASLT_MATMUL_DESC_B_SCALE_MODE &&
+              kOuterVector == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+#endif
+
+cudaDataType_t ScaleType(const LtProblem& problem) {
+  const cudaDataType_t type = problem.d.type;
+  return type == CUDA_R_16F || type == CUDA_R_16BF ? CUDA_R_32F : type;
+}
+
+}  // namespace
+
+Owned<cublasLtMatrixLayout_t> MakeLayout(const LtMatrix& matrix, int32_t batch) {
+  const Vendor& lt = GetVendor();
+  cublasLtMatrixLayout_t raw = nullptr;
+  Check(lt.layout_create(&raw, matrix.type, matrix.rows, matrix.cols, matrix.ld), "make a layout");
+  Owned<cublasLtMatrixLayout_t> layout(raw, lt.layout_destroy);
+  Set<int32_t>(lt.layout_set, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
+  Set<int64_t>(lt.layout_set, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+               matrix.batch_stride);
+  return layout;
+}
+
+Owned<cublasLtMatmulDesc_t> MakeDescriptor(const LtProblem& problem, const LtPointers& pointers) {
+  const Vendor& lt = GetVendor();
+  cublasLtMatmulDesc_t raw = nullptr;
+  Check(lt.desc_create(&raw, problem.compute, ScaleType(problem)), "make a descriptor");
+  Owned<cublasLtMatmulDesc_t> desc(raw, lt.desc_destroy);
+  const auto operation = [](const LtMatrix& m) { return m.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
+  Set<int32_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_TRANSA, operation(problem.a));
+  Set<int32_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_TRANSB, operation(problem.b));
+  Set<uint32_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_EPILOGUE, problem.epilogue);
+  Set<int32_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, problem.sm_count);
+  if (problem.fast_accumulation) Set<int8_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_FAST_ACCUM, 1);
+  if (pointers.a_scale != nullptr) {
+    Set<const void*>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, pointers.a_scale);
+    Set<const void*>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, pointers.b_scale);
+  }
+  for (const int mode : kScaleModes) {
+    if (!problem.has_scale_vectors) break;
+    Set<int32_t>(lt.desc_set, desc, static_cast<cublasLtMatmulDescAttributes_t>(mode),
+                 kOuterVector);
+  }
+  if (pointers.bias != nullptr) {
+    Set<void*>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointers.bias);
+  }
+  if (pointers.aux != nullptr) {
+    Set<void*>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, pointers.aux);
+    Set<int64_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, problem.aux_ld);
+    Set<int64_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_BATCH_STRIDE,
+                 problem.aux_batch_stride);
+  }
+  return desc;
+}
+
+const void* Constant(const LtProblem& problem, bool is_one) {
+  // The second element is the imaginary part.
+  alignas(16) static constexpr double kDoubles[2][2] = {{0, 0}, {1, 0}};
+  alignas(16) static constexpr float kFloats[2][2] = {{0, 0}, {1, 0}};
+  static constexpr int32_t kIntegers[2] = {0, 1};
+  if (problem.compute == CUBLAS_COMPUTE_64F) return kDoubles[is_one];
+  if (problem.compute == CUBLAS_COMPUTE_32I) return &kIntegers[is_one];
+  return kFloats[is_one];
+}
+
+bool LtTakesScaleVectors() { return GetVendor().version() >= kScaleVectorsVersion; }
+
+}  // namespace jax_gemm::cuda

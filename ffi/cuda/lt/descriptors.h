@@ -1,0 +1,38 @@
+// cuBLASLt's own descriptions of a call.
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+
+#include "cuda/lt/matmul.h"
+
+namespace jax_gemm::cuda {
+
+inline void Check(cublasStatus_t status, const char* what) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  throw std::runtime_error(std::string("cuBLASLt failed to ") + what + ": " +
+                           GetVendor().status_string(status));
+}
+
+template <typename Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;
+
+// The attribute's type is spelled out at each call, because cuBLASLt checks nothing but its size.
+template <typename T, typename Setter, typename Object, typename Attribute>
+void Set(Setter setter, const Object& object, Attribute attribute, std::type_identity_t<T> value) {
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): some attributes are pointers.
+  Check(setter(object.get(), attribute, static_cast<const void*>(&value), sizeof value),
+        "set an attribute");
+}
+
+Owned<cublasLtMatrixLayout_t> MakeLayout(const LtMatrix& matrix, int32_t batch);
+
+// A descriptor holds pointers, so each call makes its own and none is shared between threads.
+Owned<cublasLtMatmulDesc_t> MakeDescriptor(const LtProblem& problem, const LtPointers& pointers);
+
+// 0 or 1, in the type that this call's alpha and beta have.
+const void* Constant(const LtProblem& problem, bool is_one);
+
+}  // namespace jax_gemm::cuda

@@ -1,0 +1,4 @@
+// The host build finds this header before the product's of the same name.
+#pragma once
+
+#include "testing/host/threads.h"

@@ -1,0 +1,157 @@
+#include "testing/host/lt.h"
+
+#include <atomic>
+#include <cstring>
+#include <mutex>
+#include <new>
+#include <utility>
+
+#include "testing/host/lt_call.h"
+
+namespace jax_gemm::testing {
+namespace {
+
+constexpr std::align_val_t kAlignment{256};
+
+std::atomic<Refuse> refusal = Refuse::kNothing;
+std::atomic<bool> is_capturing = false;
+std::atomic<size_t> pretended_version = 0;
+thread_local uint64_t last_algorithm = 0;
+std::mutex record_mutex;
+std::map<std::string, int64_t> record;
+
+// What the double keeps in the words of an algorithm.
+enum Word : uint8_t { kId, kSplits, kFingerprint, kWorkspace, kAlignments };
+
+// The first candidate is always the algorithm that is known to be wrong for an uneven split of K.
+constexpr uint64_t kFaultyId = 66;
+constexpr uint64_t kFaultySplits = 3;
+// The others are numbered from 1, and only this one takes less time than the rest.
+constexpr uint64_t kFastestId = 2;
+
+cublasStatus_t Heuristic(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t desc,
+                         cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                         cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                         cublasLtMatmulPreference_t preference, int wanted,
+                         cublasLtMatmulHeuristicResult_t results[], int* count) {
+  const char* getter = "cublasLtMatmulPreferenceGetAttribute";
+  const Matmul matmul(desc, a, b, c, d);
+  Count("heuristic");
+  Require(Get<uint32_t>(getter, preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK) ==
+              CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
+          "other reduction schemes narrow the partial sums");
+  *count = 0;
+  const bool is_remainder = refusal == Refuse::kRemainders && Matrix(d).cols % 16 != 0;
+  if (refusal == Refuse::kEverything || is_remainder ||
+      (refusal == Refuse::kEpilogues && matmul.has_epilogue())) {
+    // The library has both ways of saying so.
+    return matmul.depth() % 2 == 0 ? CUBLAS_STATUS_NOT_SUPPORTED : CUBLAS_STATUS_SUCCESS;
+  }
+  const auto workspace =
+      Get<uint64_t>(getter, preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES);
+  for (; *count < 4 && *count < wanted; ++*count) {
+    cublasLtMatmulHeuristicResult_t& result = results[*count] = {};
+    uint64_t* words = result.algo.data;
+    words[kId] = *count == 0 ? kFaultyId : *count;
+    words[kSplits] = *count == 0 ? kFaultySplits : 1;
+    words[kFingerprint] = matmul.Fingerprint();
+    words[kWorkspace] = result.workspaceSize = workspace;
+    uint64_t* alignment = words + kAlignments;
+    for (const auto attribute :
+         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+          CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+      *alignment++ = Get<uint32_t>(getter, preference, attribute);
+    }
+  }
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t AlgoGet(const cublasLtMatmulAlgo_t* algo,
+                       cublasLtMatmulAlgoConfigAttributes_t attribute, void* value, size_t size,
+                       size_t* written) {
+  Require(attribute == CUBLASLT_ALGO_CONFIG_ID || attribute == CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
+          "the double does not know this attribute");
+  Require(size == sizeof(int32_t), "an attribute has another size");
+  *static_cast<int32_t*>(value) =
+      static_cast<int32_t>(algo->data[attribute == CUBLASLT_ALGO_CONFIG_ID ? kId : kSplits]);
+  *written = size;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t Multiply(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t desc, const void* alpha,
+                        const void* a, cublasLtMatrixLayout_t a_layout, const void* b,
+                        cublasLtMatrixLayout_t b_layout, const void* beta, const void* c,
+                        cublasLtMatrixLayout_t c_layout, void* d, cublasLtMatrixLayout_t d_layout,
+                        const cublasLtMatmulAlgo_t* algo, void* workspace, size_t workspace_bytes,
+                        cudaStream_t /*stream*/) {
+  const Matmul matmul(desc, a_layout, b_layout, c_layout, d_layout);
+  const uint64_t* words = algo->data;
+  Require(words[kFingerprint] == matmul.Fingerprint(), "the algorithm is for another problem");
+  const uint64_t* promised = words + kAlignments;
+  for (const void* pointer : {a, b, c, static_cast<const void*>(d)}) {
+    Require(pointer != nullptr && Alignment(pointer) >= *promised++,
+            "a matrix is less aligned than the heuristic was told");
+  }
+  Require(c != d || matmul.c_is_laid_out_as_d(), "C may be D only with the same layout");
+  Require(Alignment(workspace) == 256, "the workspace must be aligned to 256 bytes");
+  Require(workspace_bytes >= words[kWorkspace], "the workspace is smaller than the algorithm's");
+  Require(words[kId] != kFaultyId || matmul.depth() % kFaultySplits == 0 ||
+              cuda::GetVendor().version() >= 130800,
+          "algorithm 66 is wrong when it splits K unevenly");
+  Note("workspace", static_cast<int64_t>(workspace_bytes));
+  last_algorithm = words[kId];
+  Note("algorithm", static_cast<int64_t>(last_algorithm));
+  matmul.Run(alpha, a, b, beta, c, d);
+  // The library may leave anything in its workspace.
+  if (workspace_bytes > 0) std::memset(workspace, 0xFF, workspace_bytes);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+}  // namespace
+
+void InstallHostLt(cuda::Vendor& vendor) {
+  vendor.create = [](cublasLtHandle_t* handle) {
+    *handle = reinterpret_cast<cublasLtHandle_t>(&record);
+    return CUBLAS_STATUS_SUCCESS;
+  };
+  static const auto real_version = vendor.version;
+  vendor.version = [] { return pretended_version > 0 ? pretended_version.load() : real_version(); };
+  vendor.multiprocessors = [](int) { return kMultiprocessors; };
+  vendor.heuristic = &Heuristic;
+  vendor.algo_get = &AlgoGet;
+  vendor.matmul = &Multiply;
+  vendor.is_capturing = [](cudaStream_t) { return is_capturing.load(); };
+  vendor.allocate = [](size_t bytes, cudaStream_t) {
+    Require(!is_capturing, "a capture must not allocate");
+    return operator new(bytes, kAlignment);
+  };
+  vendor.release = [](void* data, cudaStream_t) { operator delete(data, kAlignment); };
+  vendor.time = [](const std::function<void()>& enqueue, cudaStream_t) {
+    Count("timed");
+    enqueue();
+    return last_algorithm == kFastestId ? 1.0F : 2.0F;
+  };
+}
+
+void SetRefusal(Refuse refuse) { refusal = refuse; }
+
+void PretendVersion(size_t version) { pretended_version = version; }
+
+void SetCapturing(bool capturing) { is_capturing = capturing; }
+
+void Note(const std::string& name, int64_t value) {
+  const std::scoped_lock lock(record_mutex);
+  record[name] = value;
+}
+
+void Count(const std::string& event) {
+  const std::scoped_lock lock(record_mutex);
+  ++record[event];
+}
+
+std::map<std::string, int64_t> TakeRecord() {
+  const std::scoped_lock lock(record_mutex);
+  return std::exchange(record, {});
+}
+
+}  // namespace jax_gemm::testing

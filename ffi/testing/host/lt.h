@@ -1,0 +1,31 @@
+// A strict host double of the three cuBLASLt calls that need a GPU.
+//
+// The descriptors are the real library's. The double reads them back, throws if they break a rule
+// of cuBLASLt's header or manual, and computes the product in double precision. It proves our
+// reading of that contract, and nothing about a GPU.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "cuda/vendor/vendor.h"
+
+namespace jax_gemm::testing {
+
+// Remainders are products whose rows of a are no multiple of 16, as in the last step of a route.
+enum class Refuse : uint8_t { kNothing, kEpilogues, kRemainders, kEverything };
+
+void InstallHostLt(cuda::Vendor& vendor);
+void SetRefusal(Refuse refuse);
+void SetCapturing(bool capturing);
+
+// 0 restores that of the real library.
+void PretendVersion(size_t version);
+
+// Events by name, and the last value of some attributes.
+void Count(const std::string& event);
+void Note(const std::string& name, int64_t value);
+std::map<std::string, int64_t> TakeRecord();
+
+}  // namespace jax_gemm::testing

@@ -1,0 +1,140 @@
+// The CUDA back end as a handler for the CPU platform: the real code, over a vendor table whose
+// device is the host.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <atomic>
+#include <cstring>
+#include <mutex>
+#include <utility>
+
+#include "core/portability.h"
+#include "cuda/lt/matmul.h"
+#include "cuda/route.h"
+#include "testing/host/lt.h"
+#include "testing/host/sm90.h"
+#include "testing/host/threads.h"
+#include "xla/cuda_handler.h"
+
+namespace jax_gemm {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// Few enough that the kernels' grid-stride loops take several turns.
+constexpr unsigned kMaxBlocks = 3;
+
+std::atomic<bool> threads_run_backwards = false;
+std::atomic<int> capability = 80;
+
+std::atomic<bool> counts_banks = false;
+std::mutex bank_mutex;
+// The kernel, the site, its phases and its conflicts, for each launch.
+std::vector<std::tuple<std::string, std::string, int64_t, int64_t>> bank_record;
+
+void Run(const char* name, const void* entry, const void* params, testing::Grid grid) {
+  testing::BankCounts counts;
+  if (counts_banks) grid.banks = &counts;
+  testing::RunGrid(entry, params, grid);
+  const std::scoped_lock lock(bank_mutex);
+  for (const auto& [site, count] : counts) {
+    bank_record.emplace_back(name, site, count.phases, count.conflicts);
+  }
+}
+
+// To test the count itself: each lane of one warp touches so many bytes at its offset, if any.
+void TouchShared(const std::vector<size_t>& offsets, size_t bytes) {
+  const std::function<void()> touch = [&] {
+    if (threadIdx.x >= offsets.size() || testing::shared_log == nullptr) return;
+    testing::LogShared(testing::DynamicShared() + offsets[threadIdx.x], bytes,
+                       std::source_location::current());
+  };
+  void (*entry)(const void*) = [](const void* function) {
+    (*static_cast<const std::function<void()>*>(function))();
+  };
+  Run("touch", reinterpret_cast<const void*>(entry), &touch,
+      {.blocks = 1, .cluster_blocks = 1, .threads = testing::kLanes, .shared_bytes = 4 << 10});
+}
+
+bool IsOperand(ffi::RemainingArgs args, const void* data) {
+  for (size_t i = 0; i < args.size(); ++i) {
+    const auto operand = args.get<ffi::AnyBuffer>(i);
+    if (operand.has_value() && operand->untyped_data() == data) return true;
+  }
+  return false;
+}
+
+ffi::Error HostGemm(ffi::RemainingArgs args, ffi::RemainingRets rets, RawAttributes attributes) {
+  // A result that is never written, or a workspace that is read first, then shows as NaN.
+  for (size_t i = 0; i < rets.size(); ++i) {
+    auto result = rets.get<ffi::AnyBuffer>(i);
+    if (result.has_value() && (*result)->size_bytes() > 0 &&
+        !IsOperand(args, (*result)->untyped_data())) {
+      std::memset((*result)->untyped_data(), 0xFF, (*result)->size_bytes());
+    }
+  }
+  return CudaGemm(nullptr, args, rets, attributes);
+}
+
+XLA_FFI_DEFINE_HANDLER(kHandler, HostGemm,
+                       ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs<RawAttributes>());
+
+cuda::Vendor MakeVendor() {
+  cuda::Vendor vendor = cuda::LoadLtEntries();
+  testing::InstallHostLt(vendor);
+  vendor.current_device = [] { return 0; };
+  vendor.capability = [](int) { return capability.load(); };
+  vendor.compiled_for = [](const cuda::Kernel&) { return capability.load(); };
+  vendor.encode_map = &testing::EncodeMap;
+  vendor.zero = [](void* data, size_t bytes, cudaStream_t) { std::memset(data, 0, bytes); };
+  vendor.launch = [](const cuda::Kernel& kernel, unsigned blocks, const void* params,
+                     cudaStream_t) {
+    testing::Count(kernel.name);
+    Run(kernel.name, kernel.entry, params,
+        {.blocks = Min(blocks, kMaxBlocks * kernel.cluster_blocks),
+         .cluster_blocks = static_cast<unsigned>(kernel.cluster_blocks),
+         .threads = static_cast<unsigned>(kernel.threads),
+         .shared_bytes = static_cast<size_t>(kernel.shared_bytes),
+         .backwards = threads_run_backwards});
+  };
+  return vendor;
+}
+
+}  // namespace
+
+int64_t cuda::SmallestLtEpilogue() { return 0; }
+
+const cuda::Vendor& cuda::GetVendor() {
+  static const Vendor vendor = MakeVendor();
+  return vendor;
+}
+
+}  // namespace jax_gemm
+
+NB_MODULE(cuda_host, module) {
+  using namespace jax_gemm;  // NOLINT(google-build-using-namespace)
+  DefineCudaBackend(module, kHandler);
+  nanobind::enum_<testing::Refuse>(module, "Refuse")
+      .value("nothing", testing::Refuse::kNothing)
+      .value("epilogues", testing::Refuse::kEpilogues)
+      .value("remainders", testing::Refuse::kRemainders)
+      .value("everything", testing::Refuse::kEverything);
+  module.def("configure", [](testing::Refuse refuse, bool backwards, int sm) {
+    testing::SetRefusal(refuse);
+    threads_run_backwards = backwards;
+    capability = sm;
+    cuda::ClearPlans();
+  });
+  module.def("count_banks", [](bool enabled) { counts_banks = enabled; });
+  module.def("take_bank_record", [] {
+    const std::scoped_lock lock(bank_mutex);
+    return std::exchange(bank_record, {});
+  });
+  module.def("touch_shared", &TouchShared);
+  module.def("pretend_version", &testing::PretendVersion);
+  module.def("set_capturing", &testing::SetCapturing);
+  module.def("take_record", &testing::TakeRecord);
+}

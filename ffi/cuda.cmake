@@ -42,10 +42,12 @@ if(NOT cublas_include)
   without_cuda("cublasLt.h was found neither in the CUDA toolkit nor in the nvidia-cublas wheel")
 endif()
 
-add_library(cuda_backend OBJECT cuda/encoded.cc cuda/encoded_route.cc cuda/gemm.cc cuda/vendor/gpu.cc
-                                cuda/grouped.cc cuda/grouped_route.cc cuda/hopper/plan.cc
-                                cuda/vendor/load_lt.cc cuda/lt/descriptors.cc cuda/lt/matmul.cc cuda/route.cc
-                                cuda/kernels/sums.cc xla/cuda_handler.cc)
+# All that the real module and the host double share. A new file in cuda/routes needs no entry here.
+file(GLOB route_sources CONFIGURE_DEPENDS cuda/routes/*.cc)
+add_library(cuda_backend OBJECT ${route_sources} cuda/gemm.cc cuda/hopper/plan.cc
+                                cuda/kernels/sums.cc cuda/lt/calls.cc cuda/lt/descriptors.cc
+                                cuda/lt/matmul.cc cuda/vendor/gpu.cc cuda/vendor/load_lt.cc
+                                xla/cuda_handler.cc)
 target_link_libraries(cuda_backend PUBLIC xla_glue ${CMAKE_DL_LIBS})
 target_include_directories(cuda_backend SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}
                                                       "${cublas_include}")

@@ -4,11 +4,8 @@
 
 #include <atomic>
 
-#include "cuda/encoded_route.h"
-#include "cuda/gemm.h"
-#include "cuda/grouped_route.h"
 #include "cuda/hopper/plan.h"
-#include "cuda/route.h"
+#include "cuda/lt/matmul.h"
 #include "cuda/vendor/gpu.h"
 #include "xla/binding.h"
 #include "xla/decode.h"
@@ -18,17 +15,12 @@ namespace {
 
 std::atomic<int64_t> calls = 0;
 
+// Each module has its own copy of this file, and so its own routes.
+cuda::Routes routes;
+
 Plan PlanGemm(const Problem& problem, int64_t max_workspace) {
-  if (problem.is_encoded()) {
-    const int64_t bytes = cuda::EncodedWorkspaceBytes(problem, max_workspace);
-    return {bytes, cuda::DescribeEncoded(problem, bytes)};
-  }
-  if (problem.ragged != Ragged::kNone) {
-    const int64_t bytes = cuda::GroupedWorkspaceBytes(problem, max_workspace);
-    return {bytes, cuda::DescribeGrouped(problem, bytes)};
-  }
-  const int64_t bytes = cuda::WorkspaceBytes(problem, max_workspace);
-  return {bytes, cuda::Describe(problem, bytes)};
+  const int64_t bytes = cuda::WorkspaceBytes(routes, problem, max_workspace);
+  return {bytes, cuda::Describe(routes, problem, bytes)};
 }
 
 }  // namespace
@@ -38,12 +30,14 @@ xla::ffi::Error CudaGemm(cudaStream_t stream, xla::ffi::RemainingArgs args,
   return ReportErrors([&] {
     Call call = DecodeCall(args, rets, attributes);
     const std::span<std::byte> workspace = TakeWorkspace(call);
-    cuda::Gemm(MakeProblem(call), workspace, stream);
+    cuda::Gemm(routes, MakeProblem(call), workspace, stream);
     calls.fetch_add(1, std::memory_order_relaxed);
   });
 }
 
-void DefineCudaBackend(nanobind::module_& module, XLA_FFI_Handler* handler) {
+void DefineCudaBackend(nanobind::module_& module, XLA_FFI_Handler* handler,
+                       cuda::Routes module_routes) {
+  routes = module_routes;
   DefineBackend(module, handler, &PlanGemm);
   module.def("set_cublas_folder", &cuda::SetLtFolder);
   module.def("cublas_version", [] { return cuda::GetVendor().version(); });

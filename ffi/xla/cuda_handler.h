@@ -3,7 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "cuda/vendor/vendor.h"
+#include "cuda/gemm.h"
 #include "xla/decode.h"
 
 namespace jax_gemm {
@@ -11,6 +11,8 @@ namespace jax_gemm {
 xla::ffi::Error CudaGemm(cudaStream_t stream, xla::ffi::RemainingArgs args,
                          xla::ffi::RemainingRets rets, RawAttributes attributes);
 
-void DefineCudaBackend(nanobind::module_& module, XLA_FFI_Handler* handler);
+// Defines the module's functions. From then on, they and CudaGemm walk these routes.
+void DefineCudaBackend(nanobind::module_& module, XLA_FFI_Handler* handler,
+                       cuda::Routes module_routes);
 
 }  // namespace jax_gemm

@@ -1,4 +1,5 @@
 // The CUDA back end's Python module.
+#include "cuda/routes/list.h"
 #include "xla/cuda_handler.h"
 
 namespace {
@@ -13,4 +14,4 @@ XLA_FFI_DEFINE_HANDLER(kHandler, jax_gemm::CudaGemm,
 
 }  // namespace
 
-NB_MODULE(cuda, module) { jax_gemm::DefineCudaBackend(module, kHandler); }
+NB_MODULE(cuda, module) { jax_gemm::DefineCudaBackend(module, kHandler, jax_gemm::cuda::kRoutes); }

@@ -113,7 +113,7 @@ class BankTest(backends.BackendTest):
         # One operand is read along K, and the other across it.
         a, b = integers(Random(), "uint8", 40, 48), integers(Random(1), "int8", 48, 32)
         self.integer_matmul(a, b).block_until_ready()
-        self.assert_conflicts(0, {"copy kernel": {"encoded_kernels.cu": 2, "encoded_rows.h": 1}})
+        self.assert_conflicts(0, {"copy kernel": {"encoded.cu": 2, "encoded_rows.h": 1}})
 
     def test_sums_of_columns(self) -> None:
         self.count_on("host-epilogues")

@@ -16,6 +16,12 @@ def launches(record):
     return {name: count for name, count in record.items() if "kernel" in name or "lt " in name}
 
 
+STAGED = {"lt DEFAULT": 1, "epilogue kernel": 1}
+
+# cuBLASLt gets an epilogue on a 16-bit result only from this many elements on.
+ROWS, COLS = 2048, 1024
+
+
 class RouteTest(backends.BackendTest):
     def setUp(self):
         super().setUp()
@@ -29,16 +35,16 @@ class RouteTest(backends.BackendTest):
 
     @parameterized.parameters(
         (None, "", {"lt DEFAULT": 1}),
-        (None, "bias residual", {"lt BIAS": 1}),
-        ("relu", "bias", {"lt DEFAULT": 1, "epilogue kernel": 1}),
-        ("gelu", "", {"lt GELU": 1}),
-        ("gelu", "bias", {"lt GELU_BIAS": 1}),
-        ("gelu", "residual", {"lt DEFAULT": 1, "epilogue kernel": 1}),
-        ("silu", "bias", {"lt DEFAULT": 1, "epilogue kernel": 1}),
-        (None, "wide_bias", {"lt DEFAULT": 1, "epilogue kernel": 1}),
+        (None, "bias residual", STAGED),
+        ("relu", "bias", STAGED),
+        ("gelu", "", STAGED),
+        ("gelu", "bias", STAGED),
+        ("gelu", "residual", STAGED),
+        ("silu", "bias", STAGED),
+        (None, "wide_bias", STAGED),
         ("gelu", "gated", {"lt DEFAULT": 2, "epilogue kernel": 1}),
     )
-    def test_forward(self, activation, extras, expected):
+    def test_the_epilogue_of_a_small_result_is_ours(self, activation, extras, expected):
         self.use("host-nothing")
         w = jg.Gated(self.w, -self.w) if extras == "gated" else self.w
         bias = self.bias.astype("float32") if extras == "wide_bias" else self.bias
@@ -54,13 +60,75 @@ class RouteTest(backends.BackendTest):
         (gemm,) = jg.explain(layer, self.x, w, bias)
         self.assertEqual("epilogue kernel" in gemm.kernel, "epilogue kernel" in expected)
 
-    @parameterized.parameters(("float32", 16, "gelu"), ("bfloat16", 15, None))
-    def test_cublaslt_gets_no_epilogue_that_it_computes_too_coarsely(self, dtype, k, activation):
+    @parameterized.parameters(
+        ("bfloat16", None, "residual", "lt DEFAULT"),
+        ("float16", None, "bias residual", "lt BIAS"),
+        ("bfloat16", "gelu", "", "lt GELU"),
+        ("float16", "gelu", "bias", "lt GELU_BIAS"),
+        ("float16", "gelu", "aux", "lt GELU_AUX"),
+        ("bfloat16", "gelu", "aux bias batch", "lt GELU_AUX_BIAS"),
+    )
+    def test_cublaslt_finishes_a_large_result(self, dtype, activation, extras, expected):
         self.use("host-nothing")
-        x, w, bias = (a.astype(dtype) for a in (self.x[:, :k], self.w[:k], self.bias))
-        y = self.matmul(x, w, bias, activation=activation)
-        assert_accurate(y, oracle.matmul(x, w, bias, activation))
-        self.assertEqual(launches(self.record()), {"lt DEFAULT": 1, "epilogue kernel": 1})
+        random = functools.partial(Random(), dtype=dtype, scale=0.3)
+        batch = (2,) if "batch" in extras else ()
+        x, w = random(*batch, ROWS, 8), random(*batch, 8, COLS)
+        bias = random(COLS) if "bias" in extras else None
+        residual = random(ROWS, COLS) if "residual" in extras else None
+        if "aux" in extras:
+            y, z = self.matmul_aux(x, w, bias, activation=activation)
+            assert_accurate(z, oracle.matmul(x, w, bias))
+        else:
+            y = self.matmul(x, w, bias, activation=activation, residual=residual)
+        assert_accurate(y, oracle.matmul(x, w, bias, activation, residual))
+        self.assertEqual(launches(self.record()), {expected: 1})
+
+    def test_cublaslt_takes_the_derivative_of_a_large_result(self):
+        self.use("host-nothing")
+        random = functools.partial(Random(), dtype="float16", scale=0.3)
+        dy, w, z = random(ROWS, 8), random(COLS, 8), random(ROWS, COLS)
+        dz = jax.jit(lambda *args: self.matmul_dact(*args, activation="gelu")[0])(dy, w, z)
+        (expected,), _ = oracle.matmul_dact(dy, w, z, "gelu")
+        assert_accurate(dz, expected)
+        self.assertEqual(launches(self.record()), {"lt DGELU": 1})
+
+    @parameterized.parameters(
+        ("bfloat16", (ROWS, 16, COLS), "gelu", True),
+        ("bfloat16", (128, 16, 16384), "gelu", True),
+        ("float32", (8, 15, 8), None, True),
+        ("bfloat16", (ROWS - 1, 16, COLS), "gelu", False),
+        ("bfloat16", (127, 16, 32768), "gelu", False),
+        ("bfloat16", (32768, 16, 120), None, False),
+        ("bfloat16", (ROWS, 15, COLS), None, False),
+        ("bfloat16", (ROWS, 16, COLS), "relu", False),
+        ("bfloat16", (ROWS, 16, COLS), "silu", False),
+        ("float32", (ROWS, 16, COLS), "gelu", False),
+    )
+    def test_cublaslt_gets_only_the_epilogues_that_it_computes_well(
+        self, dtype, sizes, activation, is_fused
+    ):
+        self.use("host-nothing", must_run=False)
+        m, k, n = sizes
+        x, w, bias = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((m, k), (k, n), (n,)))
+        (gemm,) = jg.explain(functools.partial(self.matmul, activation=activation), x, w, bias)
+        usual = gemm.kernel.partition(" (on sm_90")[0]
+        self.assertEqual(usual, "cuBLASLt" if is_fused else "cuBLASLt + epilogue kernel")
+
+    @parameterized.parameters("residual", "wide_bias", "gated")
+    def test_cublaslt_gets_no_gelu_that_it_cannot_express(self, extra):
+        self.use("host-nothing", must_run=False)
+        x, w, y = (
+            jax.ShapeDtypeStruct(s, "bfloat16") for s in ((ROWS, 8), (8, COLS), (ROWS, COLS))
+        )
+        bias = jax.ShapeDtypeStruct((COLS,), "float32") if extra == "wide_bias" else None
+        (gemm,) = jg.explain(
+            lambda x, w, bias, y: self.matmul(x, w, bias, activation="gelu", residual=y),
+            x,
+            jg.Gated(w, w) if extra == "gated" else w,
+            bias,
+            y if extra == "residual" else None,
+        )
+        self.assertStartsWith(gemm.kernel, "cuBLASLt + epilogue kernel")
 
     @parameterized.product(backend=("cuda", "cuda-sm80"), dtype=("bfloat16", "float16"))
     def test_the_epilogues_that_cublaslt_does_get_round_once(self, backend, dtype):
@@ -94,21 +162,35 @@ class RouteTest(backends.BackendTest):
     @parameterized.parameters((False, "lt BGRADA"), (True, "lt BGRADB"))
     def test_the_gradient_of_mlp_is_six_calls_of_cublaslt(self, transpose_b, weight_gradient):
         self.use("host-nothing")
-        weights = (self.w.T.copy(), self.w) if transpose_b else (self.w, self.w.T.copy())
+        random = functools.partial(Random(), dtype="bfloat16", scale=0.3)
+        x, w, bias = random(ROWS, 8), random(8, COLS), random(COLS)
+        weights = (w.T.copy(), w) if transpose_b else (w, w.T.copy())
         layer = functools.partial(self.mlp, transpose_b=transpose_b)
-        y, pull = jax.vjp(layer, self.x, weights[0], self.bias, weights[1], self.bias[:16])
-        jax.block_until_ready(pull(y))
-        expected = {"lt GELU_AUX_BIAS": 1, "lt BIAS": 1, "lt DGELU_BGRAD": 1, "lt DEFAULT": 2}
+        y, pull = jax.vjp(layer, x, weights[0], bias, weights[1], bias[:8])
+        _, _, dbias, _, dbias_out = jax.block_until_ready(pull(y))
+        # The backward pass reads the pre-activation as it was stored.
+        z = oracle.matmul(x, w, bias)[0].astype("bfloat16")
+        _, (sum_of_dz,) = oracle.matmul_dact(y, w.T, z, "gelu")
+        assert_accurate(dbias, sum_of_dz)
+        assert_accurate(dbias_out, oracle.matmul(np.ones(ROWS), y))
+        # The second layer's result is too narrow for cuBLASLt to add its bias.
+        expected = {
+            "lt GELU_AUX_BIAS": 1,
+            "epilogue kernel": 1,
+            "lt DGELU_BGRAD": 1,
+            "lt DEFAULT": 3,
+        }
         self.assertEqual(launches(self.record()), {**expected, weight_gradient: 1})
 
     @parameterized.parameters(
-        ("host-epilogues", {"lt DEFAULT": 1, "epilogue kernel": 1}),
+        ("host-nothing", {"lt BIAS": 1}),
+        ("host-epilogues", STAGED),
         ("host-everything", {"tiled kernel": 1}),
     )
     def test_a_refusal_takes_the_next_route(self, backend, expected):
         self.use(backend)
-        y = self.matmul(self.x, self.w, self.bias, activation="gelu")
-        assert_accurate(y, oracle.matmul(self.x, self.w, self.bias, "gelu"))
+        x, w, bias = (a.astype("float32") for a in (self.x, self.w, self.bias))
+        assert_accurate(self.matmul(x, w, bias), oracle.matmul(x, w, bias))
         self.assertEqual(launches(self.record()), expected)
 
     @parameterized.product(
@@ -169,7 +251,7 @@ class RouteTest(backends.BackendTest):
         self.addCleanup(self.host.set_capturing, False)
         config = jg.Config("cuda", autotune=True)
         update = jax.jit(functools.partial(jg.gemm, config=config), donate_argnums=2)
-        x, w, c = map(jnp.array, (self.x, self.w, self.y))
+        x, w, c = (jnp.array(a, "float32") for a in (self.x, self.w, self.y))
         for capturing, timed, algorithm in (
             (True, 0, 1),
             (False, 9, 2),

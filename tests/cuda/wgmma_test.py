@@ -37,7 +37,7 @@ class WgmmaTest(backends.BackendTest):
         self.on_host = backend != "cuda"
 
     def run_kernel(self, fn, *args, products=1):
-        """On a GPU these shapes are too small for cuBLASLt's epilogues."""
+        """These shapes are too small for cuBLASLt's epilogues."""
         results = jax.block_until_ready(fn(*args))
         if self.on_host:
             self.assertEqual(self.record()[self.kernel], products)

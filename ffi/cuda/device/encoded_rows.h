@@ -17,9 +17,9 @@ class EncodedRows {
   // All threads must call it.
   JG_DEVICE void Build(const Problem& problem, const Patch& patch) {
     const int team = kBlockThreads / patch.rows;
-    if (problem.encoding.quantize_a) FindRanges(problem, patch, team);
+    if (problem.formats.a.is_dynamic()) FindRanges(problem, patch, team);
     const int row = Thread();
-    if (row < patch.rows && problem.encoding.quantize_a) {
+    if (row < patch.rows && problem.formats.a.is_dynamic()) {
       Range range{};
       for (int i = row * team; i < (row + 1) * team; ++i) range.Add(ranges_[i].lo, ranges_[i].hi);
       params_[row] = RowQuantizer::ForRange(range.lo, range.hi);
@@ -42,7 +42,7 @@ class EncodedRows {
     JG_UNROLL
     for (int i = 0; i < kRunSteps; ++i) {
       const bool counts = params.is_finite() && k + i < problem.k.size;
-      if (counts && problem.encoding.quantize_a) {
+      if (counts && problem.formats.a.is_dynamic()) {
         x.at[i] = static_cast<float>(params.Quantize(x.at[i]));
       }
       x.at[i] = counts ? x.at[i] - static_cast<float>(params.zero_point) : 0;
@@ -100,7 +100,7 @@ JG_DEVICE void FinishEncoded(const Problem& problem, const Offsets& at, const ui
   for (int part = 0; part < 2; ++part) {
     const float sum = problem.is_integer() ? static_cast<float>(static_cast<int32_t>(sums[part]))
                                            : AsFloat(sums[part]);
-    const bool scales = t.b_scale[part].present && problem.block == 0;
+    const bool scales = t.b_scale[part].present && !problem.formats.b.has_blocks();
     products[part] = sum * row_scale * (scales ? t.b_scale[part].Get<float>(at[kBParams]) : 1);
   }
   ApplyEpilogue<Math>(problem.epilogue, t, Element{at}, {products[0], products[1]});

@@ -110,7 +110,7 @@ class FewRowsTile : public EncodedTile<kEncodedFewRows, kPanel, 1024> {
     __shared__ Shared shared;
     shared.rows.Build(problem, patch);
     uint32_t sums[kRows] = {};
-    WithBits(problem.encoding.b_dtype,
+    WithBits(problem.formats.b.element,
              [&]<int kBits>() { Multiply<kBits>(problem, patch, shared, sums); });
     __syncthreads();
     JG_UNROLL
@@ -144,7 +144,7 @@ class FewRowsTile : public EncodedTile<kEncodedFewRows, kPanel, 1024> {
         const int64_t step = k + i * kRoundSteps + own;
         if (step >= depth) break;
         const Eight w =
-            column.Adjust(problem, step, Decode<kBits>(problem.encoding.b_dtype, words[i]));
+            column.Adjust(problem, step, Decode<kBits>(problem.formats.b.element, words[i]));
         JG_UNROLL
         for (int row = 0; row < kRows; ++row) {
           if (row >= patch.rows) break;
@@ -171,7 +171,7 @@ class ManyRowsTile : public EncodedTile<kEncodedManyRows, 128, 128> {
     __shared__ Shared shared;
     shared.rows.Build(problem, patch);
     Sums sums = {};
-    WithBits(problem.encoding.b_dtype,
+    WithBits(problem.formats.b.element,
              [&]<int kBits>() { Multiply<kBits>(problem, patch, shared, sums); });
     __syncthreads();
     JG_UNROLL
@@ -210,7 +210,7 @@ class ManyRowsTile : public EncodedTile<kEncodedManyRows, 128, 128> {
       float scales[2];
       JG_UNROLL
       for (int i = 0; i < 2; ++i) {
-        const Eight values = Decode<kBits>(problem.encoding.b_dtype, words[i]);
+        const Eight values = Decode<kBits>(problem.formats.b.element, words[i]);
         words[i] = load(i, k + kEncodedRoundSteps);
         const Column::Params params = columns[i].ParamsAt(problem, k);
         scales[i] = params.scale;

@@ -128,25 +128,27 @@ class Column : public Line {
   };
 
   JG_DEVICE Column(const Problem& problem, const Patch& patch, int part, int col)
-      : Line(problem.tensors.b[part].At(Place(problem, patch, kB, col, problem.encoding.packed)),
-             problem.k.stride[kB], problem.encoding.packed),
-        params_at_(
-            Place(problem, patch, kBParams, col, problem.encoding.packed && problem.block > 0)),
+      : Line(problem.tensors.b[part].At(
+                 Place(problem, patch, kB, col, problem.formats.b.is_packed())),
+             problem.k.stride[kB], problem.formats.b.is_packed()),
+        params_at_(Place(problem, patch, kBParams, col, problem.formats.b.has_packed_params())),
         part_(part) {}
 
   JG_DEVICE Params ParamsAt(const Problem& problem, int64_t k) const {
     const Tensor& scale = problem.tensors.b_scale[part_];
+    const OperandFormat& format = problem.formats.b;
     int64_t at = params_at_;
-    if (problem.block > 0) at += Min(k, problem.k.size - 1) / problem.block * problem.block_stride;
+    if (format.block > 0) at += Min(k, problem.k.size - 1) / format.block * format.block_stride;
     return {static_cast<float>(ZeroPointAt(problem.tensors.b_zero_point[part_], at)),
-            problem.block > 0 && scale.present ? scale.Get<float>(at) : 1};
+            format.block > 0 && scale.present ? scale.Get<float>(at) : 1};
   }
 
   // Applies the parameters to the steps from k on. A block may end in the middle of them.
   JG_DEVICE Eight Adjust(const Problem& problem, int64_t k, Eight values) const {
-    if (problem.block == 0 && !problem.tensors.b_zero_point[0].present) return values;
+    if (!problem.formats.b.has_blocks() && !problem.tensors.b_zero_point[0].present) return values;
     const Params first = ParamsAt(problem, k);
-    const Params second = problem.block % kRunSteps == 0 ? first : ParamsAt(problem, k + 4);
+    const Params second =
+        problem.formats.b.block % kRunSteps == 0 ? first : ParamsAt(problem, k + 4);
     JG_UNROLL
     for (int i = 0; i < kRunSteps; ++i) {
       const Params params = i < 4 ? first : second;

@@ -1,3 +1,7 @@
+// The host's side of the wgmma kernel. The kernel reads and writes through the copy engine, so a
+// plan first checks that every tensor can be described to that. It then picks the width of the
+// tiles, and declines the shapes on which another route is faster. Run builds the copy engine's
+// maps and launches.
 #include "cuda/hopper/plan.h"
 
 #include <algorithm>
@@ -94,9 +98,9 @@ std::optional<Plan> MakePlan(const Problem& problem, int64_t workspace_bytes) {
   const bool sums = problem.epilogue.sum_of == SumOf::kOutput;
   const int batch_axes = problem.ragged == Ragged::kNone && !sums ? 1 : 0;
   const int64_t matrices = Matrices(problem).size;
-  if (!is_enabled || problem.is_wide() || problem.has_scalars() || problem.empty() ||
-      problem.k.size == 0 || matrices == 0 || t.b[0].dtype != t.a.dtype ||
-      problem.batch.rank > batch_axes || problem.outer_k.rank > 0 || problem.folded.rank > 0 ||
+  if (!is_enabled || problem.empty() || problem.k.size == 0 || matrices == 0 ||
+      t.b[0].dtype != t.a.dtype || problem.batch.rank > batch_axes || problem.outer_k.rank > 0 ||
+      problem.folded.rank > 0 ||
       std::max({problem.m.size, problem.n.size, problem.k.size}) > kMaxExtent ||
       !SuitsEpilogue(problem)) {
     return std::nullopt;
@@ -155,10 +159,6 @@ std::optional<Plan> MakePlan(const Problem& problem, int64_t workspace_bytes) {
   return plan;
 }
 
-std::string Describe(const Plan& plan) {
-  return std::string(" (on sm_90, ") + KernelFor(plan.tile_cols).name + ")";
-}
-
 void Enable(bool enabled) { is_enabled = enabled; }
 bool IsEnabled() { return is_enabled; }
 
@@ -166,7 +166,7 @@ bool Run(const Problem& problem, const Plan& plan, std::span<std::byte> workspac
          cudaStream_t stream) {
   const Vendor& vendor = GetVendor();
   const int sms = UsableSms(problem.hints);
-  if (Capability() != 90 || sms < kCluster) return false;
+  if (sms < kCluster) return false;
   Params params = MakeParams(problem, plan);
   if (problem.epilogue.sum_of == SumOf::kOutput) {
     params.partials = reinterpret_cast<float*>(workspace.data());

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <string>
 
 #include "core/problem.h"
 #include "cuda/vendor/vendor.h"
@@ -19,17 +18,16 @@ struct Plan {
   int64_t workspace_bytes;
 };
 
-// Nothing unless the dtypes, the layouts and the alignment suit it, and the workspace is enough.
+// For a problem that routes/wgmma.cc declares support for. Returns nothing unless the layouts and
+// the alignment suit the kernel, and the workspace is enough.
 std::optional<Plan> MakePlan(const Problem& problem, int64_t workspace_bytes);
-
-// To follow the name of what runs on other GPUs.
-std::string Describe(const Plan& plan);
 
 // While it is off, there are no plans.
 void Enable(bool enabled);
 bool IsEnabled();
 
-// Leaves out the sum of an operand. Returns false, having done nothing, on any other GPU.
+// Leaves out the sum of an operand. Returns false, having done nothing, if the hints leave it fewer
+// multiprocessors than a cluster has blocks.
 bool Run(const Problem& problem, const Plan& plan, std::span<std::byte> workspace,
          cudaStream_t stream);
 

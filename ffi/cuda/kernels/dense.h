@@ -78,11 +78,4 @@ const Kernel& KernelFor(const EpilogueParams& params);
 const Kernel& KernelFor(const WideEpilogueParams& params);
 const Kernel& KernelFor(const SumParams& params);
 
-template <typename Params>
-void Launch(const Params& params, cudaStream_t stream) {
-  static_assert(sizeof(Params) <= kMaxParamsBytes);
-  const auto blocks = static_cast<unsigned>(Min<int64_t>(params.items(), 1 << 20));
-  if (blocks > 0) GetVendor().launch(KernelFor(params), blocks, &params, stream);
-}
-
 }  // namespace jax_gemm::cuda

@@ -22,7 +22,7 @@ class LineCopier {
 
   JG_DEVICE LineInfo Info() const {
     const Problem& problem = params_.problem;
-    const DType dtype = of_a_ ? problem.tensors.a.dtype : problem.encoding.b_dtype;
+    const DType dtype = of_a_ ? problem.tensors.a.dtype : problem.formats.b.element;
     const int32_t zero_point = of_a_
                                    ? rows_[line_].zero_point
                                    : static_cast<int32_t>(column_.ParamsAt(problem, 0).zero_point);
@@ -40,7 +40,7 @@ class LineCopier {
       return;
     }
     Eight x = of_a_ ? rows_.Read(problem, patch_, line_, k)
-                    : column_.Adjust(problem, k, column_.Read(problem.encoding.b_dtype, k, depth));
+                    : column_.Adjust(problem, k, column_.Read(problem.formats.b.element, k, depth));
     Run<int8_t, kRunSteps> bytes{};
     JG_UNROLL
     for (int i = 0; i < kRunSteps; ++i) {
@@ -75,7 +75,8 @@ __global__ void __launch_bounds__(kBlockThreads)
   const Problem& problem = params.problem;
   const bool of_a = params.slot == kA;
   // Neighbouring threads read neighbours.
-  const bool along_k = problem.k.stride[params.slot] == 1 && (of_a || !problem.encoding.packed);
+  const bool along_k =
+      problem.k.stride[params.slot] == 1 && (of_a || !problem.formats.b.is_packed());
   const int line = along_k ? Thread() / kSide : Thread() % kSide;
   const int slice = along_k ? Thread() % kSide : Thread() / kSide;
   for (int64_t item = blockIdx.x; item < params.items(); item += gridDim.x) {

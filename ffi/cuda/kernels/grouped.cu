@@ -49,13 +49,14 @@ const Kernel& GroupedTensorCoreKernel(int tile_rows) {
 
 const Kernel& GroupedPlainKernel(const Problem& problem) {
   constexpr const char* kName = "grouped plain kernel";
-  if (problem.is_wide()) {
-    return WithWideType(problem.tensors.a.dtype, []<typename T>(T) -> const Kernel& {
-      return Named<Problem, ForEachTile<FmaTile<1, T>>>("wide tiled kernel");
-    });
-  }
   return problem.products() == 2 ? Named<Problem, ForEachTile<FmaTile<2>>>(kName)
                                  : Named<Problem, ForEachTile<FmaTile<1>>>(kName);
+}
+
+const Kernel& WideTiledKernel(const Problem& problem) {
+  return WithWideType(problem.tensors.a.dtype, []<typename T>(T) -> const Kernel& {
+    return Named<Problem, ForEachTile<FmaTile<1, T>>>("wide tiled kernel");
+  });
 }
 
 const Kernel& GroupedSumKernel(bool in_quads) {

@@ -23,7 +23,8 @@ inline constexpr int64_t kMaxLineBytes = int64_t{1} << 24;
 
 // These take a Problem. All but the last leave out the sum of an operand.
 const Kernel& GroupedTensorCoreKernel(int tile_rows);
-const Kernel& GroupedPlainKernel(const Problem& problem);  // A wide problem may be dense too.
+const Kernel& GroupedPlainKernel(const Problem& problem);
+const Kernel& WideTiledKernel(const Problem& problem);  // Its problem may be dense too.
 const Kernel& GroupedSumKernel(bool in_quads);
 
 }  // namespace jax_gemm::cuda

@@ -2,8 +2,8 @@
 
 #include "cuda/kernels/dense.h"
 #include "cuda/kernels/grouped.h"
+#include "cuda/kernels/launch.h"
 #include "cuda/kernels/layout.h"
-#include "cuda/vendor/gpu.h"
 
 namespace jax_gemm::cuda {
 

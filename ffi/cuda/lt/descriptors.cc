@@ -25,9 +25,9 @@ Owned<cublasLtMatrixLayout_t> MakeLayout(const LtMatrix& matrix, int32_t batch) 
   cublasLtMatrixLayout_t raw = nullptr;
   Check(lt.layout_create(&raw, matrix.type, matrix.rows, matrix.cols, matrix.ld), "make a layout");
   Owned<cublasLtMatrixLayout_t> layout(raw, lt.layout_destroy);
-  Set<int32_t>(lt.layout_set, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
-  Set<int64_t>(lt.layout_set, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
-               matrix.batch_stride);
+  SetAttribute<int32_t>(lt.layout_set, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
+  SetAttribute<int64_t>(lt.layout_set, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                        matrix.batch_stride);
   return layout;
 }
 
@@ -37,28 +37,31 @@ Owned<cublasLtMatmulDesc_t> MakeDescriptor(const LtProblem& problem, const LtPoi
   Check(lt.desc_create(&raw, problem.compute, ScaleType(problem)), "make a descriptor");
   Owned<cublasLtMatmulDesc_t> desc(raw, lt.desc_destroy);
   const auto operation = [](const LtMatrix& m) { return m.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
-  Set<int32_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_TRANSA, operation(problem.a));
-  Set<int32_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_TRANSB, operation(problem.b));
-  Set<uint32_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_EPILOGUE, problem.epilogue);
-  Set<int32_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, problem.sm_count);
-  if (problem.fast_accumulation) Set<int8_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_FAST_ACCUM, 1);
+  SetAttribute<int32_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_TRANSA, operation(problem.a));
+  SetAttribute<int32_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_TRANSB, operation(problem.b));
+  SetAttribute<uint32_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_EPILOGUE, problem.epilogue);
+  SetAttribute<int32_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, problem.sm_count);
+  if (problem.fast_accumulation)
+    SetAttribute<int8_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_FAST_ACCUM, 1);
   if (pointers.a_scale != nullptr) {
-    Set<const void*>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, pointers.a_scale);
-    Set<const void*>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, pointers.b_scale);
+    SetAttribute<const void*>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
+                              pointers.a_scale);
+    SetAttribute<const void*>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
+                              pointers.b_scale);
   }
   for (const int mode : kScaleModes) {
     if (!problem.has_scale_vectors) break;
-    Set<int32_t>(lt.desc_set, desc, static_cast<cublasLtMatmulDescAttributes_t>(mode),
-                 kOuterVector);
+    SetAttribute<int32_t>(lt.desc_set, desc, static_cast<cublasLtMatmulDescAttributes_t>(mode),
+                          kOuterVector);
   }
   if (pointers.bias != nullptr) {
-    Set<void*>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointers.bias);
+    SetAttribute<void*>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointers.bias);
   }
   if (pointers.aux != nullptr) {
-    Set<void*>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, pointers.aux);
-    Set<int64_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, problem.aux_ld);
-    Set<int64_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_BATCH_STRIDE,
-                 problem.aux_batch_stride);
+    SetAttribute<void*>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, pointers.aux);
+    SetAttribute<int64_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, problem.aux_ld);
+    SetAttribute<int64_t>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_BATCH_STRIDE,
+                          problem.aux_batch_stride);
   }
   return desc;
 }

@@ -21,7 +21,8 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(
 
 // The attribute's type is spelled out at each call, because cuBLASLt checks nothing but its size.
 template <typename T, typename Setter, typename Object, typename Attribute>
-void Set(Setter setter, const Object& object, Attribute attribute, std::type_identity_t<T> value) {
+void SetAttribute(Setter setter, const Object& object, Attribute attribute,
+                  std::type_identity_t<T> value) {
   // NOLINTNEXTLINE(bugprone-sizeof-expression): some attributes are pointers.
   Check(setter(object.get(), attribute, static_cast<const void*>(&value), sizeof value),
         "set an attribute");

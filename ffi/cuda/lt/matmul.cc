@@ -1,3 +1,7 @@
+// Runs one product on cuBLASLt. Asking its heuristic for an algorithm costs far more than a launch,
+// so the answer is cached as a plan, under a key with everything that the heuristic looks at. A
+// refusal is cached too. Algorithms that NVIDIA lists as wrong are passed over, and with autotuning
+// the remaining ones are timed.
 #include "cuda/lt/matmul.h"
 
 #include <algorithm>
@@ -29,7 +33,7 @@ struct PlanKey {
   auto operator<=>(const PlanKey&) const = default;
 };
 
-struct Plan {
+struct LtPlan {
   cublasLtHandle_t handle;
   Owned<cublasLtMatrixLayout_t> a;
   Owned<cublasLtMatrixLayout_t> b;
@@ -46,7 +50,7 @@ struct Request {
   std::span<std::byte> workspace;
   cudaStream_t stream;
 
-  cublasStatus_t Run(const Plan& plan, const cublasLtMatmulAlgo_t& algorithm, void* d) const {
+  cublasStatus_t Run(const LtPlan& plan, const cublasLtMatmulAlgo_t& algorithm, void* d) const {
     const LtProblem& problem = key.problem;
     return GetVendor().matmul(
         plan.handle, desc.get(), Constant(problem, true), pointers.a, plan.a.get(), pointers.b,
@@ -94,7 +98,7 @@ bool IsKnownWrong(const cublasLtMatmulAlgo_t& algorithm, const PlanKey& key) {
 }
 
 // The products go to scratch, because d may be c. Without room for that, the first algorithm stays.
-cublasLtMatmulAlgo_t Fastest(const Request& request, const Plan& plan,
+cublasLtMatmulAlgo_t Fastest(const Request& request, const LtPlan& plan,
                              std::span<const cublasLtMatmulAlgo_t> algorithms) {
   const Vendor& vendor = GetVendor();
   const LtProblem& problem = request.key.problem;
@@ -117,29 +121,34 @@ cublasLtMatmulAlgo_t Fastest(const Request& request, const Plan& plan,
   return algorithms[std::ranges::min_element(times) - times.begin()];
 }
 
-Plan MakePlan(const Request& request, cublasLtHandle_t handle) {
+LtPlan MakePlan(const Request& request, cublasLtHandle_t handle) {
   const Vendor& lt = GetVendor();
   const PlanKey& key = request.key;
   const LtProblem& problem = key.problem;
-  Plan plan{handle,
-            MakeLayout(problem.a, problem.batch),
-            MakeLayout(problem.b, problem.batch),
-            MakeLayout(problem.c, problem.batch),
-            MakeLayout(problem.d, problem.batch),
-            std::nullopt};
+  LtPlan plan{handle,
+              MakeLayout(problem.a, problem.batch),
+              MakeLayout(problem.b, problem.batch),
+              MakeLayout(problem.c, problem.batch),
+              MakeLayout(problem.d, problem.batch),
+              std::nullopt};
 
   cublasLtMatmulPreference_t raw = nullptr;
   Check(lt.preference_create(&raw), "make a preference");
   const Owned<cublasLtMatmulPreference_t> preference(raw, lt.preference_destroy);
   const auto set = lt.preference_set;
-  Set<uint64_t>(set, preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, key.workspace_bytes);
+  SetAttribute<uint64_t>(set, preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                         key.workspace_bytes);
   // The other schemes keep the partial sums of a split K in the output's type.
-  Set<uint32_t>(set, preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-                CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
-  Set<uint32_t>(set, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, key.alignments[0]);
-  Set<uint32_t>(set, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, key.alignments[1]);
-  Set<uint32_t>(set, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, key.alignments[2]);
-  Set<uint32_t>(set, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, key.alignments[3]);
+  SetAttribute<uint32_t>(set, preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                         CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  SetAttribute<uint32_t>(set, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
+                         key.alignments[0]);
+  SetAttribute<uint32_t>(set, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+                         key.alignments[1]);
+  SetAttribute<uint32_t>(set, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+                         key.alignments[2]);
+  SetAttribute<uint32_t>(set, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
+                         key.alignments[3]);
 
   std::array<cublasLtMatmulHeuristicResult_t, kCandidates> candidates{};
   int count = 0;
@@ -173,7 +182,7 @@ Plan MakePlan(const Request& request, cublasLtHandle_t handle) {
 // be in a collective with a device whose thread needs the lock.
 class PlanCache {
  public:
-  std::shared_ptr<const Plan> Get(Request& request) {
+  std::shared_ptr<const LtPlan> Get(Request& request) {
     PlanKey& key = request.key;
     std::unique_lock lock(mutex_);
     if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
@@ -185,7 +194,7 @@ class PlanCache {
     Device& device = devices_[key.device];
     lock.unlock();
     std::call_once(device.started, [&] { Check(GetVendor().create(&device.handle), "start"); });
-    auto plan = std::make_shared<const Plan>(MakePlan(request, device.handle));
+    auto plan = std::make_shared<const LtPlan>(MakePlan(request, device.handle));
 
     lock.lock();
     const auto [entry, is_new] = plans_.emplace(key, plan);
@@ -211,7 +220,7 @@ class PlanCache {
   }
 
  private:
-  using Plans = std::map<PlanKey, std::shared_ptr<const Plan>>;
+  using Plans = std::map<PlanKey, std::shared_ptr<const LtPlan>>;
 
   struct Device {
     std::once_flag started;
@@ -252,7 +261,7 @@ Request MakeRequest(LtProblem problem, const LtPointers& pointers, std::span<std
 bool LtMatmul(const LtProblem& problem, const LtPointers& pointers, std::span<std::byte> workspace,
               cudaStream_t stream) {
   Request request = MakeRequest(problem, pointers, workspace, stream);
-  const std::shared_ptr<const Plan> plan = Cache().Get(request);
+  const std::shared_ptr<const LtPlan> plan = Cache().Get(request);
   if (!plan->algorithm) return false;
   const cublasStatus_t status = request.Run(*plan, *plan->algorithm, pointers.d);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;

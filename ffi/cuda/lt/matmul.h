@@ -10,8 +10,6 @@
 
 namespace jax_gemm::cuda {
 
-inline constexpr int64_t kWorkspaceAlignment = 256;
-
 // Everything here is in cuBLASLt's column-major terms.
 struct LtMatrix {
   cudaDataType_t type;

@@ -5,20 +5,20 @@
 #include <stdexcept>
 
 #include "core/problem.h"
-#include "cuda/kernels/dense.h"
+#include "cuda/kernels/launch.h"
 #include "cuda/lt/matmul.h"
 
 namespace jax_gemm::cuda {
 
 class Attempt {
  public:
-  // Returns route(attempt). After a refusal the next route writes every result afresh, which it
+  // Returns body(attempt). After a refusal the next route writes every result afresh, which it
   // could not do once a residual has been overwritten. Such a route is therefore rehearsed first.
-  template <typename Route>
-  static bool Run(const Problem& problem, cudaStream_t stream, const Route& route) {
-    if (!problem.is_in_place()) return route(Attempt(stream, false));
-    if (!route(Attempt(stream, true))) return false;
-    if (route(Attempt(stream, false))) return true;
+  template <typename Body>
+  static bool Run(const Problem& problem, cudaStream_t stream, const Body& body) {
+    if (!problem.is_in_place()) return body(Attempt(stream, false));
+    if (!body(Attempt(stream, true))) return false;
+    if (body(Attempt(stream, false))) return true;
     throw std::runtime_error("cuBLASLt refused a product for which it had found an algorithm");
   }
 

@@ -6,14 +6,18 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <mutex>
+#include <ranges>
 #include <utility>
 
 #include "core/portability.h"
+#include "cuda/lt/calls.h"
 #include "cuda/lt/matmul.h"
-#include "cuda/route.h"
+#include "cuda/routes/list.h"
 #include "testing/host/lt.h"
 #include "testing/host/sm90.h"
 #include "testing/host/threads.h"
@@ -57,6 +61,60 @@ void TouchShared(const std::vector<size_t>& offsets, size_t bytes) {
   };
   Run("touch", reinterpret_cast<const void*>(entry), &touch,
       {.blocks = 1, .cluster_blocks = 1, .threads = testing::kLanes, .shared_bytes = 4 << 10});
+}
+
+// The product's routes, as copies from which a test can take a step away.
+class RouteCopies {
+ public:
+  RouteCopies() { Restore(); }
+
+  cuda::Routes list() const { return list_; }
+
+  std::vector<std::string> Ids() const {
+    std::vector<std::string> ids(kCount);
+    std::ranges::copy(std::views::transform(routes_, &cuda::Route::id), ids.begin());
+    return ids;
+  }
+
+  void Withhold(EpilogueStep step, const std::vector<std::string>& ids) {
+    for (cuda::Route& route : routes_) {
+      if (std::ranges::count(ids, route.id) == 0) continue;
+      route.support.steps = route.support.steps.Without({step});
+    }
+  }
+
+  void Restore() {
+    for (size_t i = 0; i < kCount; ++i) {
+      routes_[i] = *cuda::kRoutes[i];
+      list_[i] = &routes_[i];
+    }
+  }
+
+ private:
+  static constexpr size_t kCount = std::size(cuda::kRoutes);
+
+  std::array<cuda::Route, kCount> routes_;
+  std::array<const cuda::Route*, kCount> list_;
+};
+
+void DefineRoutes(nanobind::module_& module, RouteCopies& routes) {
+  using enum EpilogueStep;
+  nanobind::enum_<EpilogueStep>(module, "Step")
+      .value("alpha", kAlpha)
+      .value("bias", kBias)
+      .value("aux", kAux)
+      .value("activation", kActivation)
+      .value("gate", kGate)
+      .value("beta", kBeta)
+      .value("residual", kResidual)
+      .value("derivative", kDerivative)
+      .value("sum_of_output", kSumOfOutput)
+      .value("sum_of_operand", kSumOfOperand);
+  module.def("routes", [&] { return routes.Ids(); });
+  module.def("withhold", [&](EpilogueStep step, const std::vector<std::string>& ids) {
+    routes.Withhold(step, ids);
+  });
+  module.def("restore_routes", [&] { routes.Restore(); });
 }
 
 bool IsOperand(ffi::RemainingArgs args, const void* data) {
@@ -105,8 +163,6 @@ cuda::Vendor MakeVendor() {
 
 }  // namespace
 
-int64_t cuda::SmallestLtEpilogue() { return 0; }
-
 const cuda::Vendor& cuda::GetVendor() {
   static const Vendor vendor = MakeVendor();
   return vendor;
@@ -116,7 +172,13 @@ const cuda::Vendor& cuda::GetVendor() {
 
 NB_MODULE(cuda_host, module) {
   using namespace jax_gemm;  // NOLINT(google-build-using-namespace)
-  DefineCudaBackend(module, kHandler);
+  static RouteCopies routes;
+  DefineCudaBackend(module, kHandler, routes.list());
+  DefineRoutes(module, routes);
+  // It takes a dtype's number in the schema, and returns cuBLASLt's.
+  module.def("to_cuda", [](int32_t dtype) {
+    return static_cast<int>(cuda::ToCuda(static_cast<DType>(dtype)));
+  });
   nanobind::enum_<testing::Refuse>(module, "Refuse")
       .value("nothing", testing::Refuse::kNothing)
       .value("epilogues", testing::Refuse::kEpilogues)

@@ -1,11 +1,19 @@
-#include "cuda/encoded.h"
-
+// The routes on which cuBLASLt multiplies a quantised or packed product.
+//
+// cuBLASLt takes only a few types, contiguous along K. So our copy kernel first decodes, quantises
+// or transposes into the workspace whichever operand is not like that, and our epilogue kernel
+// applies whatever cuBLASLt cannot: scales, zero points and the epilogue. Both work a slab at a
+// time, as slab_plan.cc lays out. The three routes differ only in what they ask of cuBLASLt for
+// fp8.
+#include <string>
 #include <utility>
 
-#include "cuda/encoded_route.h"
 #include "cuda/kernels/encoded.h"
-#include "cuda/route.h"
+#include "cuda/lt/calls.h"
 #include "cuda/routes/attempt.h"
+#include "cuda/routes/decoding.h"
+#include "cuda/routes/list.h"
+#include "cuda/routes/slab_plan.h"
 #include "cuda/vendor/gpu.h"
 
 namespace jax_gemm::cuda {
@@ -13,8 +21,7 @@ namespace {
 
 class SlabRun {
  public:
-  SlabRun(const Problem& problem, const Slabs& slabs, std::span<std::byte> workspace,
-          const Attempt& attempt)
+  SlabRun(const Problem& problem, const Slabs& slabs, Workspace workspace, const Attempt& attempt)
       : problem_(problem),
         slabs_(slabs),
         attempt_(attempt),
@@ -40,8 +47,9 @@ class SlabRun {
         for (int64_t row = 0; row < problem_.m.size; row += slabs_.rows) {
           const int64_t rows = Min(slabs_.rows, problem_.m.size - row);
           const Offsets corner = problem_.m.Advance(top, row);
-          if (slabs_.copies_a && (col == 0 || rows < problem_.m.size))
+          if (slabs_.copies_a && (col == 0 || rows < problem_.m.size)) {
             Copy(kA, 0, corner, col, rows);
+          }
           if (!Multiply(corner, rows, cols)) return false;
         }
       }
@@ -50,7 +58,7 @@ class SlabRun {
   }
 
  private:
-  // It follows the lines of a copy.
+  // The information on each line follows the lines of a copy. An operand read in place has none.
   LineInfo* Info(Slot slot, int part) const {
     if (!(slot == kA ? slabs_.copies_a : slabs_.copies_b)) return nullptr;
     const int64_t lines = RoundUp(slot == kA ? slabs_.rows : slabs_.cols, kPanel);
@@ -77,12 +85,24 @@ class SlabRun {
     };
     cols = RoundUp(cols, kPanel);
     LtProblem call = PlainCall(problem_, slabs_.a_type);
-    call.a = {
-        ToCuda(slabs_.b_type), slabs_.depth, cols, ld(slabs_.copies_b, problem_.n, kB), 0, true};
-    call.b = {
-        ToCuda(slabs_.a_type), slabs_.depth, rows, ld(slabs_.copies_a, problem_.m, kA), 0, false};
-    call.d = {
-        problem_.is_integer() ? CUDA_R_32I : CUDA_R_32F, cols, rows, slabs_.sums_ld(), 0, false};
+    call.a = {.type = ToCuda(slabs_.b_type),
+              .rows = slabs_.depth,
+              .cols = cols,
+              .ld = ld(slabs_.copies_b, problem_.n, kB),
+              .batch_stride = 0,
+              .transposed = true};
+    call.b = {.type = ToCuda(slabs_.a_type),
+              .rows = slabs_.depth,
+              .cols = rows,
+              .ld = ld(slabs_.copies_a, problem_.m, kA),
+              .batch_stride = 0,
+              .transposed = false};
+    call.d = {.type = problem_.is_integer() ? CUDA_R_32I : CUDA_R_32F,
+              .rows = cols,
+              .cols = rows,
+              .ld = slabs_.sums_ld(),
+              .batch_stride = 0,
+              .transposed = false};
     if (slabs_.is_direct) {
       call.d.type = ToCuda(problem_.tensors.out[0].dtype);
       call.d.ld = problem_.m.size == 1 ? cols : problem_.m.stride[kOut];
@@ -122,32 +142,79 @@ class SlabRun {
   const Problem& problem_;
   const Slabs& slabs_;
   const Attempt& attempt_;
-  std::span<std::byte> lt_workspace_;
+  Workspace lt_workspace_;
   std::byte* a_;
   std::byte* b_[2] = {};
   std::byte* sums_[2] = {};
 };
 
-Fp8Support SupportFor(const Problem& problem) {
-  if (!IsFp8(problem.tensors.a.dtype) || Capability() < 89) return Fp8Support::kNone;
-  const bool takes_vectors = Capability() == 90 && LtTakesScaleVectors();
-  return takes_vectors || !HasScaleVectors(problem) ? Fp8Support::kScales : Fp8Support::kProducts;
+std::string PlanName(const Slabs& slabs) {
+  return (slabs.copies_a || slabs.copies_b ? "copy kernel + cuBLASLt " : "cuBLASLt ") +
+         std::string(NameOf(slabs.b_type)) + (slabs.is_direct ? "" : " + epilogue kernel");
 }
+
+// One scale per operand works wherever fp8 does. One per line needs sm_90 and a recent cuBLAS.
+bool LtTakesScales(const Problem& problem) {
+  return !HasScaleVectors(problem) || (Capability() == 90 && LtTakesScaleVectors());
+}
+
+template <Fp8Support kFp8>
+std::optional<Plan> PlanSlabRoute(const Problem& problem, int64_t workspace_bytes) {
+  const std::optional<Slabs> slabs = PlanSlabs(problem, workspace_bytes, kFp8);
+  if (!slabs) return std::nullopt;
+  return Plan{.name = PlanName(*slabs),
+              .launch = [&problem, slabs = *slabs](Workspace workspace, cudaStream_t stream) {
+                if (kFp8 == Fp8Support::kScales && !LtTakesScales(problem)) return false;
+                return Attempt::Run(problem, stream, [&](const Attempt& attempt) {
+                  return SlabRun(problem, slabs, workspace, attempt).Run();
+                });
+              }};
+}
+
+// The slabs get three quarters of a workspace, and cuBLASLt the rest.
+template <Fp8Support kFp8>
+int64_t SlabWorkspace(const Problem& problem, int64_t limit) {
+  constexpr int64_t kLeastBytes = int64_t{4} << 20;
+  const std::optional<Slabs> slabs = PlanSlabs(problem, limit, kFp8);
+  if (!slabs) return 0;
+  const int64_t own = slabs->a_bytes + (slabs->b_bytes + slabs->sums_bytes) * problem.products();
+  return Max(own + own / 3, kLeastBytes) + kWorkspaceAlignment;
+}
+
+constexpr Support kFp8Slabs = {
+    .forms = {Form::kEncodedDense},
+    .steps = kEncodedSteps,
+    .a = {.elements = kFp8Types, .scalings = {Scaling::kNone, Scaling::kGiven}},
+    .b = kDecodedB,
+    .out = {kFloatTypes}};
 
 }  // namespace
 
-void EncodedGemm(const Problem& problem, std::span<std::byte> workspace, cudaStream_t stream) {
-  // After a refusal, cuBLASLt may still multiply fp8 without its scales, or as bfloat16.
-  for (int level = static_cast<int>(SupportFor(problem)); level >= 0; --level) {
-    const auto slabs = PlanSlabs(problem, std::ssize(workspace), static_cast<Fp8Support>(level));
-    const auto route = [&](const Attempt& attempt) {
-      return slabs && SlabRun(problem, *slabs, workspace, attempt).Run();
-    };
-    if (Attempt::Run(problem, stream, route)) return;
-  }
-  const Kernel& fast = EncodedTensorCoreKernel();
-  const bool is_fast = SuitsEncodedTensorCores(problem) && HasTensorCores(fast);
-  LaunchOnEverySm(is_fast ? fast : EncodedFewRowsKernel(), problem, stream);
-}
+constexpr Route kLtScaledFp8Slabs = {
+    .id = "cuBLASLt scaled fp8 slabs",
+    .support = kFp8Slabs,
+    .architectures = {.first = 89},
+    .workspace = &SlabWorkspace<Fp8Support::kScales>,
+    .plan = &PlanSlabRoute<Fp8Support::kScales>,
+};
+
+constexpr Route kLtFp8Slabs = {
+    .id = "cuBLASLt fp8 slabs",
+    .support = kFp8Slabs,
+    .architectures = {.first = 89},
+    .workspace = &SlabWorkspace<Fp8Support::kProducts>,
+    .plan = &PlanSlabRoute<Fp8Support::kProducts>,
+};
+
+constexpr Route kLtSlabs = {
+    .id = "cuBLASLt slabs",
+    .support = {.forms = {Form::kEncodedDense},
+                .steps = kEncodedSteps,
+                .a = kDecodedA,
+                .b = kDecodedB,
+                .out = kEncodedOut},
+    .workspace = &SlabWorkspace<Fp8Support::kNone>,
+    .plan = &PlanSlabRoute<Fp8Support::kNone>,
+};
 
 }  // namespace jax_gemm::cuda

@@ -1,9 +1,9 @@
-// Chooses how a quantised or packed product runs. These are pure functions, which touch no device.
+// Cuts a quantised or packed product into slabs for cuBLASLt. These are pure functions, which touch
+// no device.
 #pragma once
 
 #include <cstdint>
 #include <optional>
-#include <string>
 
 #include "core/problem.h"
 
@@ -30,18 +30,14 @@ struct Slabs {
   int64_t sums_ld() const;
 };
 
-// What cuBLASLt can do with fp8, which is known only at run time. Each implies the ones before.
+// What cuBLASLt is asked to do with fp8 operands: nothing, so that they are widened; their
+// products; or their products and their scales.
 enum class Fp8Support : uint8_t { kNone, kProducts, kScales };
 
-// Nothing if our own kernel is better, or if the workspace is too small.
+// Returns nothing if our own kernel is better, or if the workspace is too small.
 std::optional<Slabs> PlanSlabs(const Problem& problem, int64_t workspace_bytes, Fp8Support fp8);
 
 // Whether the operands of a direct fp8 product have one scale per line, and not one each.
 bool HasScaleVectors(const Problem& problem);
-
-bool SuitsEncodedTensorCores(const Problem& problem);
-
-int64_t EncodedWorkspaceBytes(const Problem& problem, int64_t limit);
-std::string DescribeEncoded(const Problem& problem, int64_t workspace_bytes);
 
 }  // namespace jax_gemm::cuda

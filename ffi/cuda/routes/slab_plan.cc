@@ -1,8 +1,11 @@
-#include "cuda/encoded_route.h"
+// Lays out a quantised or packed product for cuBLASLt. It picks the narrowest types that hold both
+// operands exactly, decides which operands must be copied and whether cuBLASLt can write the result
+// itself, and then halves the slabs until they fit the workspace.
+#include "cuda/routes/slab_plan.h"
 
 #include "cuda/kernels/encoded.h"
 #include "cuda/kernels/layout.h"
-#include "cuda/route.h"
+#include "cuda/lt/calls.h"
 
 namespace jax_gemm::cuda {
 namespace {
@@ -25,12 +28,12 @@ constexpr int64_t kMaxLtExtent = INT32_MAX - kWorkspaceAlignment;
 // The narrowest types that cuBLASLt multiplies, and that hold both operands exactly.
 void ChooseTypes(const Problem& problem, Fp8Support fp8, Slabs& slabs) {
   const DType a = problem.tensors.a.dtype;
-  const DType b = problem.encoding.b_dtype;
+  const DType b = problem.formats.b.element;
   const DType a_float = IsFp8(a) ? kBF16 : a;
-  const bool is_exact = problem.block == 0 && (!IsFloat(b) || b == a_float);
+  const bool is_exact = !problem.formats.b.has_blocks() && (!IsFloat(b) || b == a_float);
   slabs.a_type = slabs.b_type = problem.is_integer() ? kS8 : (is_exact ? a_float : kF32);
   if (fp8 != Fp8Support::kNone && IsFp8(a) && IsFp8(b) && (a == kE4M3 || b == kE4M3) &&
-      problem.block == 0 && !problem.tensors.b_zero_point[0].present) {
+      !problem.formats.b.has_blocks() && !problem.formats.b.has_zero_point) {
     slabs.a_type = a;
     slabs.b_type = b;
   }
@@ -47,6 +50,8 @@ bool IsReadInPlace(const Problem& problem, const Tensor& tensor, Slot slot, cons
 
 bool IsDirect(const Problem& problem, const Slabs& slabs, Fp8Support fp8) {
   const Tensors& t = problem.tensors;
+  const OperandFormat& a = problem.formats.a;
+  const OperandFormat& b = problem.formats.b;
   const DType out = t.out[0].dtype;
   const int64_t ld = problem.m.size == 1 ? problem.n.size : problem.m.stride[kOut];
   if (problem.has_epilogue() || problem.n.size % kPanel != 0 || ld < problem.n.size ||
@@ -58,14 +63,14 @@ bool IsDirect(const Problem& problem, const Slabs& slabs, Fp8Support fp8) {
     // Scales in a batch would not all be aligned.
     const int64_t of_a = problem.m.stride[kAParams];
     const int64_t of_b = problem.n.stride[kBParams];
-    return fp8 == Fp8Support::kScales && t.a_scale.present && t.b_scale[0].present &&
+    return fp8 == Fp8Support::kScales && a.has_scale() && b.has_scale() &&
            problem.batch.rank == 0 && of_a == of_b && of_a <= 1;
   }
-  if (t.a_scale.present || (t.b_scale[0].present && problem.block == 0)) return false;
+  if (a.has_scale() || (b.has_scale() && !b.has_blocks())) return false;
   return out == kS32 || (!problem.is_integer() && (out == kF32 || out == slabs.a_type));
 }
 
-// Floats, because a product of sizes and bytes may not fit in 64 bits.
+// It counts in floats, because a product of sizes and bytes may not fit in 64 bits.
 double Bytes(int64_t lines, int64_t line_bytes) {
   return static_cast<double>(RoundUp(lines, kMinSlab)) * static_cast<double>(line_bytes);
 }
@@ -79,7 +84,7 @@ bool Fits(const Problem& problem, int64_t workspace_bytes, Slabs& slabs) {
   const double sums = slabs.is_direct ? 0 : Bytes(slabs.cols, slabs.rows * SizeOf(kF32));
   const double left = static_cast<double>(workspace_bytes) - a - (b + sums) * problem.products();
   if (left < static_cast<double>(workspace_bytes) / 4) return false;
-  slabs.lt_bytes = RoundDown(Min(workspace_bytes / 4, kLtWorkspaceBytes), kWorkspaceAlignment);
+  slabs.lt_bytes = LtShareOf(workspace_bytes);
   slabs.a_bytes = static_cast<int64_t>(a);
   slabs.b_bytes = static_cast<int64_t>(b);
   slabs.sums_bytes = static_cast<int64_t>(sums);
@@ -95,7 +100,7 @@ int64_t Slabs::sums_ld() const { return RoundUp(cols, kMinSlab); }
 std::optional<Slabs> PlanSlabs(const Problem& problem, int64_t workspace_bytes, Fp8Support fp8) {
   const Tensors& t = problem.tensors;
   const double work = static_cast<double>(problem.m.size * problem.n.size * problem.k.size);
-  if (problem.ragged != Ragged::kNone || problem.empty() || problem.k.size == 0 ||
+  if (problem.empty() || problem.k.size == 0 ||
       problem.k.size > (problem.is_integer() ? kMaxIntegerDepth : kMaxLtExtent) ||
       problem.batch.size() > kMaxHostLoop || (problem.batch.rank > 0 && work < kMinBatchedWork)) {
     return std::nullopt;
@@ -103,12 +108,13 @@ std::optional<Slabs> PlanSlabs(const Problem& problem, int64_t workspace_bytes, 
   Slabs slabs{};
   ChooseTypes(problem, fp8, slabs);
   // cuBLASLt knows neither zero points nor uint8. The copies then sum each line, to make up for it.
-  const bool shifts = problem.encoding.quantize_a || t.a_zero_point.present ||
-                      t.b_zero_point[0].present || t.a.dtype == kU8 ||
-                      problem.encoding.b_dtype == kU8;
+  const auto is_shifted = [](const OperandFormat& format) {
+    return format.is_dynamic() || format.has_zero_point || format.element == kU8;
+  };
+  const bool shifts = is_shifted(problem.formats.a) || is_shifted(problem.formats.b);
   slabs.copies_a =
       (shifts && problem.is_integer()) || !IsReadInPlace(problem, t.a, kA, problem.m, slabs.a_type);
-  slabs.copies_b = shifts || problem.encoding.packed || problem.n.size % kPanel != 0 ||
+  slabs.copies_b = shifts || problem.formats.b.is_packed() || problem.n.size % kPanel != 0 ||
                    !IsReadInPlace(problem, t.b[0], kB, problem.n, slabs.b_type) ||
                    !IsReadInPlace(problem, t.b[1], kB, problem.n, slabs.b_type);
   if (slabs.copies_b && problem.m.size <= kMaxOwnRows) return std::nullopt;
@@ -131,34 +137,5 @@ std::optional<Slabs> PlanSlabs(const Problem& problem, int64_t workspace_bytes, 
 }
 
 bool HasScaleVectors(const Problem& problem) { return problem.n.stride[kBParams] != 0; }
-
-bool SuitsEncodedTensorCores(const Problem& problem) {
-  const bool rounds = (problem.tensors.a.dtype == kF32 && !problem.is_integer()) ||
-                      problem.encoding.b_dtype == kF32;
-  return Average(problem).m > int64_t{2} * kEncodedFewRows &&
-         problem.block % kEncodedRoundSteps == 0 && (!rounds || problem.allow_tf32);
-}
-
-int64_t EncodedWorkspaceBytes(const Problem& problem, int64_t limit) {
-  int64_t bytes = 0;
-  for (const Fp8Support fp8 : {Fp8Support::kNone, Fp8Support::kProducts, Fp8Support::kScales}) {
-    const auto slabs = PlanSlabs(problem, limit - kWorkspaceAlignment, fp8);
-    if (!slabs) continue;
-    const int64_t own = slabs->a_bytes + (slabs->b_bytes + slabs->sums_bytes) * problem.products();
-    bytes = Max(bytes, Max(own + own / 3, int64_t{4} << 20) + 2 * kWorkspaceAlignment);
-  }
-  return Min(bytes, limit);
-}
-
-std::string DescribeEncoded(const Problem& problem, int64_t workspace_bytes) {
-  const auto slabs = PlanSlabs(problem, workspace_bytes - kWorkspaceAlignment, Fp8Support::kScales);
-  if (!slabs) {
-    return (SuitsEncodedTensorCores(problem) ? EncodedTensorCoreKernel() : EncodedFewRowsKernel())
-        .name;
-  }
-  return (slabs->copies_a || slabs->copies_b ? "copy kernel + cuBLASLt " : "cuBLASLt ") +
-         std::string(kDTypeNames[static_cast<size_t>(slabs->b_type)]) +
-         (slabs->is_direct ? "" : " + epilogue kernel");
-}
 
 }  // namespace jax_gemm::cuda

@@ -1,13 +1,13 @@
-#include "cuda/grouped_route.h"
-
+// The route through our mma.sync kernel, which serves grouped products from sm_80 on. The kernel
+// moves its tensors in aligned chunks, so this file checks that they allow it, and then picks the
+// tile that should be fastest on the average group.
 #include <algorithm>
-#include <initializer_list>
 #include <span>
 
-#include "cuda/hopper/plan.h"
 #include "cuda/kernels/grouped.h"
-#include "cuda/lt/matmul.h"
-#include "cuda/vendor/gpu.h"
+#include "cuda/kernels/layout.h"
+#include "cuda/routes/kernel_plan.h"
+#include "cuda/routes/list.h"
 
 namespace jax_gemm::cuda {
 namespace {
@@ -23,13 +23,11 @@ bool EpilogueMovesInRuns(const Problem& problem, int64_t width) {
          fit({&t.residual, 1}, kResidual);
 }
 
-}  // namespace
-
+// Whether the precision, the layouts and the alignment suit the kernel.
 bool SuitsTensorCores(const Problem& problem) {
   const Tensors& t = problem.tensors;
   const DType dtype = t.a.dtype;
-  if (problem.is_wide() || t.b[0].dtype != dtype || (dtype == DType::kF32 && !problem.allow_tf32))
-    return false;
+  if (t.b[0].dtype != dtype || (dtype == DType::kF32 && !problem.allow_tf32)) return false;
   const int64_t longest = std::max(
       {problem.m.stride[kA], problem.k.stride[kA], problem.n.stride[kB], problem.k.stride[kB]});
   if (longest >= kMaxLineBytes / SizeOf(dtype) || problem.k.size > INT32_MAX) return false;
@@ -43,6 +41,7 @@ bool SuitsTensorCores(const Problem& problem) {
          MovesInRuns(problem, t.b[1], kB, b_inner, width) && EpilogueMovesInRuns(problem, 4);
 }
 
+// The one of kTensorCoreRows that should be fastest on the average group.
 int TensorCoreTileRows(const Problem& problem) {
   const AverageGroup average = Average(problem);
   const bool ragged_m = problem.ragged == Ragged::kM;
@@ -63,18 +62,23 @@ int TensorCoreTileRows(const Problem& problem) {
   return std::ranges::min(std::span(kTensorCoreRows).subspan(ragged_m ? 0 : 1), {}, time);
 }
 
-int64_t GroupedWorkspaceBytes(const Problem& problem, int64_t limit) {
-  const auto plan = hopper::MakePlan(problem, limit - kWorkspaceAlignment);
-  return plan && plan->workspace_bytes > 0 ? plan->workspace_bytes + kWorkspaceAlignment : 0;
+std::optional<Plan> PlanTensorCore(const Problem& problem, int64_t /*workspace_bytes*/) {
+  if (problem.empty() || !SuitsTensorCores(problem)) return std::nullopt;
+  return PlanOnTensorCores(GroupedTensorCoreKernel(TensorCoreTileRows(problem)), problem);
 }
 
-std::string DescribeGrouped(const Problem& problem, int64_t workspace_bytes) {
-  std::string name = problem.empty() || !SuitsTensorCores(problem)
-                         ? GroupedPlainKernel(problem).name
-                         : GroupedTensorCoreKernel(TensorCoreTileRows(problem)).name;
-  const int64_t usable = workspace_bytes - kWorkspaceAlignment;
-  if (const auto own = hopper::MakePlan(problem, usable)) name += hopper::Describe(*own);
-  return name + (problem.sums_operand() ? " + sum kernel" : "");
-}
+}  // namespace
+
+constexpr Route kGroupedTensorCore = {
+    .id = "grouped tensor-core",
+    .support = {.forms = {Form::kRaggedM, Form::kRaggedK},
+                .steps = {EpilogueStep::kBias, EpilogueStep::kAux, EpilogueStep::kActivation,
+                          EpilogueStep::kGate, EpilogueStep::kResidual, EpilogueStep::kDerivative},
+                .a = {kFloatTypes},
+                .b = {kFloatTypes},
+                .out = {kFloatTypes}},
+    .architectures = {.first = 80},
+    .plan = &PlanTensorCore,
+};
 
 }  // namespace jax_gemm::cuda

@@ -1,0 +1,27 @@
+// The two ways in which our kernels, other than the wgmma one, are given their blocks.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.h"
+#include "cuda/kernels/grouped.h"
+#include "cuda/vendor/gpu.h"
+#include "cuda/vendor/vendor.h"
+
+namespace jax_gemm::cuda {
+
+// For the kernels whose parameters count their items of work, and have a KernelFor.
+template <typename Params>
+void Launch(const Params& params, cudaStream_t stream) {
+  static_assert(sizeof(Params) <= kMaxParamsBytes);
+  const auto blocks = static_cast<unsigned>(Min<int64_t>(params.items(), 1 << 20));
+  if (blocks > 0) GetVendor().launch(KernelFor(params), blocks, &params, stream);
+}
+
+// For the kernels that take a Problem. Their blocks stay until no tile is left, since with groups
+// only the device knows how many there are.
+inline void LaunchOnEverySm(const Kernel& kernel, const Problem& problem, cudaStream_t stream) {
+  GetVendor().launch(kernel, UsableSms(problem.hints) * kGroupedBlocksPerSm, &problem, stream);
+}
+
+}  // namespace jax_gemm::cuda

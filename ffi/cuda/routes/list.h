@@ -1,0 +1,43 @@
+// The CUDA routes, in the order in which they are tried: the fastest first, the most general last.
+#pragma once
+
+#include "cuda/routes/route.h"
+
+namespace jax_gemm::cuda {
+
+// The files beside this one define them.
+extern const Route kLtWithOperandSum, kLtFused;                     // lt_fused.cc
+extern const Route kLtStaged;                                       // lt_staged.cc
+extern const Route kLtScaledFp8Slabs, kLtFp8Slabs, kLtSlabs;        // lt_slabs.cc
+extern const Route kWgmmaDerivative, kWgmma;                        // wgmma.cc
+extern const Route kGroupedTensorCore;                              // tensor_core.cc
+extern const Route kDecodingTensorCore, kDecodingFewRows;           // decoding.cc
+extern const Route kOperandSum, kTiled, kGroupedPlain, kWideTiled;  // plain.cc
+
+inline constexpr const Route* kRoutes[] = {
+    // Unless cuBLASLt can sum an operand as it multiplies, a kernel does that for any later route.
+    &kLtWithOperandSum,
+    &kOperandSum,
+
+    // On sm_90, cuBLASLt's derivative with a bias gradient takes half as long again as ours. For
+    // the other epilogues that it has, it is the faster.
+    &kWgmmaDerivative,
+    &kLtFused,
+    &kWgmma,
+    &kLtStaged,
+    &kGroupedTensorCore,
+
+    // When cuBLASLt refuses fp8 with its scales, it may still take it without them, or as bfloat16.
+    &kLtScaledFp8Slabs,
+    &kLtFp8Slabs,
+    &kLtSlabs,
+    &kDecodingTensorCore,
+
+    // These take any sizes and strides on any GPU, and need no workspace.
+    &kTiled,
+    &kGroupedPlain,
+    &kWideTiled,
+    &kDecodingFewRows,
+};
+
+}  // namespace jax_gemm::cuda

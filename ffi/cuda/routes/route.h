@@ -1,0 +1,50 @@
+// A route is one way to run a product on a GPU. list.h puts the routes in order.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "core/problem.h"
+#include "cuda/routes/support.h"
+#include "cuda/vendor/vendor.h"
+
+namespace jax_gemm::cuda {
+
+// Device memory that starts at a multiple of kWorkspaceAlignment.
+using Workspace = std::span<std::byte>;
+
+// How one route runs one problem. It refers to that problem, and must not outlive it.
+struct Plan {
+  // What `explain` prints.
+  std::string name;
+
+  // Enqueues the work. It returns false if the device or cuBLASLt turns out not to take it, and
+  // must then have left every operand as it was, because the next route starts afresh.
+  std::function<bool(Workspace workspace, cudaStream_t stream)> launch;
+};
+
+// Both functions are called only for problems that `support` covers. They touch no device, because
+// they also run while a program is lowered, on machines that may have none.
+struct Route {
+  // Tells this route from the others, whose plans may have the same name.
+  const char* id;
+  Support support;
+  Architectures architectures = kEveryGpu;
+
+  // A partial route computes its steps and not the product. It is offered the problems that use all
+  // those steps, and the routes after it do the rest.
+  bool is_partial = false;
+
+  // The bytes of workspace that it can put to use, when at most `limit` are to be had. A larger
+  // wish is cut down to that. Null for a route that asks for none.
+  int64_t (*workspace)(const Problem& problem, int64_t limit) = nullptr;
+
+  // Returns nothing if the sizes, the strides, the alignment or the workspace do not suit it.
+  std::optional<Plan> (*plan)(const Problem& problem, int64_t workspace_bytes);
+};
+
+}  // namespace jax_gemm::cuda

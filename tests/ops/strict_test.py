@@ -5,12 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from absl.testing import parameterized
 
 import jax_gemm as jg
 from tests.support import backends, oracle, quantized_oracle
 from tests.support.products import products
+from tests.support.required import import_or_skip
 
 
 class StrictTest(backends.BackendTest):
@@ -46,7 +46,7 @@ class StrictTest(backends.BackendTest):
                 oracle.assert_accurate(y, oracle.ragged_dot(x[i], w, sizes[i], None, "silu"))
 
     def test_the_layer_of_experts(self):
-        nnx = pytest.importorskip("flax.nnx")
+        nnx = import_or_skip("flax.nnx")
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             layer, x = jg.nnx.MoE(4, 8, 3, rngs=nnx.Rngs(0)), oracle.Random()(5, 4)
             wanted = layer(x)

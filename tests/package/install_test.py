@@ -8,7 +8,6 @@ import tomllib
 
 import jax
 import jax.numpy as jnp
-import pytest
 from absl.testing import parameterized
 
 import jax_gemm as jg
@@ -16,6 +15,7 @@ from jax_gemm._src.backends import native
 from jax_gemm._src.core import version
 from tests.support import backends
 from tests.support.backends import run_python
+from tests.support.required import import_or_skip
 
 ROOT = pathlib.Path(__file__).parents[2]
 KERNEL = """
@@ -102,7 +102,7 @@ for name in ("nnx", "linen"):
         self.assertEqual(output.stdout.count("pip install flax"), 2, output.stdout)
 
     def test_a_flax_that_does_not_fit_this_jax(self):
-        pytest.importorskip("flax")
+        import_or_skip("flax")
         result = run_python("import sys; sys.modules['flax.nnx'] = None; import jax_gemm.nnx")
         self.assertIn(f'pip install "jax<{jax.__version__}"', result.stderr)
 
@@ -136,7 +136,7 @@ print(jg.matmul(np.ones(3), np.ones(3)))
     @parameterized.parameters("jax_gemm", "jax_gemm.nnx", "jax_gemm.linen")
     def test_examples_in_docstrings(self, module_name):
         if module_name != "jax_gemm":
-            pytest.importorskip("flax")
+            import_or_skip("flax")
         module = importlib.import_module(module_name)
         for name in module.__all__:
             finder, runner = doctest.DocTestFinder(recurse=False), doctest.DocTestRunner()
@@ -147,7 +147,7 @@ print(jg.matmul(np.ones(3), np.ones(3)))
             self.assertEqual((failed, tried > 0), (0, True), name)
 
     def test_examples_in_the_manual(self):
-        pytest.importorskip("flax")
+        import_or_skip("flax")
         pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         scope, ran = {}, 0
         for page in pages:

@@ -15,6 +15,10 @@ import jax_gemm as jg
 from jax_gemm._src.backends import native
 from tests import release
 from tests.support import backends, oracle
+from tests.support.required import import_or_skip
+
+# JAX promises to load an exported program for six months, and says this when it refuses one.
+EXPIRED = "older than the 6-month backward-compatibility window"
 
 
 def read(path):
@@ -35,7 +39,7 @@ class ReleaseTest(backends.BackendTest):
     @parameterized.product(folder=release.FOLDERS, module=release.MODULES)
     def test_the_interface_only_grows(self, folder, module):
         if module != "jax_gemm":
-            pytest.importorskip("flax")
+            import_or_skip("flax")
         found = release.interface(module)
         promised = json.loads((folder / "interface.json").read_text())
         mine = [x for x in promised if x.startswith(f"{module}.")]
@@ -55,7 +59,9 @@ class ReleaseTest(backends.BackendTest):
         stored = read(folder / "programs.pickle.xz")
         try:
             jax.export.deserialize(stored.pop("stock")[0]).call(1.0)
-        except Exception as error:
+        except ValueError as error:
+            if EXPIRED not in str(error):
+                raise
             self.skipTest(f"JAX no longer loads its own programs of that age: {error}")
         self.use(backend)
         expected = {name: result for name, (*_, result) in release.programs().items()}
@@ -66,7 +72,7 @@ class ReleaseTest(backends.BackendTest):
 
     @parameterized.product(folder=release.FOLDERS)
     def test_a_quantised_checkpoint(self, folder):
-        nnx, ocp = map(pytest.importorskip, ("flax.nnx", "orbax.checkpoint"))
+        nnx, ocp = map(import_or_skip, ("flax.nnx", "orbax.checkpoint"))
         from tests.release import model
 
         self.use("cpu")
@@ -97,7 +103,7 @@ class ReleaseTest(backends.BackendTest):
     @parameterized.product(folder=release.FOLDERS, module=release.MODULES)
     def test_pickled_functions_and_classes(self, folder, module):
         if module != "jax_gemm":
-            pytest.importorskip("flax")
+            import_or_skip("flax")
         stored = read(folder / "names.pickle.xz")
         mine = [name for name in stored if name.rpartition(".")[0] == module]
         self.assertNotEmpty(mine)
@@ -129,26 +135,23 @@ class ReleaseTest(backends.BackendTest):
             self.assert_names_only_public_modules(value)
 
     def test_new_pickles_of_layers_name_only_public_modules(self):
-        nnx = pytest.importorskip("flax.nnx")
+        nnx = import_or_skip("flax.nnx")
         from tests.release import layers
 
         model = nnx.Dict(plain=layers.ours(), packed=jg.nnx.for_inference(layers.ours(), "int8"))
         for value in (model, nnx.state(model), release.members()):
             self.assert_names_only_public_modules(value)
 
-    def skip_unless_flax_reads_its_own_pickles(self, folder):
-        pytest.importorskip("flax.nnx")
-        try:
-            unpickle(folder, "stock")["lora"](np.ones(32, "float32"))
-            unpickle(folder, "stock_state")
-        except Exception as error:
-            self.skipTest(f"Flax no longer loads its own pickles of that age: {error!r}")
+    @parameterized.product(folder=release.FOLDERS)
+    def test_flax_loads_its_own_pickles_of_that_age(self, folder):
+        """If this fails too, a failure of `test_pickled_layers` comes from a change in Flax."""
+        nnx = import_or_skip("flax.nnx")
+        self.assertEqual(unpickle(folder, "stock")["lora"](np.ones(32, "float32")).shape, (32,))
+        self.assertIsInstance(unpickle(folder, "stock_state"), nnx.State)
 
     @parameterized.product(folder=release.FOLDERS, name=("ours", "tied"))
     def test_pickled_layers(self, folder, name):
-        self.skip_unless_flax_reads_its_own_pickles(folder)
-        from flax import nnx
-
+        nnx = import_or_skip("flax.nnx")
         from tests.release import layers
 
         self.use("cpu")
@@ -166,7 +169,7 @@ class ReleaseTest(backends.BackendTest):
 
     @parameterized.product(folder=release.FOLDERS)
     def test_a_checkpoint_with_tied_kernels_and_lora(self, folder):
-        nnx, ocp = map(pytest.importorskip, ("flax.nnx", "orbax.checkpoint"))
+        nnx, ocp = map(import_or_skip, ("flax.nnx", "orbax.checkpoint"))
         from tests.release import layers
 
         self.use("cpu")

@@ -5,7 +5,6 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from absl.testing import parameterized
 from jax import P
 
@@ -13,6 +12,7 @@ import jax_gemm as jg
 from tests.support import backends, oracle
 from tests.support.collectives import make_mesh
 from tests.support.products import BY_ROW, products
+from tests.support.required import import_or_skip
 
 
 class OutsideMeshTest(backends.BackendTest):
@@ -88,7 +88,7 @@ class OutsideMeshTest(backends.BackendTest):
 
     @parameterized.parameters("Linear", "MLP", "MoE", "Dense")
     def test_a_layer_has_the_gradients_of_one_device(self, name):
-        nnx = pytest.importorskip("flax.nnx")
+        nnx = import_or_skip("flax.nnx")
         self.use("cpu")
         x = oracle.Random()(8, 4)
         if name == "Dense":

@@ -5,7 +5,7 @@
 #   scripts/gpu.sh build test bench   on the GPU machine, after copying build/offline to it
 #
 # The GPU machine needs nvcc, a C++ compiler, CMake, and a Python with JAX for CUDA and onnx.
-# Without Flax and Orbax, the tests that need them are left out.
+# Without Flax and Orbax, the tests that need them are skipped.
 # Nothing is installed into that Python. Reports go to $OUT, by default build/gpu.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -33,7 +33,8 @@ build() {
 }
 
 run_tests() {
-  JAX_GEMM_TEST_REQUIRE=cuda "$python" -m pytest -q -n 8 --tb=short | tee "$out/tests.txt"
+  XLA_FLAGS="--xla_backend_optimization_level=3 ${XLA_FLAGS:-}" JAX_GEMM_TEST_REQUIRE=cuda \
+    "$python" -m pytest -q -n 8 --tb=short | tee "$out/tests.txt"
 }
 
 (($#)) || { sed -n '2,9s/^# \?//p' "$0" && exit 2; }

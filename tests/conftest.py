@@ -1,11 +1,30 @@
+"""Prepares each test process: its devices, its memory, and how XLA compiles for it.
+
+The suite compiles tens of thousands of small programs and runs most of them once, so compiling is
+most of its cost.
+"""
+
 import ctypes
-import importlib.util
 import os
 import platform
+import tempfile
 
-# Several devices give XLA's pool several threads on any machine, and let the sharding tests run.
-os.environ["XLA_FLAGS"] = (
-    f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count=8"
+import jax
+import pytest
+from absl.testing import parameterized
+
+from tests.support import sample
+
+os.environ["XLA_FLAGS"] = " ".join(
+    (
+        # This turns off only LLVM's passes. XLA's own, which decide fusion, copies, collectives
+        # and memory, run as they do for users. A level in the caller's XLA_FLAGS overrides it.
+        "--xla_backend_optimization_level=0",
+        os.environ.get("XLA_FLAGS", ""),
+        # Several devices give XLA's pool several threads on any machine, and let the sharding
+        # tests run.
+        "--xla_force_host_platform_device_count=8",
+    )
 )
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -16,6 +35,27 @@ if platform.libc_ver()[0] == "glibc":
     M_PERTURB = -6
     ctypes.CDLL(None).mallopt(M_PERTURB, 0x80)
 
-# A GPU machine without a network may lack these. CI installs them with the `test` extra.
-if not all(map(importlib.util.find_spec, ("flax", "orbax"))):
-    collect_ignore = ["flax"]
+
+def pytest_configure(config):
+    """Compiles each program once, although a test lowers it again for each instruction set.
+
+    Every process has a new folder, because JAX does not write the cache's entries atomically.
+    """
+    folder = tempfile.TemporaryDirectory(prefix="jax_gemm_tests_")
+    config.add_cleanup(folder.cleanup)
+    jax.config.update("jax_compilation_cache_dir", folder.name)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+# It comes before `-k`, so that selecting tests does not change the sample.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    ids = [x.instance.id() for x in items if isinstance(x.instance, parameterized.TestCase)]
+    sample.LEFT_OUT.update(sample.leave_out(ids, sample.ONE_IN))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def unload_programs():
+    """Each loaded program holds memory mappings, and Linux limits how many a process may have."""
+    yield
+    jax.clear_caches()

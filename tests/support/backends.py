@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import os
 import pathlib
 import subprocess
@@ -14,10 +15,14 @@ from absl.testing import parameterized
 import jax_gemm as jg
 from jax_gemm._src.backends import native
 from jax_gemm._src.reference import grouped_lax, reference
+from tests.support import processor, sample
+from tests.support.required import REQUIRED
 
-CPU = ("cpu-portable", "cpu-avx2", "cpu-avx512")
-# The other instruction sets differ from one of those only in their integer kernels.
+# Every instruction set in the library's list, so a new one is tested without a change here.
 INTEGER_CPU = tuple(f"cpu-{isa}" for isa in native.ISAS)
+# These use another set's float kernels, so the tests of floats would only repeat themselves.
+ONLY_INTEGER_KERNELS = ("dotprod", "i8mm", "avxvnni")
+CPU = tuple(f"cpu-{isa}" for isa in native.ISAS if isa not in ONLY_INTEGER_KERNELS)
 # The CUDA handler on the host, with a cuBLASLt that refuses nothing, epilogues, or everything.
 HOST = ("host-nothing", "host-epilogues", "host-everything")
 NATIVE = (*CPU, *HOST, "cuda")
@@ -50,12 +55,14 @@ FUNCTIONS = (
     "integer_matmul",
 )
 
-# Back ends whose absence is a failure, and not a reason to skip.
-REQUIRED = os.environ.get("JAX_GEMM_TEST_REQUIRE", "").split()
 # Back ends to leave out, where another run covers them.
 SKIPPED = os.environ.get("JAX_GEMM_TEST_SKIP", "").split()
 
 cpu_module = native.LIBRARIES["cpu"].module
+
+_xla_runs = itertools.count(1)
+# A part of the key of all JAX's caches, which keeps apart what was lowered as for a TPU.
+_as_for_a_tpu = jax.make_user_context(False)
 
 
 @functools.cache
@@ -87,7 +94,8 @@ class BackendTest(parameterized.TestCase):
     """After `use`, `self.matmul` and the like run on that back end, in full float32."""
 
     def unavailable(self, backend, reason):
-        if any(backend.startswith(name) for name in REQUIRED):
+        isas = processor.isas() if "processor" in REQUIRED else ()
+        if backend.removeprefix("cpu-") in isas or backend.startswith(tuple(REQUIRED)):
             self.fail(f"{backend} is required, but {reason}")
         self.skipTest(reason)
 
@@ -95,7 +103,10 @@ class BackendTest(parameterized.TestCase):
         if backend in SKIPPED or (backend == RAGGED_DOT and "xla" in SKIPPED):
             self.skipTest(f"JAX_GEMM_TEST_SKIP names {backend}")
         family, _, variant = backend.partition("-")
+        if family == "xla" and self.id() in sample.LEFT_OUT:
+            self.skipTest("JAX_GEMM_TEST_SAMPLE_XLA leaves out this case")
         self.backend = "cuda" if family == "host" else family
+        self.config = jg.Config(backend=self.backend)
         device = gpu() if family == "cuda" else jax.devices("cpu")[0]
         if device is None:
             self.unavailable(backend, "there is no GPU")
@@ -106,14 +117,13 @@ class BackendTest(parameterized.TestCase):
         before = calls()
         if must_run:
             self.addCleanup(lambda: self.assertGreater(calls(), before, f"{backend} did not run"))
-        self.config = jg.Config(backend=self.backend)
         for name in FUNCTIONS:
             setattr(self, name, functools.partial(getattr(jg, name), config=self.config))
 
     def _use_cpu(self, backend, isa):
         isa = isa or cpu_module.selected_isa()
         if isa not in cpu_module.supported_isas():
-            self.unavailable(backend, f"this processor has no {isa}")
+            self.unavailable(backend, f"the library finds no {isa} on this processor")
         self.addCleanup(cpu_module.select_isa, cpu_module.selected_isa())
         cpu_module.select_isa(isa)
         return functools.partial(cpu_module.calls, isa)
@@ -150,13 +160,14 @@ class BackendTest(parameterized.TestCase):
         return self.host.calls
 
     def _use_xla(self, backend, _):
-        # Compiled programs would hide the lowering from the spy.
-        jax.clear_caches()
+        # An earlier test's program would hide the lowering from the spy. So each test has its own
+        # value of a hint that XLA does not read, which makes JAX lower its products again.
+        self.config = jg.Config("xla", max_workspace=next(_xla_runs))
         module, name = reference, "lax_product"
         if backend == RAGGED_DOT:
             module, name = grouped_lax, "product"
             self.enter_context(mock.patch.object(module, "PLATFORMS", ("cpu",)))
-            self.addCleanup(jax.clear_caches)
+            self.enter_context(_as_for_a_tpu(True))
         spy = self.enter_context(mock.patch.object(module, name, wraps=getattr(module, name)))
         return lambda: spy.call_count
 

@@ -1,14 +1,19 @@
 """Splits a GEMM over the devices of a program.
 
-On explicit axes the types hold the shardings, and a shard_map does it while lowering. On auto axes
-only XLA's partitioner knows them, and calls back while it compiles.
+XLA cannot see into an FFI call, and by itself would gather its operands onto every device. So we
+split the call: `placement` chooses which mesh axes split which axes of the product, and `shard`
+says what one device then computes. This module finds the shardings for the first, and runs the
+second on each device.
+
+On explicit axes the types hold the shardings, and a shard_map does the split while lowering. On
+auto axes only XLA's partitioner knows them, and calls back while it compiles.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import jax
 from jax.experimental.custom_partitioning import (
@@ -19,39 +24,46 @@ from jax.experimental.custom_partitioning import (
 )
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from jax_gemm._src.core import compat
-from jax_gemm._src.core.axes import cast_like, partition_spec, splits_of
+from jax_gemm._src.core.aliases import Aval, Size
+from jax_gemm._src.core.axes import Axes, cast_like, partition_spec, splits_of
 from jax_gemm._src.core.spec import GemmSpec, flatten
 from jax_gemm._src.core.version import VERSION
 from jax_gemm._src.sharding import device_grid, shard
-from jax_gemm._src.sharding.placement import Placement, place
+from jax_gemm._src.sharding.placement import Layout, Placement, place
+
+if TYPE_CHECKING:
+    from jaxlib.mlir import ir
+
+    Value = ir.Value[ir.Type]
 
 Run = Callable[..., list[jax.Array]]
 
 
-def _specs(placement: Placement) -> tuple[list[Any], list[Any]]:
-    spec = placement.spec
-    operands, results = (
-        [
+def _specs(placement: Placement) -> tuple[list[jax.P], list[jax.P]]:
+    """The partition specs of the operands, and those of the results."""
+
+    def specs(layouts: list[Layout], all_axes: list[Axes]) -> list[jax.P]:
+        return [
             partition_spec(layout.get(label, ()) for label in axes)
-            for layout, axes in zip(layouts, flatten(all_axes), strict=True)
+            for layout, axes in zip(layouts, all_axes, strict=True)
         ]
-        for layouts, all_axes in (
-            (placement.operand_layouts(), spec.operand_axes),
-            (placement.result_layouts(), spec.result_axes),
-        )
+
+    return (
+        specs(placement.operand_layouts(), flatten(placement.spec.operand_axes)),
+        specs(placement.result_layouts(), flatten(placement.spec.result_axes)),
     )
-    return operands, results
 
 
-def explicit_mesh(types: Sequence[Any]) -> Any:
+def explicit_mesh(types: Sequence[Aval]) -> AbstractMesh | None:
     """The mesh, if a shard_map can do the split: the types tell all of it, and no size is symbolic.
 
     JAX cannot resolve a symbolic size inside a shard_map.
     """
-    mesh = next((x.sharding.mesh for x in types if x.sharding.mesh.explicit_axes), None)
+    meshes = (x.sharding.mesh for x in types if x.sharding.mesh.explicit_axes)
+    mesh: AbstractMesh | None = next(meshes, None)
     is_symbolic = any(jax.export.is_symbolic_dim(size) for x in types for size in x.shape)
     if mesh is None or mesh.auto_axes or mesh.size == 1 or is_symbolic:
         return None
@@ -59,8 +71,9 @@ def explicit_mesh(types: Sequence[Any]) -> Any:
 
 
 def on_explicit_axes(
-    spec: GemmSpec, mesh: Any, operands: Sequence[Any], results: Sequence[Any]
+    spec: GemmSpec, mesh: AbstractMesh, operands: Sequence[Aval], results: Sequence[Aval]
 ) -> Run:
+    """Returns a function that computes the GEMM in a shard_map over the mesh's explicit axes."""
     types = (*operands, *results)
     placement = place(spec, mesh.shape, types, list(map(splits_of, types)))
     in_specs, out_specs = _specs(placement)
@@ -81,18 +94,38 @@ def on_explicit_axes(
 
 
 def _repeats_b(spec: GemmSpec) -> bool:
-    """A sum of b should be split like b. If it shared the product's axes, it would follow a fully
-    sharded weight's gradient, and be gathered again. So it shares those of an unread copy of b."""
+    """Whether the partitioned call gets a second copy of b, which it does not read.
+
+    A bias gradient that sums b should be split like b. If it shared the product's axes in the
+    sharding rule, it would follow a fully sharded weight's gradient, and be gathered again. So it
+    shares the axes of that copy.
+    """
     return spec.sum_of == "b" and spec.ragged is None
 
 
-def _partition(spec: GemmSpec, count: int, _: Any, operands: Any, results: Any) -> Any:
-    read = len(operands) - _repeats_b(spec)
+class _Partitioned(NamedTuple):
+    """What `custom_partitioning` expects from its callback."""
+
+    mesh: AbstractMesh
+    compute: Run
+    result_shardings: list[NamedSharding]
+    operand_shardings: tuple[Sharding, ...]
+
+
+def _partition(
+    spec: GemmSpec,
+    count: int,
+    _mesh: object,
+    operands: Sequence[jax.ShapeDtypeStruct],
+    results: Sequence[jax.ShapeDtypeStruct],
+) -> _Partitioned:
+    """XLA calls this once it has propagated shardings over the program's `count` devices."""
+    read = len(operands) - 1 if _repeats_b(spec) else len(operands)
     types = (*operands[:read], *results)
     tilings = [compat.tiling(x.sharding, len(x.shape), count) for x in types]
-    grid, splits = device_grid.find(count, tilings)
+    grid, grid_splits = device_grid.find(count, tilings)
     names = tuple(f"jax_gemm_{axis}" for axis in range(len(grid)))
-    splits = [[tuple(names[axis] for axis in split) for split in axes] for axes in splits]
+    splits = [[tuple(names[axis] for axis in split) for split in axes] for axes in grid_splits]
     mesh = AbstractMesh(grid, names)
     placement = place(spec, mesh.shape, types, splits)
 
@@ -101,73 +134,95 @@ def _partition(spec: GemmSpec, count: int, _: Any, operands: Any, results: Any) 
         with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
             return shard.compute(placement, *flat[:read])
 
-    in_specs, out_specs = ([NamedSharding(mesh, p) for p in specs] for specs in _specs(placement))
-    return mesh, compute, out_specs, (*in_specs, *(x.sharding for x in operands[read:]))
+    inputs, outputs = ([NamedSharding(mesh, p) for p in specs] for specs in _specs(placement))
+    unread = (x.sharding for x in operands[read:])
+    return _Partitioned(
+        mesh, compute, result_shardings=outputs, operand_shardings=(*inputs, *unread)
+    )
 
 
-def _rule(spec: GemmSpec, types: Sequence[Any]) -> SdyShardingRule:
-    """Tells XLA's propagation which axes are one. The sizes of the groups are never split.
+class _Factors:
+    """Names the factors of a sharding rule. XLA splits all axes alike that have the same factor.
 
-    `types` are those of the operands and results. Where panels, words or blocks give a label
-    several sizes, the axes share only their greatest common factor.
+    Where panels, words or blocks give a label several sizes, its axes share only their greatest
+    common divisor. A longer axis is a compound of that and a factor of its own.
     """
-    all_axes = flatten(spec.operand_axes) + flatten(spec.result_axes)
-    dims = [list(zip(axes, x.shape, strict=True)) for axes, x in zip(all_axes, types, strict=True)]
-    compound: dict[str, Any] = {}
-    plain = set()
 
-    def factor(label: int, size: int) -> Any:
-        sizes = {n for dim in dims for other, n in dim if other == label}
+    def __init__(self, spec: GemmSpec, dimensions: Sequence[tuple[int, Size]]) -> None:
+        self._padded, self._dimensions = spec.padded, dimensions
+        self.whole_axes: set[str] = set()  # The shared factors that are all of some axis.
+        self.in_compounds: dict[str, Size] = {}  # With their sizes.
+
+    def of_axis(self, label: int, size: Size) -> str | CompoundFactor:
+        sizes = {n for other, n in self._dimensions if other == label}
         name, common = f"x{label}".replace("-", "_"), math.gcd(*sizes)
-        if len(sizes) > 1 and (common == 1 or label in spec.padded or 0 in sizes):
+        if len(sizes) > 1 and (common == 1 or label in self._padded or 0 in sizes):
             return f"{name}_of_{size}"
         if size == common:
-            plain.add(name)
+            self.whole_axes.add(name)
             return name
-        compound.update({name: common, f"{name}_in_{size}": size // common})
+        self.in_compounds.update({name: common, f"{name}_in_{size}": size // common})
         return CompoundFactor(name, f"{name}_in_{size}")
 
-    factors = [[factor(*pair) for pair in dim] for dim in dims]
+
+def _rule(spec: GemmSpec, types: Sequence[Aval]) -> SdyShardingRule:
+    """Tells XLA's propagation which axes of the operands and results, of these types, are one.
+
+    The sizes of the groups are never split.
+    """
+    all_axes = flatten(spec.operand_axes) + flatten(spec.result_axes)
+    tensors = [
+        tuple(zip(axes, x.shape, strict=True)) for axes, x in zip(all_axes, types, strict=True)
+    ]
+    factors = _Factors(spec, flatten(tensors))
+    mappings = [[factors.of_axis(label, size) for label, size in tensor] for tensor in tensors]
     count = len(flatten(spec.operand_axes))
-    operands, results = factors[:count], factors[count:]
+    operands, results = mappings[:count], mappings[count:]
     summed = (f"x{label}" for label in spec.labels if label not in spec.out)
     if spec.ragged is not None:
         operands[-len(spec.ragged.operand_axes)][-1] = "sizes"
     if _repeats_b(spec):
         operands.append([f"copy{label}" for label in spec.b])
         results[-1] = [f"copy{label}" for label in spec.sum or ()]
+    shared = factors.whole_axes | factors.in_compounds.keys()
+    # JAX reads the other factors' sizes from the shapes, and refuses to be told them.
+    sizes = {name: n for name, n in factors.in_compounds.items() if name not in factors.whole_axes}
     return SdyShardingRule(
-        tuple(ArrayMapping(*factors) for factors in operands),
-        tuple(ArrayMapping(*factors) for factors in results),
-        reduction_factors=tuple(name for name in summed if name in plain | compound.keys()),
+        tuple(ArrayMapping(*mapping) for mapping in operands),
+        tuple(ArrayMapping(*mapping) for mapping in results),
+        reduction_factors=tuple(name for name in summed if name in shared),
         need_replication_factors=("sizes",) if spec.ragged else (),
-        **{name: size for name, size in compound.items() if name not in plain},
+        permutation_factors=(),
+        **sizes,
     )
 
 
 def lower_on_auto_axes(
-    ctx: mlir.LoweringRuleContext, spec: GemmSpec, whole: Run, *operands: Any
-) -> Any:
-    """`whole` computes the GEMM on one device."""
-    context: Any = ctx.module_context.axis_context
-    count = context.num_devices
+    ctx: mlir.LoweringRuleContext, spec: GemmSpec, whole: Run, *operands: "Value"
+) -> Sequence["Value"]:
+    """Lowers the GEMM to a call that XLA's partitioner splits. `whole` computes it unsplit."""
+    context = ctx.module_context.axis_context
+    assert isinstance(context, mlir.ShardingContext)
+    count, types = context.num_devices, cast(Sequence[Aval], (*ctx.avals_in, *ctx.avals_out))
     call = custom_partitioning(lambda *flat: whole(*flat[: len(operands)]))
     call.def_partition(
         functools.partial(_partition, spec, count),
         decode_shardings=False,
-        sharding_rule=_rule(spec, (*ctx.avals_in, *ctx.avals_out)),
+        sharding_rule=_rule(spec, types),
     )
     # The program holds only the callback's address, and users can strip even that from the key of
     # the persistent cache. So the key must get from elsewhere all that the callback depends on.
     fields = [getattr(spec, field.name) for field in dataclasses.fields(spec)]
 
     def run(*flat: jax.Array) -> list[jax.Array]:
+        copy_of_b = spec.operands(flat).b[:1] if _repeats_b(spec) else ()
         with set_xla_metadata(jax_gemm=f"{VERSION} {fields}"):
-            results = call(*flat, *flat[1:2] * _repeats_b(spec))
-        return list(map(cast_like, results, ctx.avals_out))
+            results = call(*flat, *copy_of_b)
+        return list(map(cast_like, results, types[len(operands) :]))
 
     # custom_partitioning wants the devices, and we only need their number. Really asking JAX for
     # them would limit a program to one mesh, and rule out lowering for an AbstractMesh.
     stand_ins = mlir.ShardingContext(count, (jax.local_devices()[0],) * count)
     ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=stand_ins))
-    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+    results: Sequence[Value] = mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+    return results

@@ -1,11 +1,18 @@
-"""Reroutes the products of a whole function."""
+"""`accelerate`, which puts the products of a whole function on our kernels.
+
+It works on the function's jaxpr, so it needs to know nothing of the library that a model is written
+in. Each call traces the function, has `rewrite` replace the products that are worth it, and
+evaluates the new jaxpr in the caller's own trace. A jaxpr returns only arrays, so `results` and
+`nnx_state` carry out the rest of what the function returned or changed.
+"""
 
 import functools
 import re
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
 
-from jax.extend.core import jaxpr_as_fun
+import jax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jax_gemm._src.accelerate import nnx_state
 from jax_gemm._src.accelerate.rewrite import Rewriter
@@ -16,10 +23,11 @@ from jax_gemm._src.core.config import Config
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
 
+# A rewriter remembers the jaxprs that it has seen, so calls with the same options share one.
 _rewriter = functools.lru_cache(maxsize=64)(Rewriter)
 
 
-def _pattern(skip: Any) -> re.Pattern[str] | None:
+def _pattern(skip: str | re.Pattern[str] | None) -> re.Pattern[str] | None:
     remedy = "Pass one regular expression for the names of scopes, such as 'attention|head'."
     if not isinstance(getattr(skip, "pattern", skip), str | None):
         raise TypeError(f"accelerate: skip is {skip!r}. {remedy}")
@@ -62,7 +70,12 @@ def accelerate(
     @functools.wraps(fn, updated=())
     def accelerated(*args: Params.args, **kwargs: Params.kwargs) -> Result:
         rewriter = _rewriter(config or Config(), default_platform(), pattern)
-        run = functools.partial(results.through_jaxpr, lambda x: jaxpr_as_fun(rewriter(x))())
+
+        def evaluate(jaxpr: ClosedJaxpr) -> Sequence[jax.Array]:
+            arrays: Sequence[jax.Array] = jaxpr_as_fun(rewriter(jaxpr))()
+            return arrays
+
+        run = functools.partial(results.through_jaxpr, evaluate)
         result: Result = nnx_state.call_through(run, fn, args, kwargs)
         return result
 

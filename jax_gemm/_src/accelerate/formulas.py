@@ -1,22 +1,27 @@
 """Recognises the equations of the activations that the kernels fuse.
 
-Each step of each known activation has a number. Two equations get the same number only if they
-apply one operation to the same steps, with the same derivative. Any other equation gets None,
-which ends the search, so the cost does not depend on what else follows a product.
+In a jaxpr, `jax.nn.gelu` is just a run of elementwise equations, which vary with the version of
+JAX. So we do not list them. We trace each known activation, and give each of its steps a number.
+Two equations get the same number only if they apply one operation to the same steps, with the same
+derivative. Any other equation gets None, which ends the search, so the cost does not depend on what
+else follows a product.
 """
 
 import functools
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
+from numpy.typing import ArrayLike
 
+from jax_gemm._src.accelerate.atoms import type_of
 from jax_gemm._src.core.activation import Clamp, Fused
+from jax_gemm._src.core.aliases import Atom, DType, Equation
 from jax_gemm._src.core.jaxprs import open_jaxpr
 
-_ACTIVATIONS: tuple[tuple[Fused, Any], ...] = (
+_ACTIVATIONS: tuple[tuple[Fused, Callable[[jax.Array], jax.Array]], ...] = (
     ("relu", jax.nn.relu),
     ("gelu", jax.nn.gelu),
     ("gelu_erf", functools.partial(jax.nn.gelu, approximate=False)),
@@ -40,35 +45,47 @@ class Constant(NamedTuple):
     data: bytes
 
 
+# A value inside an activation: the number of the step that makes it, or a constant.
 Step = int | Constant
+# The numbers of the activation's argument and of its tangent.
 INPUT, _TANGENT = 0, 1
 
 
-def constant(value: Any, dtype: Any) -> Constant:
+def _constant(value: ArrayLike, dtype: DType) -> Constant:
     return Constant(dtype.name, np.asarray(value, dtype).tobytes())
 
 
-def read(atom: Any, known: dict[Any, Step]) -> Step | None:
-    aval: Any = atom.aval
-    return constant(atom.val, aval.dtype) if isinstance(atom, Literal) else known.get(atom)
+def read(atom: Atom, known: Mapping[Var, Step]) -> Step | None:
+    """The step that an equation's operand stands for, if it is a literal or is `known`."""
+    if isinstance(atom, Literal):
+        return _constant(atom.val, type_of(atom).dtype)
+    return known.get(atom)
 
 
-def _custom_derivative(equation: Any) -> Any:
+def _custom_derivative(equation: Equation) -> Jaxpr:
     """The jaxpr of a custom_jvp call with one operand, from (z, dz) to its result and tangent."""
     (z,) = equation.invars
     inner = open_jaxpr(equation.params["call_jaxpr"])
     call = inner.replace(eqns=[equation], invars=[z], outvars=equation.outvars)
     function = jaxpr_as_fun(ClosedJaxpr(call, ()))
     with equation.ctx.manager:
-        return jax.make_jaxpr(lambda z, dz: jax.jvp(function, (z,), (dz,)))(z.aval, z.aval).jaxpr
+        traced = jax.make_jaxpr(lambda z, dz: jax.jvp(function, (z,), (dz,)))(z.aval, z.aval)
+    derivative: Jaxpr = traced.jaxpr
+    return derivative
 
 
 class Formulas:
-    """The steps of the known activations, for one dtype."""
+    """The steps of the known activations, for one dtype.
 
-    def __init__(self, dtype: Any) -> None:
+    While it is constructed, each new step gets a number. After that, steps are only looked up.
+    `depth` is how many more nested calls may be entered, and `orders` how many more levels of
+    custom derivatives are compared.
+    """
+
+    def __init__(self, dtype: DType) -> None:
         self._numbers: dict[Hashable, int] = {}
         self._is_learning = True
+        # By the last step of each.
         self.activations: dict[Step, Fused] = {}
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             for name, function in _ACTIVATIONS:
@@ -83,8 +100,9 @@ class Formulas:
         return self._numbers.get(key)
 
     def _results(
-        self, jaxpr: Any, operands: Sequence[Step], depth: int, orders: int
+        self, jaxpr: Jaxpr, operands: Sequence[Step], depth: int, orders: int
     ) -> list[Step] | None:
+        """The steps that a jaxpr returns for these operands, if all of its steps are known."""
         if depth == 0 or jaxpr.constvars or len(jaxpr.eqns) > MAX_STEPS:
             return None
         known = dict(zip(jaxpr.invars, operands, strict=True))
@@ -96,7 +114,8 @@ class Formulas:
         steps = [step for atom in jaxpr.outvars if (step := read(atom, known)) is not None]
         return steps if len(steps) == len(jaxpr.outvars) else None
 
-    def _custom_step(self, equation: Any, z: Step, depth: int, orders: int) -> Step | None:
+    def _custom_step(self, equation: Equation, z: Step, depth: int, orders: int) -> Step | None:
+        """The step of a custom_jvp call, which must match in its value and in its derivative."""
         value = self._results(open_jaxpr(equation.params["call_jaxpr"]), [z], depth, orders)
         if value is None or self._number("has a custom derivative", *value) is None:
             return None
@@ -111,12 +130,12 @@ class Formulas:
 
     def step(
         self,
-        equation: Any,
+        equation: Equation,
         inputs: Sequence[Step | None],
         depth: int = _MAX_DEPTH,
         orders: int = _COMPARED_ORDERS,
     ) -> Step | None:
-        """The step that an equation makes of these, if a known activation has it."""
+        """The step that an equation makes of these inputs, if a known activation has it."""
         name, params = equation.primitive.name, equation.params
         operands = [step for step in inputs if step is not None]
         if len(operands) != len(inputs) or len(equation.outvars) != 1 or equation.effects:
@@ -131,21 +150,27 @@ class Formulas:
             return self._custom_step(equation, operands[0], depth, orders) if is_unary else None
         if operands and isinstance(first := operands[0], Constant):
             if name == "convert_element_type":
-                return constant(np.frombuffer(first.data, first.dtype), params["new_dtype"])
+                return _constant(np.frombuffer(first.data, first.dtype), params["new_dtype"])
             if name in ("broadcast_in_dim", "reshard"):
                 return first
+        return self._primitive_step(equation, operands)
+
+    def _primitive_step(self, equation: Equation, operands: list[Step]) -> Step | None:
+        name, params = equation.primitive.name, equation.params
+        # This spares us printing the parameters of other primitives, which may be whole jaxprs.
         if self._number("uses", name) is None:
             return None
         if name in ("add", "mul"):
-            operands.sort(key=repr)
+            operands = sorted(operands, key=repr)
         options = sorted(item for item in params.items() if item[0] not in _IGNORED_PARAMS)
         return self._number(name, repr(options), *operands)
 
 
 @functools.cache
-def _formulas(dtype: Any, x64: bool) -> Formulas:
+def _formulas(dtype: DType, x64: bool) -> Formulas:
+    """`x64` is only part of the key, because that mode changes the traced equations."""
     return Formulas(dtype)
 
 
-def formulas(dtype: Any) -> Formulas:
+def formulas(dtype: DType) -> Formulas:
     return _formulas(dtype, jax.config.read("jax_enable_x64"))

@@ -1,175 +1,234 @@
-"""Grows a stock product into one call of our primitive, with what precedes and follows it."""
+"""Grows a stock product into one call of our primitive, with what precedes and follows it.
+
+XLA cannot fuse anything into an FFI call, so whatever we leave outside it costs a pass over memory.
+Looking back from the product, a fusion reads each operand from before its transposes and before a
+cast to float32. Looking ahead, it takes in one equation after another for as long as the epilogue
+has a place for it: a bias, an activation, a transpose of the result, and last a residual.
+
+A fusion only describes the call. `selection` decides whether it is used.
+"""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal, Var
+from jax.extend.core import Literal, Primitive, Var
 
+from jax_gemm._src.accelerate.atoms import type_of
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.backends import scopes
+from jax_gemm._src.core.aliases import Atom, Aval, Equation
 from jax_gemm._src.core.axes import Axes, explicit_sharding, positions, select, select_type
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import FLOATS, WIDE
-from jax_gemm._src.core.spec import GemmSpec
+from jax_gemm._src.core.spec import GemmSpec, Ragged
 from jax_gemm._src.ops import dot_general
 from jax_gemm._src.ops import ragged as ragged_lib
 from jax_gemm._src.primitive import widened
 from jax_gemm._src.primitive.primitive import gemm_p
 
 
-def is_plain(equation: Any) -> bool:
-    """Whether the primitive can have the meaning and the types of this product."""
-    atoms = (*equation.invars, *equation.outvars)
-    specs = [atom.aval.sharding.spec for atom in atoms]
+def is_plain(equation: Equation) -> bool:
+    """Whether our primitive can have the meaning and the types of this stock product."""
+    types = [type_of(atom) for atom in (*equation.invars, *equation.outvars)]
+    lhs, rhs, *_, result = types
     return (
         all(equation.params.get(name) is None for name in ("group_offset", "reduction_order"))
-        and not atoms[-1].aval.weak_type
-        and not any(spec.reduced or spec.unreduced for spec in specs)
-        and len({atom.aval.dtype.kind == "c" for atom in (*atoms[:2], atoms[-1])}) == 1
+        and not result.weak_type
+        and not any(x.sharding.spec.reduced or x.sharding.spec.unreduced for x in types)
+        and len({x.dtype.kind == "c" for x in (lhs, rhs, result)}) == 1
     )
 
 
-class _Factor(NamedTuple):
-    """The array that the kernels read, and the one that is differentiated, which may be wider."""
+def _label(product: Equation) -> tuple[Axes, Axes, Axes, Ragged | None]:
+    """The axes of a stock product's a, b and result, and its groups if it has any."""
+    lhs_rank, rhs_rank, *sizes_rank = (type_of(atom).ndim for atom in product.invars)
+    if sizes_rank:
+        numbers = product.params["ragged_dot_dimension_numbers"]
+        return ragged_lib.label(numbers, lhs_rank, rhs_rank, sizes_rank[0])
+    a, b, out = dot_general.label(product.params["dimension_numbers"], lhs_rank, rhs_rank)
+    return a, b, out, None
 
-    atom: Any
+
+class _Tensor(NamedTuple):
+    atom: Atom
     axes: Axes
-    wide: Any
-    wide_axes: Axes
+
+
+class _Factor(NamedTuple):
+    """One of a and b. The two tensors differ if the program casts it to float32 first."""
+
+    read: _Tensor  # What the kernels read.
+    wide: _Tensor  # What is differentiated.
 
 
 class Fusion:
-    """The call replaces the equations in `absorbed`, at the place of the last."""
+    """One call, which can replace the equations in `absorbed` at the place of the last."""
 
     def __init__(self, flow: Dataflow, index: int, config: Config) -> None:
         self._flow = flow
-        self.product = equation = scopes.with_note(flow.equations[index], None)
-        self._helpers: list[Any] = []
-        self.absorbed, self._result = [index], equation.outvars[0]
+        self.product: Equation = scopes.with_note(flow.equations[index], None)
+        self.absorbed = [index]
+        # The value that the call gives so far, and new equations that prepare its operands.
+        self._result = self.product.outvars[0]
+        self._preparations: list[Equation] = []
 
-        lhs, rhs, *sizes = equation.invars
-        ranks, ragged = (lhs.aval.ndim, rhs.aval.ndim), None
-        if sizes:
-            numbers = equation.params["ragged_dot_dimension_numbers"]
-            a, b, out, ragged = ragged_lib.label(numbers, *ranks, sizes[0].aval.ndim)
-        else:
-            a, b, out = dot_general.label(equation.params["dimension_numbers"], *ranks)
-        self._factors = self._factor(lhs, a), self._factor(rhs, b)
-        (lhs, a, *_), (rhs, b, *_) = self._factors
-        dtype, precision = self._result.aval.dtype, equation.params["precision"]
-        self.spec = GemmSpec(a, b, out, dtype, precision, config, ragged=ragged, replaces_dot=True)
-        self.operands = [lhs, rhs]
+        lhs, rhs, *sizes = self.product.invars
+        lhs_axes, rhs_axes, out_axes, ragged = _label(self.product)
+        a, b = self._factor(_Tensor(lhs, lhs_axes)), self._factor(_Tensor(rhs, rhs_axes))
+        self._factors = a, b
+        self.operands = [a.read.atom, b.read.atom]
+        self.spec = GemmSpec(
+            a.read.axes,
+            b.read.axes,
+            out_axes,
+            out_dtype=type_of(self._result).dtype,
+            precision=self.product.params["precision"],
+            config=config,
+            ragged=ragged,
+            replaces_dot=True,
+        )
         while self._absorb_next():
             pass
-        self.operands += map(self._as_int32, sizes if ragged else ())
-        self.spec = self.spec.replace(out_sharding=explicit_sharding(self._result.aval))
+        if ragged is not None:
+            self.operands += map(self._as_int32, sizes)
+        self.spec = self.spec.replace(out_sharding=explicit_sharding(type_of(self._result)))
 
-    def equations(self) -> list[Any]:
-        wide = [self._like_original(factor) for factor in self._factors]
+    def equations(self) -> list[Equation]:
+        """The call, after the equations that prepare its operands."""
+        wide = [self._wide_in_read_order(factor) for factor in self._factors]
         call = self.product.replace(
             primitive=gemm_p,
             params={"spec": self.spec},
-            invars=[*wide, *self.operands[2:]],
+            invars=[*wide, *self.operands[len(wide) :]],
             outvars=[self._result],
         )
         pairs = zip(wide, self.operands, strict=False)
-        originals = {x: original for x, original in pairs if x is not original}
-        return [*self._helpers, widened.with_originals(call, originals)]
+        # An operand that differs from what the kernels read comes from a cast, so it is a variable.
+        originals = {cast(Var, x): read for x, read in pairs if x is not read}
+        return [*self._preparations, widened.with_originals(call, originals)]
 
-    def _untransposed(self, atom: Any, axes: Axes) -> tuple[Any, Axes]:
-        while equation := self._flow.maker(atom, "transpose"):
-            atom = equation.invars[0]
-            axes = tuple(axes[i] for i in np.argsort(equation.params["permutation"]))
-        return atom, axes
+    def _untransposed(self, tensor: _Tensor) -> _Tensor:
+        while equation := self._flow.maker(tensor.atom, "transpose"):
+            axes = tuple(tensor.axes[i] for i in np.argsort(equation.params["permutation"]))
+            tensor = _Tensor(equation.invars[0], axes)
+        return tensor
 
-    def _factor(self, atom: Any, axes: Axes) -> _Factor:
+    def _factor(self, given: _Tensor) -> _Factor:
         """Looks through transposes, and through the widening that the kernels do as they read."""
-        wide = atom, axes = self._untransposed(atom, axes)
-        if equation := self._flow.maker(atom, "convert_element_type"):
+        read = wide = self._untransposed(given)
+        if equation := self._flow.maker(wide.atom, "convert_element_type"):
             (narrow,) = equation.invars
-            is_exact = (
-                narrow.aval.dtype.name in ("bfloat16", "float16") and atom.aval.dtype == np.float32
-            )
+            before, after = type_of(narrow), type_of(wide.atom)
+            is_exact = before.dtype.name in ("bfloat16", "float16") and after.dtype == np.float32
             has_algorithm = not isinstance(self.product.params["precision"], tuple | None)
-            if is_exact and not has_algorithm and narrow.aval.sharding == atom.aval.sharding:
-                atom, axes = self._untransposed(narrow, axes)
-        return _Factor(atom, axes, *wide)
+            if is_exact and not has_algorithm and before.sharding == after.sharding:
+                read = self._untransposed(_Tensor(narrow, wide.axes))
+        return _Factor(read, wide)
 
-    def _like_original(self, factor: _Factor) -> Any:
+    def _wide_in_read_order(self, factor: _Factor) -> Atom:
         """The widened array, with its axes in the order of the one that the kernels read."""
-        if factor.wide_axes == factor.axes:
-            return factor.wide
-        aval = select_type(factor.wide.aval, factor.wide_axes, factor.axes)
-        order = positions(factor.wide_axes, factor.axes)
-        return self._helper(lax.transpose_p, factor.wide, aval, permutation=order)
+        read, wide = factor
+        if wide.axes == read.axes:
+            return wide.atom
+        aval = select_type(type_of(wide.atom), wide.axes, read.axes)
+        order = positions(wide.axes, read.axes)
+        return self._prepare(lax.transpose_p, wide.atom, aval, permutation=order)
 
-    def _helper(self, primitive: Any, atom: Any, aval: Any, **params: Any) -> Any:
-        changes = {"primitive": primitive, "params": params, "invars": [atom]}
-        self._helpers.append(self.product.replace(**changes, outvars=[Var(aval)]))
-        return self._helpers[-1].outvars[0]
+    def _prepare(self, primitive: Primitive, operand: Atom, aval: Aval, **params: object) -> Var:
+        """Adds an equation before the call, and returns its result, whose type is `aval`."""
+        result = Var(aval)
+        self._preparations.append(
+            self.product.replace(
+                primitive=primitive, params=params, invars=[operand], outvars=[result]
+            )
+        )
+        return result
 
-    def _as_int32(self, sizes: Any) -> Any:
-        if sizes.aval.dtype == np.int32:
-            return sizes
+    def _as_int32(self, sizes: Atom) -> Atom:
         int32 = np.dtype(np.int32)
+        if type_of(sizes).dtype == int32:
+            return sizes
         params = {"new_dtype": int32, "weak_type": False, "sharding": None}
-        aval = sizes.aval.update(dtype=int32, weak_type=False)
-        return self._helper(lax.convert_element_type_p, sizes, aval, **params)
+        aval = type_of(sizes).update(dtype=int32, weak_type=False)
+        return self._prepare(lax.convert_element_type_p, sizes, aval, **params)
 
-    def _addend(self, atom: Any) -> tuple[Any, Axes] | None:
-        """Without the axes along which it is only repeated.
+    def _addend(self, atom: Atom) -> _Tensor | None:
+        """What is added to the result, without the axes along which it is only repeated.
 
         The uses of a shared broadcast add their cotangents before these are summed and rounded.
         Summing each by itself would be less accurate, so there the result is None.
         """
-        axes, sizes = self.spec.out, dict(zip(self.spec.out, self._result.aval.shape, strict=True))
+        axes = self.spec.out
+        sizes = dict(zip(axes, type_of(self._result).shape, strict=True))
         while equation := self._flow.maker(atom, "broadcast_in_dim"):
-            repeats = math.prod(equation.invars[0].aval.shape) != math.prod(atom.aval.shape)
-            if repeats and self._flow.is_shared(atom):
+            source, (broadcast,) = equation.invars[0], equation.outvars
+            repeats = math.prod(type_of(source).shape) != math.prod(type_of(broadcast).shape)
+            if repeats and self._flow.is_shared(broadcast):
                 return None
-            axes = tuple(axes[i] for i in equation.params["broadcast_dimensions"])
-            atom = equation.invars[0]
-        shape = atom.aval.shape
+            atom, axes = source, tuple(axes[i] for i in equation.params["broadcast_dimensions"])
+        shape = type_of(atom).shape
         dropped = tuple(i for i, size in enumerate(shape) if size == 1 and sizes[axes[i]] != 1)
         kept = tuple(axes[i] for i in range(len(shape)) if i not in dropped)
         if dropped:
-            aval = select_type(atom.aval, axes, kept)
-            atom = self._helper(lax.squeeze_p, atom, aval, dimensions=dropped)
-        return atom, kept
+            aval = select_type(type_of(atom), axes, kept)
+            atom = self._prepare(lax.squeeze_p, atom, aval, dimensions=dropped)
+        return _Tensor(atom, kept)
 
-    def _absorb(self, indices: list[int], **changes: Any) -> bool:
+    def _absorb(self, indices: list[int], spec: GemmSpec) -> None:
+        """Takes in these equations. `spec` describes the call with them."""
         self.absorbed += indices
         self._result = self._flow.equations[indices[-1]].outvars[0]
-        self.spec = self.spec.replace(**changes)
-        return True
+        self.spec = spec
 
     def _absorb_next(self) -> bool:
-        spec, flow, z = self.spec, self._flow, self._result
+        """Takes in what follows the result if the epilogue can do it, and says whether it did."""
+        spec = self.spec
         if spec.residual is not None or spec.out_dtype.name not in FLOATS + WIDE:
             return False
-        # Each of these activations keeps the 0 in rows that belong to no group.
-        may_activate = spec.activation is None and (spec.ragged is None or spec.ragged_m)
-        if may_activate and (found := flow.activation(z)):
-            return self._absorb(found[1], activation=found[0])
-        index = flow.only_user(z)
+        if self._absorb_activation():
+            return True
+        index = self._flow.only_user(self._result)
         if index is None or spec.ragged is not None:
             return False
-        equation = flow.equations[index]
-        if equation.primitive is lax.transpose_p:
-            out = select(spec.out, tuple(range(len(spec.out))), equation.params["permutation"])
-            # The kernels write fastest along M or N.
-            return (out[-1] in spec.a) != (out[-1] in spec.b) and self._absorb([index], out=out)
-        if equation.primitive is not lax.add_p or equation.outvars[0].aval.shape != z.aval.shape:
+        primitive = self._flow.equations[index].primitive
+        if primitive is lax.transpose_p:
+            return self._absorb_transpose(index)
+        return primitive is lax.add_p and self._absorb_addition(index)
+
+    def _absorb_activation(self) -> bool:
+        spec = self.spec
+        # With ragged M, every activation that we recognise keeps the 0 in rows of no group.
+        has_place = spec.activation is None and (spec.ragged is None or spec.ragged_m)
+        if not has_place or (found := self._flow.activation(self._result)) is None:
+            return False
+        self._absorb(found.equations, spec.replace(activation=found.activation))
+        return True
+
+    def _absorb_transpose(self, index: int) -> bool:
+        spec, permutation = self.spec, self._flow.equations[index].params["permutation"]
+        out = select(spec.out, tuple(range(len(spec.out))), permutation)
+        # The kernels write fastest along M or N, so a batch axis may not come last.
+        if (out[-1] in spec.a) == (out[-1] in spec.b):
+            return False
+        self._absorb([index], spec.replace(out=out))
+        return True
+
+    def _absorb_addition(self, index: int) -> bool:
+        spec, z, equation = self.spec, self._result, self._flow.equations[index]
+        (total,) = equation.outvars
+        if type_of(total).shape != type_of(z).shape:
             return False
         other = next(x for x in equation.invars if isinstance(x, Literal) or x is not z)
-        if other.aval.sharding.spec.reduced or (found_addend := self._addend(other)) is None:
+        if type_of(other).sharding.spec.reduced or (addend := self._addend(other)) is None:
             return False
-        addend, axes = found_addend
-        self.operands.append(addend)
+        self.operands.append(addend.atom)
+        # A whole matrix is a residual, unless an activation follows: only a bias precedes that.
         is_first = spec.bias is None and spec.activation is None
-        is_bias = is_first and (
-            len(axes) < len(spec.out) or len(axes) < 2 or flow.activation(equation.outvars[0])
-        )
-        return self._absorb([index], **{"bias" if is_bias else "residual": axes})
+        is_matrix = len(addend.axes) >= max(len(spec.out), 2)
+        if is_first and (not is_matrix or self._flow.activation(total)):
+            self._absorb([index], spec.replace(bias=addend.axes))
+        else:
+            self._absorb([index], spec.replace(residual=addend.axes))
+        return True

@@ -1,8 +1,17 @@
-"""Replaces the stock products of a jaxpr, and of the jaxprs inside it, with our calls."""
+"""Replaces the stock products of a jaxpr, and of the jaxprs inside it, with our calls.
+
+For each product in turn, `fusion` works out the call and `selection` decides whether to use it. A
+product that stays gets a note of the reason, which `explain` reports. Every other equation is kept,
+but the jaxprs among its parameters are rewritten too. So `jit`, control flow and `shard_map` need
+no rules of their own.
+
+JAX's caches know a jaxpr by its identity. So whatever does not change stays the same object, and
+the same jaxpr in the same place always gives the same rewritten one.
+"""
 
 import re
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
@@ -12,14 +21,17 @@ from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.accelerate.reductions import Reductions, Surroundings
 from jax_gemm._src.backends import scopes as scopes_lib
 from jax_gemm._src.backends.reasons import Reason
+from jax_gemm._src.core.aliases import Equation
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.jaxprs import OPAQUE, PRODUCTS, open_jaxpr
 
+AnyJaxpr = Jaxpr | ClosedJaxpr
+# The names of the scopes around an equation, outermost first.
 Path = tuple[str, ...]
 
 
 class _Place(NamedTuple):
-    """What a jaxpr's rewrite depends on, of the equation that holds it."""
+    """Where a jaxpr lies in the whole program, as far as its rewrite depends on that."""
 
     path: Path = ()
     surroundings: Surroundings = Surroundings()
@@ -29,19 +41,22 @@ class _Place(NamedTuple):
 class Rewriter:
     def __init__(self, config: Config, platform: str, skip: re.Pattern[str] | None) -> None:
         self._config, self._platform, self._skip = config, platform, skip
-        # A jitted function keeps its jaxpr. It is compiled only once if we keep ours too.
-        self._done: weakref.WeakKeyDictionary[Any, dict[_Place, Any]] = weakref.WeakKeyDictionary()
+        # None stands for a jaxpr that did not change, which as a value would keep its key alive.
+        self._done: weakref.WeakKeyDictionary[AnyJaxpr, dict[_Place, AnyJaxpr | None]] = (
+            weakref.WeakKeyDictionary()
+        )
 
-    def __call__(self, jaxpr: Any) -> Any:
-        return self._parameter(jaxpr, _Place())
+    def __call__(self, jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+        return cast(ClosedJaxpr, self._parameter(jaxpr, _Place()))
 
-    def _parameter(self, value: Any, place: _Place) -> Any:
-        """Any parameter of an equation. One in which nothing changes is returned itself."""
+    def _parameter(self, value: object, place: _Place) -> object:
+        """Rewrites the jaxprs in an equation's parameter. If none changes, it returns `value`."""
         if isinstance(value, tuple | list):
             items = [self._parameter(item, place) for item in value]
             if all(new is old for new, old in zip(items, value, strict=True)):
                 return value
-            return getattr(value, "_make", type(value))(items)
+            rebuild = getattr(value, "_make", type(value))  # A named tuple has `_make`.
+            return rebuild(items)
         if not isinstance(value, Jaxpr | ClosedJaxpr):
             return value
         done = self._done.setdefault(value, {})
@@ -49,10 +64,11 @@ class Rewriter:
             done[place] = self._rewritten(value, place)
         return done[place] or value
 
-    def _path(self, outer: Path, equation: Any) -> Path:
+    def _path(self, outer: Path, equation: Equation) -> Path:
+        """Without `skip` it is empty, so that all the calls of one function share a rewrite."""
         return () if self._skip is None else outer + scopes_lib.names(equation)
 
-    def _is_skipped(self, outer: Path, equation: Any) -> bool:
+    def _is_skipped(self, outer: Path, equation: Equation) -> bool:
         if scopes_lib.noted(equation) is Reason.skipped:  # By an accelerate inside this one.
             return True
         path = self._path(outer, equation)
@@ -60,7 +76,8 @@ class Rewriter:
         scopes = ("/".join(path[: i + 1]) for i in range(len(path)))
         return self._skip is not None and any(map(self._skip.search, scopes))
 
-    def _inside(self, equation: Any, outer: _Place, reductions: Reductions) -> Any:
+    def _inside(self, equation: Equation, outer: _Place, reductions: Reductions) -> Equation:
+        """Returns the equation with the jaxprs inside it rewritten."""
         if equation.primitive.name in OPAQUE:
             return equation
         in_small_loop = outer.in_small_loop or selection.is_small_loop(equation)
@@ -71,8 +88,8 @@ class Rewriter:
 
     def _replacements(
         self, flow: Dataflow, index: int, place: _Place, reductions: Reductions
-    ) -> dict[int, list[Any]]:
-        """For a product and each equation that it takes in, those that stand in its place."""
+    ) -> dict[int, list[Equation]]:
+        """Maps a product, and each equation that its call takes in, to the new equations there."""
         equation = flow.equations[index]
         reason: Reason | None = Reason.skipped if index in flow.closed else Reason.unusual
         if index not in flow.closed and fusion_lib.is_plain(equation):
@@ -85,23 +102,25 @@ class Rewriter:
                 return {i: [] for i in earlier} | {last: fusion.equations()}
         return {index: [scopes_lib.with_note(equation, reason)]}
 
-    def _rewritten(self, given: Any, place: _Place) -> Any:
+    def _rewritten(self, given: AnyJaxpr, place: _Place) -> AnyJaxpr | None:
+        """Returns a new jaxpr of the same kind, or None if no equation changes."""
         jaxpr = open_jaxpr(given)
         flow = Dataflow(jaxpr)
         reductions = Reductions(flow, place.surroundings)
         flow.closed.update(i for i, x in enumerate(jaxpr.eqns) if self._is_skipped(place.path, x))
-        replaced: dict[int, list[Any]] = {}
+        replaced: dict[int, list[Equation]] = {}
         for index, equation in enumerate(jaxpr.eqns):
             if equation.primitive.name in PRODUCTS:
                 replaced |= self._replacements(flow, index, place, reductions)
-        equations = [
-            new
-            for index, old in enumerate(jaxpr.eqns)
-            for new in (
-                replaced[index] if index in replaced else [self._inside(old, place, reductions)]
-            )
-        ]
+        equations: list[Equation] = []
+        for index, equation in enumerate(jaxpr.eqns):
+            if index in replaced:
+                equations += replaced[index]
+            else:
+                equations.append(self._inside(equation, place, reductions))
         if list(map(id, equations)) == list(map(id, jaxpr.eqns)):
             return None
-        rewritten = jaxpr.replace(eqns=equations)
-        return rewritten if jaxpr is given else ClosedJaxpr(rewritten, given.consts)
+        rewritten: Jaxpr = jaxpr.replace(eqns=equations)
+        if jaxpr is given:
+            return rewritten
+        return ClosedJaxpr(rewritten, cast(ClosedJaxpr, given).consts)

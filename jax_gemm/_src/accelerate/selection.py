@@ -1,45 +1,59 @@
-"""Decides which stock products `accelerate` takes. docs/flax.md lists these rules."""
+"""Decides which stock products `accelerate` takes.
+
+An accelerated program must be no slower and no bigger than the stock one. Our call loses where XLA
+is already as fast, as for small and narrow products, and where it would force XLA to store an array
+that it would otherwise compute on the fly. Each rule here names one such case, and gives the reason
+that `explain` prints. docs/flax.md lists the rules, and `python -m benchmarks.zoo` measures them.
+"""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 
+from jax_gemm._src.accelerate.atoms import elements, type_of
 from jax_gemm._src.accelerate.fusion import Fusion
-from jax_gemm._src.accelerate.reductions import Reductions, elements
+from jax_gemm._src.accelerate.reductions import Reductions
 from jax_gemm._src.backends import kernel_types, native
 from jax_gemm._src.backends.reasons import Reason
+from jax_gemm._src.core.aliases import Atom, Aval, Equation
 from jax_gemm._src.core.jaxprs import open_jaxpr
 from jax_gemm._src.core.spec import GemmSpec
 
-# On a CPU, XLA is as fast or faster for a shorter N or K. If it would have to convert 16-bit
-# weights, half of that suffices.
+# On a CPU, XLA is at least as fast when N or K is shorter than this. If it has to convert 16-bit
+# weights, that holds only below half of this.
 _MIN_SIDE = 32
-# So it is for a layer that is no wider than this, since memory is then the limit.
+# It is also as fast for a layer that is no wider than this, since memory is then the limit.
 _NARROW_LAYER = 64
-# And for fewer multiply-adds in all, or in each matrix.
+# A product is worth taking from so many multiply-adds in all, and so many in each matrix.
 _MIN_WORK, _MIN_MATRIX_WORK = 1 << 21, 1 << 16
-# But so many weights we read faster, and fewer still if XLA would convert or transpose them.
+# It is also worth taking from so many weights, which we read faster. The second number holds if XLA
+# would convert or transpose them.
 _MIN_WEIGHTS, _MIN_COPIED_WEIGHTS = 1 << 18, 1 << 12
-# That is no gain in a loop whose arguments stay in the cache. XLA has good kernels for few rows of
-# up to so many weights, and transposes them only once.
-_CACHED_BYTES, _CACHED_WEIGHTS, _MIN_CACHED_ROWS = 8 << 20, 1 << 19, 32
-# Nor is it one for so few rows if the "weights" are computed, which XLA can do as it reads them.
+# The arguments of a loop stay in the cache if they have at most so many bytes.
+_CACHED_BYTES = 8 << 20
+# In such a loop XLA is as fast for fewer than so many rows and up to so many weights. It has good
+# kernels for those, and transposes the weights only once.
+_MIN_CACHED_ROWS, _CACHED_WEIGHTS = 32, 1 << 19
+# For up to so many rows, XLA can compute the other operand as it reads it, and need not store it.
 _FEW_ROWS = 8
 # A tensor this many times smaller than the weights is worth storing, to read those faster.
 _NEGLIGIBLE_RATIO = 8
-# On a GPU: from so many elements on, a fused activation saves more than it costs.
+# On a GPU, a fused activation saves more than it costs once the result has so many elements.
 _MIN_GPU_RESULT = 1 << 21
 
 
 class _Shape(NamedTuple):
+    """A product as a batch of `[m, k] @ [k, n]`."""
+
     matrices: int
     m: int
     n: int
     k: int
 
 
-def _shape(spec: GemmSpec, avals: list[Any]) -> _Shape:
+def _shape(spec: GemmSpec, avals: Sequence[Aval]) -> _Shape:
     sizes = spec.typical_sizes(avals)
     m, n, k = (
         math.prod(sizes[x] for x in axes if x not in lacking)
@@ -48,13 +62,17 @@ def _shape(spec: GemmSpec, avals: list[Any]) -> _Shape:
     return _Shape(math.prod(sizes[x] for x in spec.out if x in spec.a and x in spec.b), m, n, k)
 
 
-def _cuts_a_fusion(product: Any, shape: _Shape, reductions: Reductions) -> bool:
-    """Whether XLA would not store one of its tensors, and storing it could raise the peak."""
+def _cuts_a_fusion(product: Equation, shape: _Shape, reductions: Reductions) -> bool:
+    """Whether our call would store a tensor that XLA would not, and so could need more memory."""
     matrices, m, n, k = shape
     shortest, middle, _ = sorted((m, n, k))
 
-    def matters(tensor: Any, lacked: int) -> bool:
-        """The shorter the one of M, N and K that it lacks, the larger it is beside the others."""
+    def matters(tensor: Atom, lacked: int) -> bool:
+        """Whether a, b or the result is large enough to count.
+
+        Each has two of M, N and K, and `lacked` is the size of the third. The smaller that is, the
+        larger the tensor is beside the other two.
+        """
         if lacked < middle or (matrices > 1 and shortest > 1):
             return True
         is_bulky = 2 * elements(tensor) > reductions.largest_product
@@ -72,13 +90,13 @@ def _cuts_a_fusion(product: Any, shape: _Shape, reductions: Reductions) -> bool:
 
 def with_near_reduction(fusion: Fusion, reductions: Reductions) -> GemmSpec:
     """Marks attention's weights, since XLA fuses their gradient even where it stores them."""
-    spec, (a, b, *_) = fusion.spec, fusion.product.invars
+    spec, (a, b) = fusion.spec, fusion.product.invars[:2]
     has_batch = any(x in spec.a and x in spec.b for x in spec.out)
     role = "a" if reductions.follows(a) else "b" if reductions.follows(b) else None
     return spec.replace(near_reduction=role if has_batch else None)
 
 
-def is_small_loop(equation: Any) -> bool:
+def is_small_loop(equation: Equation) -> bool:
     """Whether it is a loop, such as a recurrent cell's, whose every step reads little memory."""
     name = {"scan": "jaxpr", "while": "body_jaxpr"}.get(equation.primitive.name)
     if name is None:
@@ -88,10 +106,11 @@ def is_small_loop(equation: Any) -> bool:
     return not any(map(jax.export.is_symbolic_dim, sizes)) and sum(sizes) <= _CACHED_BYTES
 
 
-def _too_small(spec: GemmSpec, b: Any, shape: _Shape, in_small_loop: bool) -> Reason | None:
+def _too_small(spec: GemmSpec, b: Aval, shape: _Shape, in_small_loop: bool) -> Reason | None:
+    """Why XLA's CPU kernels are as fast as ours for a product of this shape, if they are."""
     matrices, m, n, k = shape
     is_converted = b.dtype.itemsize < 4
-    if min(n, k) < _MIN_SIDE // (1 + is_converted):
+    if min(n, k) < (_MIN_SIDE // 2 if is_converted else _MIN_SIDE):
         return Reason.narrow
     if is_converted and n * k >= _MIN_COPIED_WEIGHTS:
         return None
@@ -107,34 +126,43 @@ def _too_small(spec: GemmSpec, b: Any, shape: _Shape, in_small_loop: bool) -> Re
     return None if has_weights or has_work else Reason.small
 
 
+def _gpu_objection(spec: GemmSpec, avals: Sequence[Aval], shape: _Shape) -> Reason | None:
+    """XLA calls cuBLASLt too, so only a large fused activation in 16 bits is a gain."""
+    matrices, m, n, k = shape
+    is_half = all(x.dtype.itemsize == 2 for x in avals[:2]) and min(n, k) >= _MIN_SIDE // 2
+    gains = is_half and spec.activation is not None and matrices * m * n >= _MIN_GPU_RESULT
+    return None if gains else Reason.cublas
+
+
+def _cpu_objection(
+    fusion: Fusion, shape: _Shape, reductions: Reductions, in_small_loop: bool
+) -> Reason | None:
+    b = fusion.operands[1]
+    if reason := _too_small(fusion.spec, type_of(b), shape, in_small_loop):
+        return reason
+    if shape.m <= _FEW_ROWS and type_of(b).dtype.itemsize >= 4 and reductions.is_computed(b):
+        return Reason.computed
+    return Reason.fused if _cuts_a_fusion(fusion.product, shape, reductions) else None
+
+
 def objection(
     fusion: Fusion, reductions: Reductions, in_small_loop: bool, platform: str
 ) -> Reason | None:
-    """Why the call would be no better than the equations that it replaces."""
-    spec, avals = fusion.spec, [atom.aval for atom in fusion.operands]
+    """Why the call would be no better than the equations that it replaces, or None."""
+    spec, avals = fusion.spec, [type_of(atom) for atom in fusion.operands]
     library = native.LIBRARIES.get(spec.config.backend or platform)
     if library is None and not spec.config.backend:
         return Reason.platform
     if kernel_types.objection(spec, avals):
         return Reason.types
-    # Stock JAX multiplies every row by every expert.
+    # A grouped product always gains, because stock JAX multiplies every row by every expert.
     if spec.config.backend or spec.ragged:
         return None
     if library is None or library.module is None:
         return Reason.platform
-    count, m, n, k = shape = _shape(spec, avals)
     if any(x in spec.a and x in spec.b and x in spec.out for x in (*spec.a[-1:], *spec.b[-1:])):
         return Reason.strided
+    shape = _shape(spec, avals)
     if platform == "cuda":
-        is_half = all(x.dtype.itemsize == 2 for x in avals[:2]) and min(n, k) >= _MIN_SIDE // 2
-        fuses = is_half and spec.activation is not None and count * m * n >= _MIN_GPU_RESULT
-        return None if fuses else Reason.cublas
-    if reason := _too_small(spec, avals[1], shape, in_small_loop):
-        return reason
-    if (
-        m <= _FEW_ROWS
-        and avals[1].dtype.itemsize >= 4
-        and reductions.is_computed(fusion.operands[1])
-    ):
-        return Reason.computed
-    return Reason.fused if _cuts_a_fusion(fusion.product, shape, reductions) else None
+        return _gpu_objection(spec, avals, shape)
+    return _cpu_objection(fusion, shape, reductions, in_small_loop)

@@ -2,6 +2,8 @@
 
 from jax_gemm._src.flax import common  # isort: skip
 
+from typing import cast
+
 import jax
 from flax import linen
 
@@ -43,7 +45,8 @@ class Dense(linen.Dense):
         if self.promote_dtype is linen.dtypes.promote_dtype:
             x, w, b = common.promote(self.dtype, inputs, kernel, bias)
         else:
-            x, w, b = self.promote_dtype(inputs, kernel, bias, dtype=self.dtype)
+            promoted = self.promote_dtype(inputs, kernel, bias, dtype=self.dtype)
+            x, w, b = cast(tuple[jax.Array, jax.Array, jax.Array | None], promoted)
         return matmul(
             x, w, b, activation=self.activation, precision=self.precision, config=self.config
         )

@@ -1,10 +1,15 @@
-"""Runs the cases of `_check_cases` on every back end that this machine has, and reports."""
+"""`python -m jax_gemm check`, which tests an installation against NumPy.
+
+A user's processor, GPU and compiler may be ones that the test suite has never met. So this command
+runs the cases of `check_cases` on every instruction set and every kind of GPU that the machine has,
+and on XLA. Its report is meant to be pasted into a bug ticket.
+"""
 
 import collections
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 
@@ -14,9 +19,17 @@ from jax_gemm._src.cli.check_cases import Case, cases, share_of_bound
 
 
 class Target(NamedTuple):
+    """Somewhere that a case can run. On the CPU back end, `name` is the instruction set."""
+
     name: str
-    backend: Any
-    device: Any
+    backend: Literal["cpu", "cuda", "xla"]
+    device: jax.Device
+
+
+class _Outcome(NamedTuple):
+    target: Target
+    share: float  # Of the error bound, so that 1 or more is a failure.
+    message: str  # What to report if it is one.
 
 
 def _targets() -> Iterator[Target]:
@@ -41,8 +54,7 @@ def _instruction_set(target: Target) -> Iterator[None]:
         yield
 
 
-def _run(case: Case, targets: list[Target]) -> Iterator[tuple[Target, float, str]]:
-    """Each target's share of the error bound, and what to say if that is too much."""
+def _run(case: Case, targets: list[Target]) -> Iterator[_Outcome]:
     programs = {
         backend: jax.jit(functools.partial(case.function, config=jg.Config(backend)))
         for backend in {target.backend for target in targets}
@@ -53,10 +65,17 @@ def _run(case: Case, targets: list[Target]) -> Iterator[tuple[Target, float, str
                 args = jax.device_put(case.args, target.device)
                 result = jax.device_get(programs[target.backend](*args))
         except (jax.errors.JaxRuntimeError, ValueError, TypeError) as error:
-            yield target, float("inf"), f"{type(error).__name__}: {error}"
+            yield _Outcome(target, float("inf"), f"{type(error).__name__}: {error}")
         else:
             share = share_of_bound(case, result, target.device.platform == "gpu")
-            yield target, share, f"the error is {share:.3g} times its bound"
+            yield _Outcome(target, share, f"the error is {share:.3g} times its bound")
+
+
+def _print_table(targets: list[Target], worst: dict[str, dict[Target, float]]) -> None:
+    print(f"\n{'':26}" + "".join(f"{target.name:>10}" for target in targets))
+    for topic, shares in worst.items():
+        cells = (f"{x:.3f}" if x < 1 else "FAILED" for x in shares.values())
+        print(f"{topic:26}" + "".join(f"{cell:>10}" for cell in cells))
 
 
 def check() -> bool:
@@ -69,15 +88,12 @@ def check() -> bool:
     )
     with jax.enable_x64(), jax.default_matmul_precision("highest"):
         for case in cases():
-            for target, share, why in _run(case, targets):
+            for target, share, message in _run(case, targets):
                 count += 1
                 worst[case.topic][target] = max(worst[case.topic].get(target, 0), share)
                 if share >= 1:
-                    failures.append(f"{target.name}: {case.topic}, {case.name}: {why}")
+                    failures.append(f"{target.name}: {case.topic}, {case.name}: {message}")
 
-    print(f"\n{'':26}" + "".join(f"{target.name:>10}" for target in targets))
-    for topic, shares in worst.items():
-        cells = (f"{x:.3f}" if x < 1 else "FAILED" for x in shares.values())
-        print(f"{topic:26}" + "".join(f"{cell:>10}" for cell in cells))
+    _print_table(targets, worst)
     print("", *failures, f"{count - len(failures)} of {count} calls were right.", sep="\n")
     return not failures

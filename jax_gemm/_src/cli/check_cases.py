@@ -1,17 +1,21 @@
-"""The calls that `python -m jax_gemm check` makes, each with what NumPy says that it must give."""
+"""The calls that `python -m jax_gemm check` makes, each with what NumPy says that it must give.
+
+The shapes are chosen to reach each family of kernels. A case has its exact result, from NumPy in
+double precision, and a gauge: for each element, the sum of the magnitudes of the terms that make
+it. The error that an element may have is proportional to its gauge.
+"""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_gemm as jg
-
-Array = Any
+from jax_gemm._src.core.aliases import NumpyArray
 
 _FLOATS = ("float32", "bfloat16", "float16")
 # M, K and N: one row, a few, odd sizes across the blocks, and sizes that suit tensor cores.
@@ -26,15 +30,15 @@ class Case(NamedTuple):
 
     topic: str
     name: str
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    exact: Array
-    gauge: Array
+    function: Callable[..., jax.Array]
+    args: tuple[NumpyArray | jg.Gated | jg.QArray | jg.Packed, ...]
+    exact: NumpyArray
+    gauge: NumpyArray
     # What cuBLASLt's approximate tanh may add to a 16-bit result.
-    gpu_allowance: Array = 0
+    gpu_allowance: NumpyArray | float = 0
 
 
-def share_of_bound(case: Case, result: Array, on_gpu: bool) -> float:
+def share_of_bound(case: Case, result: jax.Array | NumpyArray, on_gpu: bool) -> float:
     """The worst element's error beyond its one rounding, where 1 or more is wrong."""
     found = np.asarray(result)
     if found.shape != case.exact.shape:
@@ -50,20 +54,24 @@ def share_of_bound(case: Case, result: Array, on_gpu: bool) -> float:
     return float(np.nan_to_num(np.max(excess / bound), nan=np.inf))
 
 
-def _wide(x: Array) -> Array:
+def _wide(x: NumpyArray) -> NumpyArray:
     return np.asarray(x).astype(complex if x.dtype.kind == "c" else float)
 
 
-def _product(a: Array, b: Array) -> tuple[Array, Array]:
+def _product(a: NumpyArray, b: NumpyArray) -> tuple[NumpyArray, NumpyArray]:
+    """The exact product, and its gauge."""
     return _wide(a) @ _wide(b), abs(_wide(a)) @ abs(_wide(b))
 
 
-def _sigmoid(z: Array) -> Array:
-    return (1 + np.tanh(z / 2)) / 2
+def _sigmoid(z: NumpyArray) -> NumpyArray:
+    return np.asarray((1 + np.tanh(z / 2)) / 2)
 
 
-def _normal(dtype: str, *shapes: tuple[int, ...]) -> list[Array]:
-    """Scaled by the first one's last size, so that a product is where activations bend."""
+def _normal(dtype: str, *shapes: tuple[int, ...]) -> list[NumpyArray]:
+    """Random arrays, scaled so that a product over the first one's last axis has a variance of 1.
+
+    That puts it where the activations bend.
+    """
     random, scale = np.random.default_rng(0), shapes[0][-1] ** -0.25
     draws = (random.standard_normal((2, *shape)) * scale for shape in shapes)
     return [(x + 1j * y if "complex" in dtype else x).astype(jnp.dtype(dtype)) for x, y in draws]
@@ -84,20 +92,23 @@ def gelu_layer(dtype: str, m: int, k: int, n: int, transpose_b: bool = False) ->
     )
 
 
-def _backward(*args: Any, part: int, config: jg.Config) -> Any:
-    return jg.matmul_dact(*args, activation="silu", transpose_b=True, config=config)[part]
+def _backward(dy: jax.Array, w: jax.Array, z: jax.Array, part: int, config: jg.Config) -> jax.Array:
+    """Part 0 is the gradient of z, and part 1 that of the bias."""
+    gradients = jg.matmul_dact(dy, w, z, activation="silu", transpose_b=True, config=config)
+    return cast(jax.Array, gradients[part])
 
 
-def _gated(x: Array, w: Any, residual: Array, config: jg.Config) -> Any:
+def _gated(x: jax.Array, w: jg.Gated, residual: jax.Array, config: jg.Config) -> jax.Array:
     return jg.matmul(x, w, activation="silu", residual=residual, config=config)
 
 
 def _epilogues(dtype: str, m: int, k: int, n: int) -> Iterator[Case]:
     name = f"{dtype} {m}x{k}x{n}"
     x, w, up, z = _normal(dtype, (m, k), (k, n), (k, n), (m, n))
-    (y, gauge), (factor, size) = _product(x, w), _product(x, up)
-    exact, both = y * _sigmoid(y) * factor + _wide(z), (gauge + 1) * (size + 1) + abs(_wide(z))
-    yield Case("gating and residual", name, _gated, (x, jg.Gated(w, up), z), exact, both)
+    (y, gauge), (factor, factor_gauge) = _product(x, w), _product(x, up)
+    exact = y * _sigmoid(y) * factor + _wide(z)
+    gated_gauge = (gauge + 1) * (factor_gauge + 1) + abs(_wide(z))
+    yield Case("gating and residual", name, _gated, (x, jg.Gated(w, up), z), exact, gated_gauge)
     s = _sigmoid(_wide(z))
     dz = y * s * (1 + _wide(z) * (1 - s))
     for part, wanted in enumerate(((dz, gauge), (dz.sum(0), gauge.sum(0)))):
@@ -109,15 +120,19 @@ def _blas(dtype: str, m: int, k: int, n: int) -> Case:
     a, b, c = _normal(dtype, (m, k), (k, n), (m, n))
     y, gauge = _product(a, b)
 
-    def function(buffer: Array, b: Array, c: Array, config: jg.Config) -> Any:
+    def function(buffer: jax.Array, b: jax.Array, c: jax.Array, config: jg.Config) -> jax.Array:
         return jg.gemm(jg.view(buffer, (m, k), (1, m)), b, c, alpha=2, beta=-1, config=config)
 
     wanted = 2 * y - _wide(c), 2 * gauge + abs(_wide(c))
     return Case("gemm, all dtypes", f"{dtype} {m}x{k}x{n}", function, (a.T.ravel(), b, c), *wanted)
 
 
-def _weight_gradient(x: Array, w: Array, sizes: Array, dy: Array, config: jg.Config) -> Any:
-    return jax.vjp(lambda w: jg.ragged_dot(x, w, sizes, config=config), w)[1](dy)[0]
+def _weight_gradient(
+    x: jax.Array, w: jax.Array, sizes: jax.Array, dy: jax.Array, config: jg.Config
+) -> jax.Array:
+    _, pull_back = jax.vjp(lambda w: jg.ragged_dot(x, w, sizes, config=config), w)
+    dw: jax.Array = pull_back(dy)[0]
+    return dw
 
 
 def _groups(dtype: str, k: int, n: int) -> Iterator[Case]:
@@ -127,10 +142,12 @@ def _groups(dtype: str, k: int, n: int) -> Iterator[Case]:
     # Neither an empty group's weights nor the rows in no group may reach a result.
     w[sizes == 0] = x[-spare:] = np.nan
     xs, dys = (np.split(rows, np.cumsum(sizes))[:-1] for rows in (x, dy))
-    ys: list[Array] = [*map(_product, xs, w), np.zeros((2, spare, n))]
-    yield Case("ragged_dot", name, jg.ragged_dot, (x, w, sizes), *np.concatenate(ys, axis=1))
-    dws = np.stack([_product(rows.T, ct) for rows, ct in zip(xs, dys, strict=True)], axis=1)
-    yield Case("its weight gradient", name, _weight_gradient, (x, w, sizes, dy), *dws)
+    ys, gauges = zip(*map(_product, xs, w), strict=True)
+    y, gauge = (np.concatenate([*parts, np.zeros((spare, n))]) for parts in (ys, gauges))
+    yield Case("ragged_dot", name, jg.ragged_dot, (x, w, sizes), y, gauge)
+    products = [_product(rows.T, ct) for rows, ct in zip(xs, dys, strict=True)]
+    dw, gauge = np.stack(products, axis=1)
+    yield Case("its weight gradient", name, _weight_gradient, (x, w, sizes, dy), dw, gauge)
 
 
 def _encodings(m: int, k: int, n: int) -> Iterator[Case]:
@@ -161,7 +178,7 @@ def _encodings(m: int, k: int, n: int) -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    """They need `jax_enable_x64`, and the highest precision."""
+    """Yields every case. They must be made and run in 64-bit mode, at the highest precision."""
     for dtype, shape, transpose_b in itertools.product(_FLOATS, _SHAPES, (False, True)):
         yield gelu_layer(dtype, *shape, transpose_b)
     yield gelu_layer("bfloat16", *_LARGE)

@@ -1,4 +1,8 @@
-"""Shows what this machine has, then checks and times a layer beside stock JAX."""
+"""`python -m jax_gemm`, which shows a new user that the installation works, and what it gains.
+
+It describes the machine and the kernels that loaded. Then it checks one layer against NumPy, and
+times it beside stock JAX. With `check`, it tests every back end instead.
+"""
 
 import argparse
 import os
@@ -7,7 +11,6 @@ import platform
 import re
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jaxlib.version
@@ -17,6 +20,8 @@ import jax_gemm as jg
 from jax_gemm._src.backends import native
 from jax_gemm._src.cli.check import check
 from jax_gemm._src.cli.check_cases import Case, gelu_layer, share_of_bound
+
+_DESCRIPTION = "Shows what this machine has, then checks and times a layer beside stock JAX."
 
 # Dtype, rows, K and N: one token and a batch of them, through GPT-2's wide layer.
 _CASES = [(dtype, rows, 768, 3072) for dtype in ("float32", "bfloat16") for rows in (1, 512)]
@@ -66,10 +71,12 @@ def _stock(x: jax.Array, w: jax.Array, bias: jax.Array) -> jax.Array:
 
 def _is_accurate(case: Case) -> bool:
     with jax.default_matmul_precision("highest"):
-        return share_of_bound(case, _ours(*case.args), jax.default_backend() == "gpu") < 1
+        result = _ours(*jax.device_put(case.args))
+        return share_of_bound(case, result, jax.default_backend() == "gpu") < 1
 
 
-def _best_times(functions: list[Callable[..., Any]], args: list[jax.Array]) -> list[float]:
+def _best_times(functions: list[Callable[..., jax.Array]], args: list[jax.Array]) -> list[float]:
+    """The functions take turns for a second, so that any other load slows them alike."""
     best = [float("inf")] * len(functions)
     for function in functions:
         function(*args).block_until_ready()
@@ -100,7 +107,7 @@ def _compare() -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m jax_gemm", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m jax_gemm", description=_DESCRIPTION)
     parser.add_argument(
         "command",
         nargs="?",

@@ -1,11 +1,12 @@
 """What the layers for NNX and for Linen share. Importing it says how to get a missing Flax."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemm._src.core.activation import Activation, canonicalize, value
 from jax_gemm._src.core.promotion import readable_as
@@ -22,6 +23,9 @@ except ModuleNotFoundError as error:
         name="flax",
     ) from None
 
+if TYPE_CHECKING:
+    from flax import linen, nnx
+
 
 def require_nnx() -> None:
     """NNX uses JAX's private interfaces, so a new JAX can break it until Flax catches up."""
@@ -35,7 +39,7 @@ def require_nnx() -> None:
         ) from error
 
 
-def has_own_product(layer: Any) -> bool:
+def has_own_product(layer: "nnx.Linear | nnx.LinearGeneral | linen.Dense") -> bool:
     """Whether the user has given a layer a product, such as a quantised one, that must stay."""
     is_ordinary = layer.dot_general in (None, lax.dot_general, dot_general)
     return not is_ordinary or getattr(layer, "dot_general_cls", None) is not None
@@ -47,10 +51,16 @@ def activate(activation: Activation, z: jax.Array, caller: str) -> jax.Array:
     return y
 
 
-def promote(dtype: Any, x: Any, kernel: Any, bias: Any) -> tuple[Any, Any, Any]:
-    """Flax's promotion, but for 16-bit weights, which the kernels widen without a copy."""
+def promote(
+    dtype: DTypeLike | None, x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """Casts x, the kernel and the bias as Flax does.
+
+    The exception is a 16-bit kernel that Flax would cast to float32. It stays as it is, because our
+    kernels widen it as they read, without a copy.
+    """
     if dtype is None:
         dtype = jnp.result_type(*(array for array in (x, kernel, bias) if array is not None))
         dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.promote_types(dtype, "float32")
-    (kernel,) = readable_as((jnp.asarray(kernel),), jax.dtypes.canonicalize_dtype(dtype))
-    return jnp.asarray(x, dtype), kernel, None if bias is None else jnp.asarray(bias, dtype)
+    (weights,) = readable_as((jnp.asarray(kernel),), jax.dtypes.canonicalize_dtype(dtype))
+    return jnp.asarray(x, dtype), weights, None if bias is None else jnp.asarray(bias, dtype)

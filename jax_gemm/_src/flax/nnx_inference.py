@@ -1,25 +1,35 @@
-"""Chooses the linear layers of an NNX model to pack, and packs each kernel once."""
+"""`for_inference`, which packs the weights of an NNX model's linear layers.
+
+Packing puts a kernel into the layout that our kernels read, once and not in every call, and may
+quantise it. This module walks a copy of the model, chooses the layers that can be packed without
+changing what they compute, and packs each kernel once, however many layers share it. Whatever the
+caller might not expect, such as a layer that stays as it is, is collected and given as one warning
+for each cause.
+"""
 
 import collections
 import contextlib
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
+from jax_gemm._src.core.aliases import DType, Shape
 from jax_gemm._src.core.axes import explicit_sharding, splits_of
 from jax_gemm._src.core.dtypes import FLOATS
 from jax_gemm._src.flax import common
 from jax_gemm._src.flax.nnx_layers import MLP, Experts, MoE
-from jax_gemm._src.flax.nnx_metadata import Heritage
+from jax_gemm._src.flax.nnx_metadata import Heritage, Ranks
 from jax_gemm._src.flax.nnx_packed import (
+    Packable,
     PackedExperts,
     PackedKernel,
+    Source,
     become_packed,
     features,
     has_own_call,
@@ -46,6 +56,21 @@ _UNSPLIT = (
 )
 
 
+class _Chosen(NamedTuple):
+    path: Path
+    layer: Packable
+    mode: Mode
+
+
+class _Packing(NamedTuple):
+    """All that decides a kernel's packed arrays. Layers that agree in it can share them."""
+
+    variable_id: int
+    shape: Shape
+    dtype: DType
+    mode: Mode
+
+
 def _packed(kernel: jax.Array, mode: Mode) -> Packed:
     if mode is None:
         return pack(kernel)
@@ -55,21 +80,23 @@ def _packed(kernel: jax.Array, mode: Mode) -> Packed:
     return pack(qarray.quantize(kernel, jnp.int4, block=None if block % _INT4_PER_WORD else block))
 
 
-def _ranks(layer: Any) -> tuple[int, int]:
-    """How many of the kernel's last axes are inputs, and how many outputs."""
+def _ranks(layer: Packable) -> Ranks:
     if isinstance(layer, Experts):
-        return 1, 1
-    return len(features(layer.in_features)), len(features(layer.out_features))
+        return Ranks(inputs=1, outputs=1)
+    return Ranks(len(features(layer.in_features)), len(features(layer.out_features)))
 
 
-def _is_split_inside(layer: Any) -> bool:
-    """Axes merge only if no mesh axis splits any but the first of them."""
+def _is_split_inside(layer: Packable) -> bool:
+    """Whether an explicit mesh axis splits any but the first of its inputs, or of its outputs.
+
+    They cannot then be merged into one axis.
+    """
     aval, (inputs, outputs) = jax.typeof(layer.kernel[...]), _ranks(layer)
     own = splits_of(aval)[-inputs - outputs :] if explicit_sharding(aval) else []
     return any(own[1:inputs] + own[inputs + 1 :])
 
 
-def _obstacle(layer: Any, subclasses: bool) -> str | None:
+def _obstacle(layer: Packable, subclasses: bool) -> str | None:
     """Why a layer cannot be packed, as the end of a sentence."""
     if not isinstance(layer, Experts):
         if has_own_call(type(layer)) and not subclasses:
@@ -83,39 +110,39 @@ def _obstacle(layer: Any, subclasses: bool) -> str | None:
             return "they have a batch_axis"
         if _is_split_inside(layer):
             return "an explicit mesh axis splits an inner axis of their inputs or outputs"
-    for dtype in map(jnp.dtype, (layer.kernel.dtype, layer.dtype or "float32")):
+    for dtype in (jnp.dtype(layer.kernel.dtype), jnp.dtype(layer.dtype or "float32")):
         if dtype.name not in FLOATS:
             return f"{dtype.name} has no packed form"
     return None
 
 
+def _check_modes(path: Path, node: object, mode_of: Callable[[Path], Mode]) -> None:
+    """Raises if the caller asks for a quantisation that this part of the model cannot have."""
+    is_gated = isinstance(node, MLP | MoE) and node.gate is not None
+    if is_gated and mode_of((*path, "gate")) != mode_of((*path, "up")):
+        raise ValueError(f"for_inference: the gate and up of {path} must be quantised alike.")
+    if isinstance(node, PackedExperts) and mode_of(path) not in (None, "unpacked"):
+        raise ValueError(f"for_inference: {path} is already packed. Pass the original model.")
+
+
 def _choose(
-    nodes: list[tuple[Path, Any]],
-    mode_of: Callable[[Path], Mode],
-    subclasses: bool,
-    remarks: Remarks,
-) -> list[tuple[Path, Any, Mode]]:
+    model: nnx.Module, mode_of: Callable[[Path], Mode], subclasses: bool, remarks: Remarks
+) -> list[_Chosen]:
+    """Returns the layers to pack, and remarks on the linear layers that cannot be packed."""
+    nodes = cast(list[tuple[Path, object]], list(nnx.iter_graph(model)))
     # A small error in a router changes which experts run.
     routers = {id(node.router) for _, node in nodes if isinstance(node, MoE)}
     norms = [node for _, node in nodes if isinstance(node, nnx.SpectralNorm | nnx.WeightNorm)]
     normed = {id(x) for _, x in nnx.iter_graph(norms)}
-    chosen: list[tuple[Path, Any, Mode]] = []
+    chosen = []
     for path, node in nodes:
-        is_gated = isinstance(node, MLP | MoE) and node.gate is not None
-        if is_gated and mode_of((*path, "gate")) != mode_of((*path, "up")):
-            raise ValueError(f"for_inference: the gate and up of {path} must be quantised alike.")
-        if isinstance(node, PackedExperts):
-            if mode_of(path) not in (None, "unpacked"):
-                raise ValueError(
-                    f"for_inference: {path} is already packed. Pass the original model."
-                )
-            continue
-        if id(node) in routers or not isinstance(node, nnx.Linear | nnx.LinearGeneral | Experts):
+        _check_modes(path, node, mode_of)
+        if id(node) in routers or isinstance(node, PackedExperts) or not isinstance(node, Packable):
             continue
         why = "a norm reads their kernel" if id(node) in normed else _obstacle(node, subclasses)
         if why is None:
             if (mode := mode_of(path)) != "unpacked":
-                chosen.append((path, node, mode))
+                chosen.append(_Chosen(path, node, mode))
             continue
         # The caller's function need only know the layers that can be packed.
         with contextlib.suppress(Exception):
@@ -125,14 +152,22 @@ def _choose(
     return chosen
 
 
+def _matrix_shape(shape: Shape, ranks: Ranks) -> Shape:
+    """The shape of a kernel as a stack of `[K, N]` matrices."""
+    n_start = len(shape) - ranks.outputs
+    k_start = n_start - ranks.inputs
+    return (*shape[:k_start], math.prod(shape[k_start:n_start]), math.prod(shape[n_start:]))
+
+
 def _pack_kernel(
-    layer: Any, mode: Mode, made: dict[Any, PackedKernel], keeps_floats: bool
+    layer: Packable, mode: Mode, made: dict[_Packing, PackedKernel], keeps_floats: bool
 ) -> tuple[PackedKernel, Heritage]:
-    """Reads the weights that are already there, if that gives the same numbers."""
+    """Packs a layer's kernel, or ties it to weights that are already there and give the same.
+
+    Those are a kernel in `made`, or the floats themselves if the model `keeps_floats` anyway.
+    """
     value, ranks = layer.kernel[...], _ranks(layer)
-    k_start, n_start = value.ndim - sum(ranks), value.ndim - ranks[1]
-    sizes = (math.prod(x) for x in (value.shape[k_start:n_start], value.shape[n_start:]))
-    shape = (*value.shape[:k_start], *sizes)
+    shape = _matrix_shape(value.shape, ranks)
     # Flax would round the kernel to a narrower dtype in every call.
     narrows = mode is None and layer.dtype is not None and jnp.dtype(layer.dtype).itemsize == 2
     dtype = jnp.dtype(layer.dtype) if narrows else value.dtype
@@ -140,8 +175,9 @@ def _pack_kernel(
     def run() -> Packed:
         return _packed(value.reshape(shape).astype(dtype), mode)
 
-    key = id(layer.kernel), shape, dtype, "int8_weights" if mode == "int8" else mode
-    source = made.get(key)
+    # The two int8 modes have the same weights.
+    key = _Packing(id(layer.kernel), shape, dtype, "int8_weights" if mode == "int8" else mode)
+    source: Source | None = made.get(key)
     if keeps_floats and mode is None and ranks == (1, 1) and not isinstance(layer, Experts):
         source = layer.kernel
     packed = run() if source is None else jax.eval_shape(run)
@@ -152,14 +188,16 @@ def _pack_kernel(
     return kernel, heritage
 
 
-def _pack_layers(model: Any, chosen: list[tuple[Path, Any, Mode]], remarks: Remarks) -> None:
+def _pack_layers(model: nnx.Module, chosen: list[_Chosen], remarks: Remarks) -> None:
+    """Packs the layers in place, and remarks on each kernel that is copied or split less."""
     # A state has each variable at its first path. A layer may only read what comes before it,
     # since the weights would otherwise move to another path than checkpoints have them at.
-    replaced = {(*path, "kernel") for path, _, _ in chosen}
+    replaced = {(*x.path, "kernel") for x in chosen}
     # This also keeps the kernels alive, and so their ids distinct.
     variables = [(path, x) for path, x in nnx.iter_graph(model) if isinstance(x, nnx.Variable)]
     staying = {id(x) for path, x in variables if path not in replaced}
-    made: dict[Any, PackedKernel] = {}
+    made: dict[_Packing, PackedKernel] = {}
+    # For the id of each kernel, the layers that have made packed arrays from it.
     packed_by = collections.defaultdict(list)
     for path, layer, mode in chosen:
         kernel, heritage = _pack_kernel(layer, mode, made, id(layer.kernel) in staying)
@@ -171,7 +209,8 @@ def _pack_layers(model: Any, chosen: list[tuple[Path, Any, Mode]], remarks: Rema
         become_packed(layer, kernel)
     left = {id(x) for _, x in nnx.iter_graph(model) if isinstance(x, nnx.Variable)}
     for variable, paths in packed_by.items():
-        if copies := paths if variable in left else paths[1:]:
+        copies = paths if variable in left else paths[1:]
+        if copies:
             remarks[_COPIED] += copies
 
 
@@ -227,7 +266,6 @@ def for_inference(
 
     model = nnx.clone(model)
     remarks: Remarks = collections.defaultdict(list)
-    nodes: list[tuple[Any, Any]] = list(nnx.iter_graph(model))
-    _pack_layers(model, _choose(nodes, mode_of, subclasses, remarks), remarks)
+    _pack_layers(model, _choose(model, mode_of, subclasses, remarks), remarks)
     _warn(remarks)
     return model

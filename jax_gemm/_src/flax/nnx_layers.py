@@ -1,8 +1,16 @@
-"""The NNX layers that can be trained."""
+"""The NNX layers that can be trained.
 
+Each has the parameters of its stock counterpart, so checkpoints load either way. `MLP` and `MoE`
+hold their weights in inner layers, but do not call those: they read the parameters, and run the
+whole block as one fused operation. A user, or `for_inference`, may replace an inner layer. So a
+block checks in each call that it knows what its layers compute, and if it does not, `MLP` calls
+them one by one.
+"""
+
+import functools
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +23,15 @@ from jax_gemm._src.core.activation import Activation, canonicalize
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.gated import Gated
 from jax_gemm._src.flax import common
+from jax_gemm._src.operands.packed import Format, Packed
 from jax_gemm._src.ops.arguments import OutSharding
 from jax_gemm._src.ops.dense import matmul, mlp
 from jax_gemm._src.ops.moe import moe
 
-Initializer = Any
+if TYPE_CHECKING:
+    from jax_gemm._src.flax.nnx_packed import PackedExperts
+
+Initializer = nnx.Initializer
 Metadata = Mapping[str, Any]
 
 _NO_METADATA: Metadata = MappingProxyType({})
@@ -27,68 +39,101 @@ _KERNEL_INIT = nnx.initializers.lecun_normal()
 _EXPERTS_INIT = nnx.initializers.lecun_normal(batch_axis=0)
 
 
-def value_of(variable: Any) -> Any:
+class _Initialization(TypedDict):
+    """The arguments of a layer that say how its parameters are made."""
+
+    kernel_init: Initializer
+    bias_init: Initializer
+    kernel_metadata: Metadata
+    bias_metadata: Metadata
+
+
+class LayerOperands(NamedTuple):
+    """What one layer multiplies and adds, in the dtypes that it computes in."""
+
+    x: jax.Array
+    kernel: jax.Array | Packed
+    bias: jax.Array | None
+
+
+class _BlockOperands(NamedTuple):
+    """The arrays of a block of two layers, named as in `mlp` and `moe`."""
+
+    x: jax.Array
+    w_in: jax.Array | Packed | Gated
+    b_in: jax.Array | Gated | None
+    w_out: jax.Array | Packed
+    b_out: jax.Array | None
+
+
+def value_of(variable: nnx.Variable[jax.Array] | None) -> jax.Array | None:
     return None if variable is None else variable[...]
 
 
-def result_dtype(preferred: Any, bias: Any) -> Any:
+def result_dtype(preferred: DTypeLike | None, bias: jax.Array | None) -> DTypeLike | None:
     """In Flax, a bias widens a narrower product."""
-    return (
-        preferred if preferred is None or bias is None else jnp.promote_types(preferred, bias.dtype)
-    )
+    if preferred is None or bias is None:
+        return preferred
+    return jnp.promote_types(preferred, bias.dtype)
 
 
-def _is_plain(layer: Any) -> bool:
+def _is_plain_linear(layer: object) -> bool:
     """Whether it is known to compute just a product, its bias and any `activation` of ours."""
     known = (nnx.Linear.__call__, nnx.LinearGeneral.__call__, Linear.__call__)
     return (
-        isinstance(layer, nnx.Linear | nnx.LinearGeneral)
+        isinstance(layer, nnx.Linear)
         and type(layer).__call__ in known
         and not common.has_own_product(layer)
     )
 
 
-def _is_packed(layer: Any) -> bool:
+def _is_packed(layer: object) -> TypeGuard["PackedExperts"]:
     return hasattr(layer, "_packed_operands")
 
 
-def _fuses(layer: Any) -> bool:
+def _fuses(layer: object) -> bool:
     """Whether a block may read this layer's parameters, and not call it."""
-    is_known = (
-        not layer._has_own_call
-        if _is_packed(layer)
-        else _is_plain(layer) and isinstance(layer, nnx.Linear)
-    )
+    if layer is None:
+        return True
+    is_known = not layer._has_own_call if _is_packed(layer) else _is_plain_linear(layer)
     extras = (getattr(layer, name, None) for name in ("activation", "preferred_element_type"))
-    return layer is None or (is_known and all(x is None for x in extras))
+    return is_known and all(x is None for x in extras)
 
 
-def _are_stored_alike(gate: Any, up: Any) -> bool:
-    """One of them may be packed and the other not, or be packed for a block that shares it."""
-    first, second = (x.kernel._format_in_use() if _is_packed(x) else None for x in (gate, up))
-    return gate is None or first == second
+def _packed_format(layer: object) -> Format | None:
+    return layer.kernel._format_in_use() if _is_packed(layer) else None
 
 
-def _operands(layer: Any, x: Any) -> tuple[Any, Any, Any]:
-    """x, the kernel and the bias, for a layer of ours, a stock one or a packed one."""
+def _are_stored_alike(gate: "Linear | None", up: "Linear") -> bool:
+    """Whether one product can read both kernels.
+
+    Only one of them may be packed, or one may be packed for another block that shares it.
+    """
+    return gate is None or _packed_format(gate) == _packed_format(up)
+
+
+def _operands(layer: "nnx.Linear | Experts", x: jax.Array) -> LayerOperands:
+    """Reads a layer of ours, a stock one, or either of those after it has been packed."""
     if _is_packed(layer):
-        operands: tuple[Any, Any, Any] = layer._packed_operands(x)
-        return operands
+        return layer._packed_operands(x)
     given = x, layer.kernel[...], value_of(layer.bias)
-    if getattr(layer, "promote_dtype", promote_dtype) is promote_dtype:
-        return common.promote(layer.dtype, *given)
-    x, kernel, bias = layer.promote_dtype(given, dtype=layer.dtype)
-    return x, kernel, bias
+    promote = getattr(layer, "promote_dtype", promote_dtype)
+    if promote is promote_dtype:
+        return LayerOperands(*common.promote(layer.dtype, *given))
+    return LayerOperands(*promote(given, dtype=layer.dtype))
 
 
-def _both_layers(block: "MLP | MoE", x: Any) -> tuple[Any, Any, Any, Any, Any]:
-    """x, w_in, b_in, w_out and b_out."""
-    x, w_in, b_in = _operands(block.up, x)
-    if block.gate is not None:
-        _, w_gate, b_gate = _operands(block.gate, x)
-        w_in, b_in = Gated(w_gate, w_in), Gated(b_gate, b_in)
-    _, w_out, b_out = _operands(block.down, x)
-    return x, w_in, b_in, w_out, b_out
+def _block_operands(block: "MLP | MoE", inputs: jax.Array) -> _BlockOperands:
+    up = _operands(block.up, inputs)
+    gate = None if block.gate is None else _operands(block.gate, up.x)
+    down = _operands(block.down, up.x)
+    return _BlockOperands(
+        x=up.x,
+        w_in=up.kernel if gate is None else Gated(gate.kernel, up.kernel),
+        b_in=up.bias if gate is None else Gated(gate.bias, up.bias),
+        w_out=down.kernel,
+        b_out=down.bias,
+    )
 
 
 class Linear(nnx.Linear):
@@ -177,14 +222,31 @@ class MLP(nnx.Module):
         config: Config | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        shared: dict[str, Any] = {"use_bias": use_bias, "dtype": dtype, "param_dtype": param_dtype}
-        shared |= {"precision": precision, "config": config, "rngs": rngs}
-        first = _named(kernel_init, bias_init, kernel_metadata, bias_metadata)
-        last = _named(out_kernel_init, out_bias_init, out_kernel_metadata, out_bias_metadata)
-        out_features = in_features if out_features is None else out_features
-        self.gate = Linear(in_features, hidden_features, **shared, **first) if gated else None
-        self.up = Linear(in_features, hidden_features, **shared, **first)
-        self.down = Linear(hidden_features, out_features, **shared, **last)
+        linear = functools.partial(
+            Linear,
+            use_bias=use_bias,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            precision=precision,
+            config=config,
+            rngs=rngs,
+        )
+        first = _Initialization(
+            kernel_init=kernel_init,
+            bias_init=bias_init,
+            kernel_metadata=kernel_metadata,
+            bias_metadata=bias_metadata,
+        )
+        self.gate = linear(in_features, hidden_features, **first) if gated else None
+        self.up = linear(in_features, hidden_features, **first)
+        self.down = linear(
+            hidden_features,
+            in_features if out_features is None else out_features,
+            kernel_init=out_kernel_init,
+            bias_init=out_bias_init,
+            kernel_metadata=out_kernel_metadata,
+            bias_metadata=out_bias_metadata,
+        )
         self.activation = canonicalize(activation, "MLP")
         self.precision, self.config = precision, config
 
@@ -197,15 +259,10 @@ class MLP(nnx.Module):
     ) -> jax.Array:
         layers = self.gate, self.up, self.down
         if not (all(map(_fuses, layers)) and _are_stored_alike(self.gate, self.up)):
-            hidden = self.up(inputs)
-            gate = common.activate(
-                self.activation, self.gate(inputs) if self.gate else hidden, "MLP"
-            )
-            sharding = {} if out_sharding is None else {"out_sharding": out_sharding}
-            y = self.down(gate * hidden if self.gate else gate, **sharding)
+            y = _layer_by_layer(self, inputs, out_sharding)
             return y if residual is None else y + residual
         return mlp(
-            *_both_layers(self, inputs),
+            **_block_operands(self, inputs)._asdict(),
             activation=self.activation,
             residual=residual,
             precision=self.precision,
@@ -214,22 +271,43 @@ class MLP(nnx.Module):
         )
 
 
-def _named(*values: Any) -> dict[str, Any]:
-    names = ("kernel_init", "bias_init", "kernel_metadata", "bias_metadata")
-    return dict(zip(names, values, strict=True))
+def _layer_by_layer(block: MLP, inputs: jax.Array, out_sharding: OutSharding) -> jax.Array:
+    """Calls a block's layers, which may be of any kind, and need not take `out_sharding`."""
+    hidden = block.up(inputs)
+    if block.gate:
+        hidden = common.activate(block.activation, block.gate(inputs), "MLP") * hidden
+    else:
+        hidden = common.activate(block.activation, hidden, "MLP")
+    if out_sharding is None:
+        return block.down(hidden)
+    return block.down(hidden, out_sharding=out_sharding)
 
 
 class Experts(nnx.Module):
-    """The parameters of one linear layer for each expert."""
+    """The parameters of one linear layer for each expert. `shape` is `[E, in, out]`."""
 
-    def __init__(self, shape: tuple[int, int, int], rngs: nnx.Rngs, **options: Any) -> None:
-        def param(name: str, shape: tuple[int, ...]) -> nnx.Param[Any]:
-            values = options[f"{name}_init"](rngs.params(), shape, options["param_dtype"])
-            return nnx.Param(values, **options[f"{name}_metadata"])
+    def __init__(
+        self,
+        shape: tuple[int, int, int],
+        rngs: nnx.Rngs,
+        *,
+        use_bias: bool,
+        dtype: DTypeLike | None,
+        param_dtype: DTypeLike,
+        kernel_init: Initializer,
+        bias_init: Initializer,
+        kernel_metadata: Metadata,
+        bias_metadata: Metadata,
+    ) -> None:
+        def param(
+            init: Initializer, shape: tuple[int, ...], metadata: Metadata
+        ) -> nnx.Param[jax.Array]:
+            return nnx.Param(init(rngs.params(), shape, param_dtype), **metadata)
 
-        self.kernel = param("kernel", shape)
-        self.bias = param("bias", shape[::2]) if options["use_bias"] else None
-        self.dtype = options["dtype"]
+        experts, _, outputs = shape
+        self.kernel = param(kernel_init, shape, kernel_metadata)
+        self.bias = param(bias_init, (experts, outputs), bias_metadata) if use_bias else None
+        self.dtype = dtype
 
 
 class MoE(nnx.Module):
@@ -299,15 +377,24 @@ class MoE(nnx.Module):
             config=config,
             rngs=rngs,
         )
-        shared = {"use_bias": use_bias, "dtype": dtype, "param_dtype": param_dtype}
-        first = _named(kernel_init, bias_init, kernel_metadata, bias_metadata) | shared
-        last = (
-            _named(out_kernel_init, out_bias_init, out_kernel_metadata, out_bias_metadata) | shared
+        experts = functools.partial(
+            Experts, rngs=rngs, use_bias=use_bias, dtype=dtype, param_dtype=param_dtype
         )
-        shape = (num_experts, in_features, hidden_features)
-        self.gate = Experts(shape, rngs, **first) if gated else None
-        self.up = Experts(shape, rngs, **first)
-        self.down = Experts((num_experts, hidden_features, in_features), rngs, **last)
+        first = _Initialization(
+            kernel_init=kernel_init,
+            bias_init=bias_init,
+            kernel_metadata=kernel_metadata,
+            bias_metadata=bias_metadata,
+        )
+        self.gate = experts((num_experts, in_features, hidden_features), **first) if gated else None
+        self.up = experts((num_experts, in_features, hidden_features), **first)
+        self.down = experts(
+            (num_experts, hidden_features, in_features),
+            kernel_init=out_kernel_init,
+            bias_init=out_bias_init,
+            kernel_metadata=out_kernel_metadata,
+            bias_metadata=out_bias_metadata,
+        )
         self.activation, self.top_k = canonicalize(activation, "MoE"), top_k
         self.normalize = top_k > 1 if normalize is None else normalize
         self.precision, self.config = precision, config
@@ -325,23 +412,26 @@ class MoE(nnx.Module):
         weights, chosen = lax.top_k(probabilities, self.top_k)
         if self.normalize:
             weights /= weights.sum(-1, keepdims=True)
-        x, w_in, b_in, w_out, b_out = _both_layers(self, inputs)
         y = moe(
-            x,
-            w_in,
-            w_out,
-            chosen,
-            weights,
-            b_in=b_in,
-            b_out=b_out,
+            **_block_operands(self, inputs)._asdict(),
+            expert_ids=chosen,
+            weights=weights,
             activation=self.activation,
             precision=self.precision,
             out_sharding=out_sharding,
             config=self.config,
         )
-        experts, tokens = probabilities.shape[-1], tuple(range(probabilities.ndim - 1))
-        choices = jax.nn.one_hot(chosen, experts, dtype=jnp.int32).sum((*tokens, -2))
-        count = jnp.maximum(choices.sum(), 1).astype(probabilities.dtype)
-        shares = choices.astype(count.dtype) / count
-        balance = (shares * probabilities.sum(tokens)).sum() * self.top_k / count
-        return y, experts * balance.astype(probabilities.dtype)
+        return y, _balancing_loss(probabilities, chosen)
+
+
+def _balancing_loss(probabilities: jax.Array, chosen: jax.Array) -> jax.Array:
+    """`probabilities` is `[..., E]`, and `chosen` has the experts of each token, `[..., top_k]`."""
+    experts, top_k = probabilities.shape[-1], chosen.shape[-1]
+    token_axes = tuple(range(probabilities.ndim - 1))
+    choices = jax.nn.one_hot(chosen, experts, dtype=jnp.int32).sum((*token_axes, -2))
+    count = jnp.maximum(choices.sum(), 1).astype(probabilities.dtype)
+    shares = choices.astype(count.dtype) / count
+    # There are `count / top_k` tokens, so this takes the mean of their probabilities.
+    balance = (shares * probabilities.sum(token_axes)).sum() * top_k / count
+    loss: jax.Array = experts * balance.astype(probabilities.dtype)
+    return loss

@@ -1,26 +1,35 @@
 """The NNX layers with packed weights, which `for_inference` turns linear layers into.
 
-What they call on each other is private, because `nnx.tabulate` traces every public method, and can
-show only arrays as its results.
+A layer is not replaced, but changed in place: it gets a `PackedKernel` for its kernel, and a packed
+class for its own. So a model keeps its structure, its shared layers and any attributes of the
+user's.
+
+The methods that these classes call on each other are private, because `nnx.tabulate` traces every
+public method, and can show only arrays as its results.
 """
 
 import copyreg
 import functools
 import math
 import types
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
 
 from jax_gemm._src.core.dtypes import describe
 from jax_gemm._src.flax import common
-from jax_gemm._src.flax.nnx_layers import Experts, Linear, result_dtype, value_of
+from jax_gemm._src.flax.nnx_layers import Experts, LayerOperands, Linear, result_dtype, value_of
 from jax_gemm._src.flax.nnx_metadata import Heritage
 from jax_gemm._src.operands.packed import Format, Packed, pack
 from jax_gemm._src.ops.arguments import OutSharding
 from jax_gemm._src.ops.dense import matmul
+
+# The layers that `for_inference` can pack.
+Packable = nnx.Linear | nnx.LinearGeneral | Experts
 
 # Each kind of linear layer, the most specific first, and those of `_OPTIONS` that it reads.
 _KINDS: dict[type, tuple[str, ...]] = {
@@ -28,15 +37,19 @@ _KINDS: dict[type, tuple[str, ...]] = {
     nnx.Linear: (),
     nnx.LinearGeneral: ("axis",),
 }
+# What a `PackedLinear` uses for an option that its kind of layer does not have.
 _OPTIONS = {"activation": None, "config": None, "axis": (-1,)}
 
 
-class PackedParam(nnx.Variable[Any]):
-    """Not a `Param`, so that optimisers and gradients pass it by. A tied kernel's hold `None`."""
+class PackedParam(nnx.Variable[jax.Array | None]):
+    """One array of a packed kernel, or `None` if the kernel is tied to another.
+
+    It is not a `Param`, so that optimisers and gradients pass it by.
+    """
 
     @property
-    def sharding(self) -> Any:
-        """Under a mesh, `nnx.eval_shape` asks a variable that has none for its shape."""
+    def sharding(self) -> jax.sharding.Sharding | jax.P:
+        """Without one, `nnx.eval_shape` under a mesh would ask even `None` for its shape."""
         value = self.get_raw_value()
         return jax.P() if value is None else value.sharding
 
@@ -58,10 +71,10 @@ class PackedKernel(nnx.Module):
     checkpoint restores only into a state with the same paths.
     """
 
-    def __init__(self, packed: Packed, heritage: Heritage, source: Any = None) -> None:
+    def __init__(self, packed: Packed, heritage: Heritage, source: "Source | None" = None) -> None:
         self.format = nnx.static(packed.format)
 
-        def variable(array: jax.Array) -> nnx.Variable[Any]:
+        def variable(array: jax.Array) -> nnx.Variable[jax.Array | None]:
             if source is None:
                 return heritage.variable(PackedParam, array)
             return PackedParam(None, hijax=False, ref=False)
@@ -74,59 +87,69 @@ class PackedKernel(nnx.Module):
     def _name(self) -> str:
         return f"{self.format.dtype}_panels_v1"
 
-    def __getitem__(self, index: Any) -> NoReturn:
+    def __getitem__(self, index: object) -> NoReturn:
         raise TypeError(
             "This kernel is packed, and cannot be read as an array. To keep its layer as it is, "
             'pass for_inference a function that returns "unpacked" for its path.'
         )
 
-    def _holder(self) -> Any:
+    def _holder(self) -> "Source":
+        """What really holds the weights: this kernel, or the one that it is tied to."""
         return self.source if getattr(self, self._name()).get_raw_value() is None else self
 
     def _format_in_use(self) -> Format | None:
         form: Format = self.format
         return form if isinstance(self._holder(), PackedKernel) else None
 
-    def _weights(self) -> Any:
+    def _weights(self) -> Packed | jax.Array:
         holder = self._holder()
         if not isinstance(holder, PackedKernel):
             return holder[...]
         panels = getattr(holder, self._name())[...]
-        return Packed.unchecked(panels, value_of(holder.scale), None, self.format)
+        scale = None if holder.scale is None else holder.scale[...]
+        return Packed.unchecked(panels, scale, None, self.format)
 
     def packed(self) -> Packed:
         weights = self._weights()
         return weights if isinstance(weights, Packed) else pack(weights.astype(self.format.dtype))
 
 
-def features(value: Any) -> tuple[int, ...]:
+# What a tied kernel reads.
+Source = PackedKernel | nnx.Variable[jax.Array]
+
+
+def features(value: int | tuple[int, ...] | list[int]) -> tuple[int, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
 class PackedExperts(nnx.Module):
-    """It has no constructor: a layer becomes one, and brings its attributes along."""
+    """Packed `Experts`, and the base of every packed layer.
+
+    It has no constructor: a layer becomes one, and brings its attributes along.
+    """
 
     kernel: PackedKernel
-    bias: Any
-    dtype: Any
-    param_dtype: Any
+    bias: nnx.Variable[jax.Array] | None
+    dtype: DTypeLike | None
+    param_dtype: DTypeLike
     _has_own_call = False
 
-    def _packed_operands(self, x: Any) -> tuple[Any, Any, Any]:
+    def _packed_operands(self, x: jax.Array) -> LayerOperands:
         weights, bias = self.kernel._weights(), value_of(self.bias)
         if not isinstance(weights, Packed):
-            return common.promote(self.dtype, x, weights, bias)
+            return LayerOperands(*common.promote(self.dtype, x, weights, bias))
+        # The dtype that the kernel had before it was packed still takes part in the promotion.
         x, _, bias = common.promote(self.dtype, x, jnp.zeros((), self.param_dtype), bias)
-        return x, weights, bias
+        return LayerOperands(x, weights, bias)
 
 
 class PackedLinear(PackedExperts):
     """Stands in for a `Linear`, or for a `LinearGeneral` as one matrix."""
 
-    in_features: Any
-    out_features: Any
-    precision: Any
-    preferred_element_type: Any
+    in_features: int | tuple[int, ...]
+    out_features: int | tuple[int, ...]
+    precision: lax.PrecisionLike
+    preferred_element_type: DTypeLike | None
     # Attributes that have the name of an option, but that the user added for another purpose.
     _not_options: tuple[str, ...] = ()
 
@@ -159,8 +182,8 @@ class PackedLinear(PackedExperts):
         return y if is_flat else y.reshape(*rows, *outputs, out_sharding=out_sharding)
 
 
-def _leading(sharding: Any, rank: int) -> Any:
-    """The sharding of a result whose axes from the last of these on are one."""
+def _leading(sharding: OutSharding, rank: int) -> OutSharding:
+    """Keeps the first `rank` entries, for a result whose later axes are merged into the last."""
     if isinstance(sharding, jax.NamedSharding):
         return sharding.update(spec=_leading(sharding.spec, rank))
     return None if sharding is None else jax.P(*sharding[:rank])
@@ -175,7 +198,7 @@ def has_own_call(cls: type) -> bool:
 
 
 @functools.cache
-def packed_class(cls: Any) -> type:
+def packed_class(cls: type[nnx.Module]) -> type:
     """For a subclass, a class that keeps its methods, and in which `super().__call__` is packed."""
     if cls in _KINDS:
         return PackedLinear
@@ -193,16 +216,19 @@ def packed_class(cls: Any) -> type:
     )
 
 
-def become_packed(layer: Any, kernel: PackedKernel) -> None:
-    """In place, so that it stays shared, keeps any further attributes, and may lie in a tuple."""
-    cls: Any = type(layer)
-    layer.param_dtype, layer.kernel = layer.kernel[...].dtype, kernel
+def become_packed(layer: Packable, kernel: PackedKernel) -> None:
+    """Turns a layer into a packed one, in place.
+
+    It thus stays shared, keeps any further attributes, and may lie in a tuple.
+    """
+    cls, packed = type(layer), cast(PackedLinear, layer)
+    packed.param_dtype, packed.kernel = layer.kernel[...].dtype, kernel
     if isinstance(layer, Experts):
         object.__setattr__(layer, "__class__", PackedExperts)
         return
     for name in sorted(_OPTIONS.keys() - _KINDS[_kind(cls)]):
         if hasattr(layer, name):
-            layer._not_options = (*getattr(layer, "_not_options", ()), name)
+            packed._not_options = (*getattr(layer, "_not_options", ()), name)
         else:
             setattr(layer, name, _OPTIONS[name])
     object.__setattr__(layer, "__class__", packed_class(cls))

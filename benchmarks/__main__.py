@@ -1,4 +1,9 @@
-"""Times jax_gemm beside its peers, in one interleaved run, with every result checked first."""
+"""Times jax_gemm beside its peers, in one interleaved run, with every result checked first.
+
+Each peer lives in a process of its own. For each case, all of them prepare it and return their
+results, and a peer whose result is wrong is left out. The others then take short turns, so that a
+change in the machine's load falls on all alike. The report gives each peer's best time.
+"""
 
 import argparse
 import contextlib
@@ -82,8 +87,52 @@ def installed_versions() -> dict[str, str]:
     return versions
 
 
+def measure_all(chosen: list[cases.Case], device: str, rounds: int) -> list[report.Row]:
+    # Some systems pin OpenBLAS to an older, slower kernel.
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(name, None)
+    # Seven processes share a GPU, and none gives memory back.
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", XLA_PYTHON_CLIENT_MEM_FRACTION="0.2")
+    rows = []
+    with contextlib.ExitStack() as stack:
+        workers = {n: stack.enter_context(contextlib.closing(Worker(n, device))) for n in PEERS}
+        for i, case in enumerate(chosen, 1):
+            print(f"[{i}/{len(chosen)}] {case.name}: ", end="", file=sys.stderr, flush=True)
+            rows.append(measure(case, device, workers, rounds))
+            speedup = rows[-1].speedup(*rows[-1].ranked)
+            print(f"{speedup:.2f}x the best peer" if speedup else "not measured", file=sys.stderr)
+    return rows
+
+
+def write_report(
+    chosen: list[cases.Case], rows: list[report.Row], device: str, folder: pathlib.Path
+) -> None:
+    """Prints the tables, and writes them to `folder` with the raw times and a plot."""
+    machine, versions = describe_machine(device), installed_versions()
+    heading = f"{machine}; {', '.join(f'{name} {v}' for name, v in versions.items())}"
+    kinds = itertools.groupby(zip(chosen, rows, strict=True), lambda pair: type(pair[0]))
+    tables = "\n\n".join(report.table([row for _, row in pairs]) for _, pairs in kinds)
+    text = f"Best times in ms. {heading}\n\n{tables}\n"
+    print(text)
+    for name, problem in dict.fromkeys(item for row in rows for item in row.problems.items()):
+        print(f"{name} was left out of some cases: {problem}")
+
+    folder.mkdir(parents=True, exist_ok=True)
+    stem = folder / device
+    record = {"machine": machine, "versions": versions, "rows": list(map(dataclasses.asdict, rows))}
+    stem.with_suffix(".json").write_text(json.dumps(record, indent=1))
+    stem.with_suffix(".md").write_text(text)
+    try:
+        report.plot(rows, f"{machine}, jax {versions['jax']}", stem.with_suffix(".png"))
+    except ImportError:
+        print('For a plot, run: pip install ".[bench]"')
+    print(f"Wrote {stem}.*")
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks", description=__doc__.splitlines()[0]
+    )
     parser.add_argument(
         "filter", nargs="?", default="", help="run the cases whose names match this regex"
     )
@@ -101,41 +150,8 @@ def main() -> int:
         names = "\n  ".join(case.name for case in every_case)
         parser.error(f"give at least one round, and a filter that matches one of:\n  {names}")
 
-    # Some systems pin OpenBLAS to an older, slower kernel.
-    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
-        os.environ.pop(name, None)
-    # Seven processes share a GPU, and none gives memory back.
-    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", XLA_PYTHON_CLIENT_MEM_FRACTION="0.2")
-    rows = []
-    with contextlib.ExitStack() as stack:
-        workers = {
-            n: stack.enter_context(contextlib.closing(Worker(n, args.device))) for n in PEERS
-        }
-        for i, case in enumerate(chosen, 1):
-            print(f"[{i}/{len(chosen)}] {case.name}: ", end="", file=sys.stderr, flush=True)
-            rows.append(measure(case, args.device, workers, args.rounds))
-            speedup = rows[-1].speedup(*rows[-1].ranked)
-            print(f"{speedup:.2f}x the best peer" if speedup else "not measured", file=sys.stderr)
-
-    machine, versions = describe_machine(args.device), installed_versions()
-    heading = f"{machine}; {', '.join(f'{name} {v}' for name, v in versions.items())}"
-    kinds = itertools.groupby(zip(chosen, rows, strict=True), lambda pair: type(pair[0]))
-    tables = "\n\n".join(report.table([row for _, row in pairs]) for _, pairs in kinds)
-    text = f"Best times in ms. {heading}\n\n{tables}\n"
-    print(text)
-    for name, problem in dict.fromkeys(item for row in rows for item in row.problems.items()):
-        print(f"{name} was left out of some cases: {problem}")
-
-    args.out.mkdir(parents=True, exist_ok=True)
-    stem = args.out / args.device
-    record = {"machine": machine, "versions": versions, "rows": list(map(dataclasses.asdict, rows))}
-    stem.with_suffix(".json").write_text(json.dumps(record, indent=1))
-    stem.with_suffix(".md").write_text(text)
-    try:
-        report.plot(rows, f"{machine}, jax {versions['jax']}", stem.with_suffix(".png"))
-    except ImportError:
-        print('For a plot, run: pip install ".[bench]"')
-    print(f"Wrote {stem}.*")
+    rows = measure_all(chosen, args.device, args.rounds)
+    write_report(chosen, rows, args.device, args.out)
     # A problem that stock JAX has too, such as a model that cannot be fetched, is not ours.
     return int(any(OURS in row.problems and STOCK not in row.problems for row in rows))
 

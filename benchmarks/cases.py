@@ -3,18 +3,23 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
-Array = np.ndarray[Any, Any]
+Array: TypeAlias = NDArray[Any]
+# An array of whichever library runs a case. NumPy's, JAX's and PyTorch's have no common type.
+Tensor: TypeAlias = Any
 
-# Starts a case once, and returns its results. A device may still be computing them.
-Run = Callable[[], Any]
+Kind = Literal["matmul", "gelu", "gated", "mlp", "scan", "gpt2", "ragged", "ragged_grad", "moe"]
+
+# Starts a case once, and returns its results if it has any. A device may still be computing them.
+Run = Callable[[], list[Tensor] | None]
 
 # Repeats values to fill a shape, as np.resize does, in a peer's own kind of array.
-Resize = Callable[[Array, tuple[int, ...]], Any]
+Resize = Callable[[Array, tuple[int, ...]], Tensor]
 
 SCAN_LENGTH = 1000
 
@@ -30,7 +35,7 @@ class Normal:
     def __init__(self, dtype: str, resize: Resize = np.resize) -> None:
         self._random, self._dtype, self._resize = np.random.default_rng(0), _dtype(dtype), resize
 
-    def __call__(self, *shape: int, fan_in: int = 1) -> Any:
+    def __call__(self, *shape: int, fan_in: int = 1) -> Tensor:
         values = self._random.standard_normal(min(math.prod(shape), _PERIOD), np.float32)
         if self._dtype.kind == "c":
             values = values + 1j * values[::-1]
@@ -38,17 +43,21 @@ class Normal:
         return self._resize((values * np.float32(scale)).astype(self._dtype), shape)
 
 
-def sample(result: Any) -> Any:
+def sample(result: Tensor) -> Tensor:
     """The elements of a result that are checked."""
     return result.reshape(-1)[::_SAMPLE_STEP] if math.prod(result.shape) > 2**24 else result
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`mlp` is K -> N -> K with all gradients, `gated` is SwiGLU, and `gpt2` reads M tokens."""
+    """One row of the report: a kind of computation on `[M, K] @ [K, N]`.
+
+    `mlp` is two layers, K -> N -> K, with all their gradients. `gated` is SwiGLU. `gpt2` is the
+    whole model reading M tokens.
+    """
 
     name: str
-    kind: Literal["matmul", "gelu", "gated", "mlp", "scan", "gpt2", "ragged", "ragged_grad", "moe"]
+    kind: Kind
     m: int
     k: int = 0
     n: int = 0
@@ -58,7 +67,7 @@ class Case:
 
     @property
     def calls(self) -> int:
-        """Times are reported per call."""
+        """The products in one run, by which its time is divided."""
         return SCAN_LENGTH if self.kind == "scan" else 1
 
     @property
@@ -68,7 +77,7 @@ class Case:
 
     @property
     def flops(self) -> int:
-        """Those of float32 that take as long."""
+        """The number of float32 operations that would take as long as the case's own."""
         products = {"mlp": 6, "gated": 2}.get(self.kind, math.prod(self.batch))
         width = {"float64": 2, "complex64": 4}.get(self.dtype, 1)
         return 2 * self.m * self.k * self.n * products * width
@@ -77,7 +86,8 @@ class Case:
     def weight_bytes(self) -> int:
         return self.k * self.n * math.prod(self.batch) * _dtype(self.dtype).itemsize
 
-    def inputs(self, resize: Resize = np.resize) -> list[Any]:
+    def inputs(self, resize: Resize = np.resize) -> list[Tensor]:
+        """x and w, then the bias, the second weights, or for `mlp` b_in, w_out, b_out and dy."""
         m, k, n, normal = self.m, self.k, self.n, Normal(self.dtype, resize)
         if self.kind == "gpt2":
             return []
@@ -100,27 +110,30 @@ class Case:
         if self.kind == "matmul":
             return [z]
         if self.kind == "gated":
-            return [z / (1 + np.exp(-z)) * (x @ rest[0])]
-        z += rest[0]
+            (up,) = rest
+            return [z / (1 + np.exp(-z)) * (x @ up)]
+        bias, *second_layer = rest
+        z += bias
         t = _gelu_tanh(z)
         hidden = 0.5 * z * (1 + t)
         if self.kind == "gelu":
             return [hidden]
-        _, w_out, b_out, dy = rest
+        w_out, b_out, dy = second_layer
         slope = 0.5 * (1 + t) + 0.5 * z * (1 - t * t) * 0.7978845608028654 * (1 + 0.134145 * z * z)
         dz = (dy @ w_out.T) * slope
         return [hidden @ w_out + b_out, dz @ w.T, x.T @ dz, dz.sum(0), hidden.T @ dy, dy.sum(0)]
 
 
-def _dtype(name: str) -> np.dtype[Any]:
+def _dtype(name: str) -> np.dtype[np.generic]:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-def _gelu_tanh(z: Array) -> Any:
-    return np.tanh(0.7978845608028654 * (z + 0.044715 * z * z * z))
+def _gelu_tanh(z: Array) -> Array:
+    tanh: Array = np.tanh(0.7978845608028654 * (z + 0.044715 * z * z * z))
+    return tanh
 
 
-def comparable(result: Any) -> Array:
+def comparable(result: Tensor) -> Array:
     array = np.asarray(result)
     return array if array.dtype.itemsize > 4 else array.astype(np.float32)
 

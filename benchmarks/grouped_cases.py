@@ -2,11 +2,10 @@
 
 import dataclasses
 import itertools
-from typing import Any
 
 import numpy as np
 
-from benchmarks.cases import Array, Case, Normal, Resize
+from benchmarks.cases import Array, Case, Kind, Normal, Resize, Tensor
 
 TOP_K = 2
 
@@ -34,7 +33,8 @@ class GroupedCase(Case):
         scores = np.random.default_rng(1).random((self.m, self.groups))
         return scores.argsort(-1)[:, :TOP_K].astype(np.int32)
 
-    def inputs(self, resize: Resize = np.resize) -> list[Any]:
+    def inputs(self, resize: Resize = np.resize) -> list[Tensor]:
+        """x and w, then dy for `ragged_grad`, or for `moe` up, down and the router's weights."""
         m, k, n, groups, normal = self.m, self.k, self.n, self.groups, Normal(self.dtype, resize)
         x, w = normal(m, k), normal(groups, k, n, fan_in=k)
         if self.kind == "moe":
@@ -46,18 +46,18 @@ class GroupedCase(Case):
         x, w, *rest = inputs
         if self.kind == "moe":
             return [_moe(x, w, self.expert_ids(), *rest)]
-        results = [np.empty((self.m, self.n), x.dtype)]
-        results += [np.empty_like(x), np.empty_like(w)] if rest else []
+        y = np.empty((self.m, self.n), x.dtype)
+        gradients = [np.empty_like(x), np.empty_like(w)] if self.kind == "ragged_grad" else []
         for g, rows in enumerate(self.slices()):
-            np.matmul(x[rows], w[g], out=results[0][rows])
-            if rest:
-                np.matmul(rest[0][rows], w[g].T, out=results[1][rows])
-                np.matmul(x[rows].T, rest[0][rows], out=results[2][g])
-        return results
+            np.matmul(x[rows], w[g], out=y[rows])
+            if gradients:
+                (dy,), (dx, dw) = rest, gradients
+                np.matmul(dy[rows], w[g].T, out=dx[rows])
+                np.matmul(x[rows].T, dy[rows], out=dw[g])
+        return [y, *gradients]
 
 
-def _moe(x: Array, gate: Array, ids: Array, *rest: Array) -> Any:
-    up, down, weights = rest
+def _moe(x: Array, gate: Array, ids: Array, up: Array, down: Array, weights: Array) -> Array:
     y = np.zeros_like(x)
     for g in np.unique(ids):
         tokens, choices = np.nonzero(ids == g)
@@ -69,7 +69,8 @@ def _moe(x: Array, gate: Array, ids: Array, *rest: Array) -> Any:
     return y
 
 
-_PASSES: Any = (("ragged", ""), ("ragged_grad", ", both gradients"))
+# Each kind of ragged product, and how a case's name ends for it.
+_PASSES: tuple[tuple[Kind, str], ...] = (("ragged", ""), ("ragged_grad", ", both gradients"))
 
 CPU = [
     *(

@@ -3,23 +3,32 @@
 The loops are given the sizes as constants, which a model with a router could not do under jit.
 """
 
+from __future__ import annotations
+
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from benchmarks import arrays
 from benchmarks.cases import Run
 from benchmarks.grouped_cases import TOP_K, GroupedCase
 
-RaggedDot = Callable[[Any, Any, Any], Any]
+if TYPE_CHECKING:
+    from jax import Array
+    from jax.typing import ArrayLike
+
+    RaggedDot = Callable[[Array, Array, Array], Array]
 
 
-def _jitted(case: GroupedCase, layer: Callable[..., Any], inputs: list[Any], routing: Any) -> Run:
+def _jitted(
+    case: GroupedCase, layer: Callable[..., Array], inputs: list[Array], routing: ArrayLike
+) -> Run:
+    """`routing` is the group sizes or the experts' ids, which `layer` takes after x and w."""
     import jax
 
     @jax.jit
-    def run(routing: Any, x: Any, w: Any, *rest: Any) -> list[Any]:
+    def run(routing: Array, x: Array, w: Array, *rest: Array) -> list[Array]:
         if case.kind != "ragged_grad":
             return [layer(x, w, routing, *rest)]
         y, pull = jax.vjp(lambda x, w: layer(x, w, routing), x, w)
@@ -32,7 +41,7 @@ def _with_ragged_dot(case: GroupedCase, ragged_dot: RaggedDot) -> Run:
     import jax
     import jax.numpy as jnp
 
-    def moe(x: Any, gate: Any, ids: Any, up: Any, down: Any, weights: Any) -> Any:
+    def moe(x: Array, gate: Array, ids: Array, up: Array, down: Array, weights: Array) -> Array:
         order = jnp.argsort(ids.ravel())
         sizes, rows = jnp.bincount(ids.ravel(), length=case.groups), x[order // TOP_K]
         hidden = jax.nn.silu(ragged_dot(rows, gate, sizes)) * ragged_dot(rows, up, sizes)
@@ -45,12 +54,12 @@ def _with_ragged_dot(case: GroupedCase, ragged_dot: RaggedDot) -> Run:
 
 
 def ours(case: GroupedCase, device: str) -> Run:
-    arrays.start_jax(device)
     import jax_gemm as jg
 
+    arrays.start_jax(device)
     config = jg.Config(backend="cuda" if device == "cuda" else "cpu")
 
-    def moe(x: Any, gate: Any, ids: Any, up: Any, down: Any, weights: Any) -> Any:
+    def moe(x: Array, gate: Array, ids: Array, up: Array, down: Array, weights: Array) -> Array:
         return jg.moe(x, jg.Gated(gate, up), down, ids, weights, config=config)
 
     if case.kind == "moe":
@@ -60,24 +69,32 @@ def ours(case: GroupedCase, device: str) -> Run:
 
 def stock(case: GroupedCase, device: str) -> Run | None:
     """On a GPU it is left out where its copy of x for each group would not fit."""
+    import jax
+
     if device == "cuda" and case.groups * case.m * case.k > 2**32:
         return None
-    return _with_ragged_dot(case, arrays.start_jax(device).lax.ragged_dot)
+    arrays.start_jax(device)
+    return _with_ragged_dot(case, jax.lax.ragged_dot)
 
 
 def jax_loop(case: GroupedCase, device: str) -> Run | None:
-    def loop(x: Any, w: Any, _: Any) -> Any:
+    import jax
+
+    def loop(x: Array, w: Array, _: Array) -> Array:
         return jax.numpy.concatenate([x[rows] @ w[g] for g, rows in enumerate(case.slices())])
 
-    jax = arrays.start_jax(device)
+    arrays.start_jax(device)
     return None if case.kind == "moe" or device == "cuda" else _with_ragged_dot(case, loop)
 
 
 def triton(case: GroupedCase, device: str) -> Run | None:
     if device != "cuda":
         return None
-    arrays.start_jax(device).config.update("jax_ragged_dot_use_gpu_pallas_triton_lowering", True)
-    return _with_ragged_dot(case, arrays.start_jax(device).lax.ragged_dot)
+    import jax
+
+    arrays.start_jax(device)
+    jax.config.update("jax_ragged_dot_use_gpu_pallas_triton_lowering", True)
+    return _with_ragged_dot(case, jax.lax.ragged_dot)
 
 
 def cudnn(case: GroupedCase, device: str) -> Run | None:
@@ -94,24 +111,33 @@ def mosaic(case: GroupedCase, device: str) -> Run | None:
     arrays.start_jax(device)
     from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu
 
-    tiles: dict[str, Any] = {"block_m": 128, "block_n": 128, "block_k": 64, "grid_block_n": 2}
-    kernel: Any = functools.partial(ragged_dot_mgpu.ragged_dot, max_concurrent_steps=4, **tiles)
+    kernel = functools.partial(
+        ragged_dot_mgpu.ragged_dot,
+        block_m=128,
+        block_n=128,
+        block_k=64,
+        grid_block_n=2,
+        max_concurrent_steps=4,
+    )
     return _with_ragged_dot(case, lambda x, w, sizes: kernel(x, w, group_sizes=sizes))
 
 
 def dense(case: GroupedCase, device: str) -> Run:
     """Not a peer: stock JAX on dense products with the same multiply-adds, and no routing."""
-    jax = arrays.start_jax(device)
+    import jax
+
+    arrays.start_jax(device)
     x, w, *rest = arrays.for_jax(case)
     if case.kind != "moe":
         return _jitted(case, lambda x, w, _: x @ w, [x, w[0], *rest], 0)
     used = min(case.groups, case.m * TOP_K)
     rows = jax.numpy.repeat(x, TOP_K, 0).reshape(used, -1, case.k)
 
-    def experts(x: Any, gate: Any, _: Any, up: Any, down: Any) -> Any:
+    def experts(x: Array, gate: Array, _: Array, up: Array, down: Array) -> Array:
         return (jax.nn.silu(x @ gate) * (x @ up)) @ down
 
-    return _jitted(case, experts, [rows, *(part[:used] for part in (w, *rest[:2]))], 0)
+    up, down, _ = rest
+    return _jitted(case, experts, [rows, w[:used], up[:used], down[:used]], 0)
 
 
 def pytorch(case: GroupedCase, device: str) -> Run | None:
@@ -123,7 +149,7 @@ def pytorch(case: GroupedCase, device: str) -> Run | None:
     ids, slices = torch.tensor(case.expert_ids(), device=device), case.slices()
     ends = torch.tensor(case.sizes().cumsum(), dtype=torch.int32, device=device)
 
-    def moe() -> list[Any]:
+    def moe() -> list[torch.Tensor]:
         up, down, weights = rest
         y = torch.zeros_like(x)
         for g in ids.unique().tolist():
@@ -133,7 +159,7 @@ def pytorch(case: GroupedCase, device: str) -> Run | None:
             y.index_add_(0, tokens, hidden @ down[g] * weights[tokens, choices, None])
         return [y]
 
-    def grouped_moe() -> list[Any]:
+    def grouped_moe() -> list[torch.Tensor]:
         up, down, weights = rest
         experts, order = ids.ravel().sort()
         numbers = torch.arange(case.groups, device=device, dtype=ids.dtype)
@@ -142,23 +168,23 @@ def pytorch(case: GroupedCase, device: str) -> Run | None:
         y = mm(torch.nn.functional.silu(mm(rows, w)) * mm(rows, up), down)[order.argsort()]
         return [(y.reshape(*ids.shape, -1) * weights[..., None]).sum(1)]
 
-    def grouped_mm() -> list[Any]:
+    def grouped_mm() -> list[torch.Tensor]:
         results = [torch._grouped_mm(x, w, ends)]
         if rest:
-            results += [
-                torch._grouped_mm(rest[0], w.mT, ends),
-                torch._grouped_mm(x.T, rest[0], ends),
-            ]
+            (dy,) = rest
+            results += [torch._grouped_mm(dy, w.mT, ends), torch._grouped_mm(x.T, dy, ends)]
         return results
 
-    def loop() -> list[Any]:
-        results = [x.new_empty((case.m, case.n)), *map(torch.empty_like, (x, w) if rest else ())]
+    def loop() -> list[torch.Tensor]:
+        y = x.new_empty((case.m, case.n))
+        gradients = [torch.empty_like(x), torch.empty_like(w)] if rest else []
         for g, rows in enumerate(slices):
-            torch.mm(x[rows], w[g], out=results[0][rows])
-            if rest:
-                torch.mm(rest[0][rows], w[g].T, out=results[1][rows])
-                torch.mm(x[rows].T, rest[0][rows], out=results[2][g])
-        return results
+            torch.mm(x[rows], w[g], out=y[rows])
+            if gradients:
+                (dy,), (dx, dw) = rest, gradients
+                torch.mm(dy[rows], w[g].T, out=dx[rows])
+                torch.mm(x[rows].T, dy[rows], out=dw[g])
+        return [y, *gradients]
 
     if device == "cuda":
         return grouped_moe if case.kind == "moe" else grouped_mm

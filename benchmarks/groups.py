@@ -4,7 +4,7 @@ import argparse
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,17 +25,21 @@ def expected(x: Array, w: Array, sizes: Array) -> Array:
     return y
 
 
-def checked(
-    fn: Callable[..., Any], args: list[Any], wanted: Array
-) -> tuple[Callable[[], Any], int]:
-    """A function that runs `fn` once, and the bytes of XLA's temporary buffers for it."""
+class Checked(NamedTuple):
+    run: Callable[[], object]  # Calls the function once, and waits for it.
+    temporary_bytes: int  # Those of XLA's buffers.
+
+
+def checked(fn: Callable[..., jax.Array], args: list[jax.Array], wanted: Array) -> Checked:
+    """Compiles `fn`, and raises unless it gives `wanted`."""
     compiled = jax.jit(fn).lower(*args).compile()
     np.testing.assert_allclose(compiled(*args), wanted, rtol=0, atol=1e-2)
-    analysis: Any = compiled.memory_analysis()
-    return lambda: compiled(*args).block_until_ready(), analysis.temp_size_in_bytes
+    memory = compiled.memory_analysis()
+    assert memory is not None
+    return Checked(lambda: compiled(*args).block_until_ready(), memory.temp_size_in_bytes)
 
 
-def best_milliseconds(runs: list[Callable[[], Any]], seconds: float) -> list[float]:
+def best_milliseconds(runs: list[Callable[[], object]], seconds: float) -> list[float]:
     best = [float("inf")] * len(runs)
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline:
@@ -50,21 +54,22 @@ def empty_groups(seconds: float) -> None:
     counts, width = (8, 64, 640, 6400), 256
     x, experts = normal(4096, width), normal(8, width, width, fan_in=width)
 
-    def dx(ct: Any, w: Any, sizes: Any) -> Any:
-        return jax.vjp(lambda x: jg.ragged_dot(x, w, sizes), ct)[1](ct)[0]
+    def dx(dy: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
+        # The weights are square, so dy can stand in for x, whose value does not matter.
+        _, pull = jax.vjp(lambda x: jg.ragged_dot(x, w, sizes), dy)
+        gradient: jax.Array = pull(dy)[0]
+        return gradient
 
     runs, scratch = [], []
     for count in counts:
         w, sizes = np.zeros((count, width, width), np.float32), np.zeros(count, np.int32)
         w[:: count // 8], sizes[:: count // 8] = experts, 512
         args = list(map(jnp.array, (x, w, sizes)))
-        pairs = [
-            checked(fn, args, expected(x, v, sizes)) for fn, v in ((jg.ragged_dot, w), (dx, w.mT))
-        ]
-        runs += [run for run, _ in pairs]
-        scratch.append(
-            max(size for _, size in pairs) + native.LIBRARIES["cpu"].module.scratch_bytes()
-        )
+        forward = checked(jg.ragged_dot, args, expected(x, w, sizes))
+        backward = checked(dx, args, expected(x, w.mT, sizes))
+        runs += [forward.run, backward.run]
+        own_bytes = native.LIBRARIES["cpu"].module.scratch_bytes()
+        scratch.append(max(forward.temporary_bytes, backward.temporary_bytes) + own_bytes)
     times = best_milliseconds(runs, seconds)
     print(f"4096 x {width} x {width} in 8 groups, among empty ones\n")
     print("| Groups | forward, ms | dx, ms | scratch, KiB |\n|--:|--:|--:|--:|")
@@ -79,7 +84,7 @@ def hints(seconds: float) -> None:
         hint: functools.partial(jg.ragged_dot, config=jg.Config(avg_m=hint))
         for hint in (None, 12, 1000)
     }
-    times = best_milliseconds([checked(fn, args, wanted)[0] for fn in layers.values()], seconds)
+    times = best_milliseconds([checked(fn, args, wanted).run for fn in layers.values()], seconds)
     print("\n8 groups of 12 rows x 2048 x 1024, in a buffer of 1280 rows\n")
     print("| avg_m | ms | speed-up | kernel |\n|--:|--:|--:|---|")
     for (hint, fn), ms in zip(layers.items(), times, strict=True):

@@ -1,29 +1,33 @@
 """The cases whose weights are constant, so that every library may prepare them beforehand."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from benchmarks.cases import Array, Case, Normal, Resize
+from benchmarks.cases import Array, Case, Normal, Resize, Tensor
 
 INT4_BLOCK = 32
+
+Weights = Literal["floats", "exact", "dynamic", "int8", "int4"]
 
 
 @dataclasses.dataclass(frozen=True)
 class PackedCase(Case):
-    """`exact` multiplies int8 to int32, and `dynamic` quantises x's rows too.
+    """`weights` says how they are stored and multiplied.
 
-    For GPT-2, `dynamic` means such blocks and a head with int8 weights.
+    With `int8` and `int4` only the weights are quantised. `dynamic` quantises the rows of x too,
+    and `exact` multiplies int8 by int8 to int32. In GPT-2, `dynamic` holds for the blocks, and the
+    head has int8 weights and float inputs.
     """
 
-    weights: Literal["floats", "exact", "dynamic", "int8", "int4"] = "floats"
+    weights: Weights = "floats"
 
     @property
     def tolerance(self) -> float:
         return {"exact": 0, "dynamic": 4e-2}.get(self.weights, super().tolerance)
 
-    def inputs(self, resize: Resize = np.resize) -> list[Any]:
+    def inputs(self, resize: Resize = np.resize) -> list[Tensor]:
         """x, w, and for quantised weights their scales, `[blocks, N]`."""
         if self.weights == "floats" or self.kind == "gpt2":
             return super().inputs(resize)
@@ -42,13 +46,13 @@ class PackedCase(Case):
         return [x @ w]
 
 
-def _square(name: str, rows: int, weights: Any, dtype: str = "float32") -> PackedCase:
+def _square(name: str, rows: int, weights: Weights, dtype: str = "float32") -> PackedCase:
     return PackedCase(
         f"{name} {rows}x4096x4096", "matmul", rows, 4096, 4096, dtype, weights=weights
     )
 
 
-_MODELS: Any = (("packed", "floats"), ("int8", "dynamic"))
+_MODELS: tuple[tuple[str, Weights], ...] = (("packed", "floats"), ("int8", "dynamic"))
 
 CPU = [
     *(_square("packed f32", rows, "floats") for rows in (1, 4, 16)),

@@ -8,38 +8,43 @@ from typing import Any
 import numpy as np
 
 from benchmarks import arrays, runtimes
-from benchmarks.cases import Run
+from benchmarks.cases import Array, Run
 from benchmarks.packed_cases import INT4_BLOCK, PackedCase
 
 
 def ours(case: PackedCase, device: str) -> Run:
+    import jax
+
     import jax_gemm as jg
 
-    jax = arrays.start_jax(device)
+    arrays.start_jax(device)
     x, w, *scales = arrays.for_jax(case)
-    if scales:
-        w = jg.QArray(w.astype("int4") if case.weights == "int4" else w, *scales)
-    w = jg.pack(w, activations="int8" if case.weights == "dynamic" else None)
-    layer: Any = jg.integer_matmul if case.weights == "exact" else jg.matmul
+    stored = jg.QArray(w.astype("int4") if case.weights == "int4" else w, *scales) if scales else w
+    packed = jg.pack(stored, activations="int8" if case.weights == "dynamic" else None)
+    layer = jg.integer_matmul if case.weights == "exact" else jg.matmul
     run = jax.jit(lambda x, w: [layer(x, w, config=jg.Config(backend="cpu"))])
-    return functools.partial(run, x, w)
+    return functools.partial(run, x, packed)
 
 
 def stock(case: PackedCase, device: str) -> Run:
-    jax = arrays.start_jax(device)
-    jnp = jax.numpy
+    import jax
+    import jax.numpy as jnp
+
+    arrays.start_jax(device)
 
     @jax.jit
-    def run(x: Any, w: Any, scale: Any = None) -> list[Any]:
+    def run(x: jax.Array, w: jax.Array, scale: jax.Array | None = None) -> list[jax.Array]:
         if case.weights == "exact":
             return [jnp.matmul(x, w, preferred_element_type="int32")]
+        if scale is None:
+            return [x @ w]
         if case.weights == "dynamic":
             step = abs(x).max(-1, keepdims=True) / 127
             rows = jnp.round(x / step).astype("int8")
             return [jnp.matmul(rows, w, preferred_element_type="int32") * step * scale]
         if case.weights == "int4":
             return [x @ (w * scale.repeat(INT4_BLOCK, 0))]
-        return [x @ w if scale is None else x @ w.astype(x.dtype) * scale]
+        return [x @ w.astype(x.dtype) * scale]
 
     return functools.partial(run, *arrays.for_jax(case))
 
@@ -61,7 +66,7 @@ def onnxruntime(case: PackedCase, device: str) -> Run | None:
         return None
     from onnx import helper
 
-    def unsigned(values: Any, middle: int = 128) -> Any:
+    def unsigned(values: Array, middle: int = 128) -> Array:
         return (values.astype(np.int16) + middle).astype(np.uint8)
 
     x, w, *scales = case.inputs()

@@ -10,8 +10,8 @@ import functools
 import pathlib
 import subprocess
 import tempfile
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,46 +20,61 @@ from benchmarks.cases import SCAN_LENGTH, Case, Run
 from benchmarks.grouped_cases import GroupedCase
 from benchmarks.packed_cases import PackedCase
 
+if TYPE_CHECKING:
+    from examples.gpt2 import Matmul
 
-def _jax(case: Case, device: str, *, ours: bool) -> Run | None:
-    import jax_gemm as jg
+
+def _gpt2(case: Case, matmul: "Matmul", *, packs: bool) -> Run:
+    """One step of the whole model. A single token is read after a prefill, as in decoding."""
     from examples import gpt2, language
 
-    jax = arrays.start_jax(device)
+    model, weights = gpt2.load()
+    if packs and isinstance(case, PackedCase):
+        weights = gpt2.prepare(weights, "packed" if case.weights == "floats" else "int8")
+    start = language.PREFILL_TOKENS if case.m == 1 else 0
+    step = gpt2.timed_step(dataclasses.replace(model, matmul=matmul), weights, case.m, start)
+    return lambda: [step()]
+
+
+def _jax(case: Case, device: str, *, ours: bool) -> Run | None:
+    import jax
+
+    import jax_gemm as jg
+    from examples import gpt2
+
+    arrays.start_jax(device)
     # Forced, so that a broken build cannot pass XLA's speed off as ours.
     config = jg.Config(backend="cuda" if device == "cuda" else "cpu")
-    matmul: gpt2.Matmul = functools.partial(jg.matmul, config=config) if ours else gpt2.stock_matmul
+    matmul: Matmul = functools.partial(jg.matmul, config=config) if ours else gpt2.stock_matmul
     if case.kind == "gpt2":
-        model, weights = gpt2.load()
-        if ours and isinstance(case, PackedCase):
-            weights = gpt2.prepare(weights, "packed" if case.weights == "floats" else "int8")
-        start = language.PREFILL_TOKENS if case.m == 1 else 0
-        step = gpt2.timed_step(dataclasses.replace(model, matmul=matmul), weights, case.m, start)
-        return lambda: [step()]
+        return _gpt2(case, matmul, packs=ours)
 
-    def mlp(x: Any, w_in: Any, b_in: Any, w_out: Any, b_out: Any) -> Any:
+    def mlp(
+        x: jax.Array, w_in: jax.Array, b_in: jax.Array, w_out: jax.Array, b_out: jax.Array
+    ) -> jax.Array:
         if ours:
             return jg.mlp(x, w_in, b_in, w_out, b_out, config=config)
         return matmul(matmul(x, w_in, b_in, activation=jax.nn.gelu), w_out, b_out)
 
     @jax.jit
-    def run(x: Any, w: Any, *rest: Any) -> list[Any]:
+    def run(x: jax.Array, w: jax.Array, *rest: jax.Array) -> list[jax.Array]:
         if x.itemsize == 1:
             out = "int32" if case.dtype == "int8" else "bfloat16"
             if not ours:
                 return [jax.numpy.matmul(x, w.T, preferred_element_type=out)]
-            if case.dtype != "int8":
-                x, w = jg.QArray(x, 1.0), jg.QArray(w, 1.0)
-            return [matmul(x, w, transpose_b=True, preferred_element_type=out)]
+            operands = (x, w) if case.dtype == "int8" else (jg.QArray(x, 1.0), jg.QArray(w, 1.0))
+            return [matmul(*operands, transpose_b=True, preferred_element_type=out)]
         if case.kind == "mlp":
-            y, pull = jax.vjp(mlp, x, w, *rest[:-1])
-            return [y, *pull(rest[-1])]
+            b_in, w_out, b_out, dy = rest
+            y, pull = jax.vjp(mlp, x, w, b_in, w_out, b_out)
+            return [y, *pull(dy)]
         if case.kind == "scan":
             return [jax.lax.scan(lambda x, _: (matmul(x, w), None), x, length=SCAN_LENGTH)[0]]
-        if case.kind == "gated" and ours:
-            return [jg.matmul(x, jg.Gated(w, *rest), activation="silu", config=config)]
         if case.kind == "gated":
-            return [jax.nn.silu(x @ w) * (x @ rest[0])]
+            (up,) = rest
+            if ours:
+                return [jg.matmul(x, jg.Gated(w, up), activation="silu", config=config)]
+            return [jax.nn.silu(x @ w) * (x @ up)]
         activation = jax.nn.gelu if case.kind == "gelu" else None
         return [matmul(x, w, *rest, activation=activation, transpose_b=case.transpose_b)]
 
@@ -78,29 +93,31 @@ def _torch(case: Case, device: str) -> Run | None:
     if case.kind in ("scan", "gpt2") or (device == "cuda" and not torch.cuda.is_available()):
         return None
     x, w, *rest = arrays.for_torch(case, device)
-    leaves = (
-        [tensor.requires_grad_() for tensor in (x, w, *rest[:-1])] if case.kind == "mlp" else []
-    )
-
+    if case.kind == "mlp":
+        b_in, w_out, b_out, dy = rest
+        leaves = [tensor.requires_grad_() for tensor in (x, w, b_in, w_out, b_out)]
     one = torch.ones((), device=device)
 
-    def run() -> list[Any]:
+    def first_layer() -> torch.Tensor:
         if case.dtype == "int8":
-            results = [torch._int_mm(x, w.T)]
-        elif x.itemsize == 1:
-            results = [torch._scaled_mm(x, w.T, one, one, out_dtype=torch.bfloat16)]
-        elif case.kind == "matmul":
-            results = [x @ (w.T if case.transpose_b else w)]
-        elif case.kind == "gated":
-            results = [torch.nn.functional.silu(x @ w) * (x @ rest[0])]
-        elif case.kind == "gelu" and device == "cuda":
-            results = [torch._addmm_activation(rest[0], x, w, use_gelu=True)]
-        else:
-            results = [torch.nn.functional.gelu(torch.addmm(rest[0], x, w), approximate="tanh")]
-        if case.kind == "mlp":
-            y = torch.addmm(rest[2], results[0], rest[1])
-            results = [y, *torch.autograd.grad(y, leaves, rest[3])]
-        return results
+            return torch._int_mm(x, w.T)
+        if x.itemsize == 1:
+            return torch._scaled_mm(x, w.T, one, one, out_dtype=torch.bfloat16)
+        if case.kind == "matmul":
+            return x @ (w.T if case.transpose_b else w)
+        if case.kind == "gated":
+            (up,) = rest
+            return torch.nn.functional.silu(x @ w) * (x @ up)
+        bias = rest[0]
+        if case.kind == "gelu" and device == "cuda":
+            return torch._addmm_activation(bias, x, w, use_gelu=True)
+        return torch.nn.functional.gelu(torch.addmm(bias, x, w), approximate="tanh")
+
+    def run() -> list[torch.Tensor]:
+        if case.kind != "mlp":
+            return [first_layer()]
+        y = torch.addmm(b_out, first_layer(), w_out)
+        return [y, *torch.autograd.grad(y, leaves, dy)]
 
     return run
 
@@ -196,8 +213,10 @@ def ranked(case: Case) -> list[str]:
 
 
 def prepare(name: str, case: Case, device: str) -> Run | None:
-    peers: dict[str, Any] = _GROUPED_PEERS if isinstance(case, GroupedCase) else _DENSE_PEERS
-    if isinstance(case, PackedCase) and case.kind != "gpt2":
+    peers: Mapping[str, Callable[..., Run | None]] = _DENSE_PEERS
+    if isinstance(case, GroupedCase):
+        peers = _GROUPED_PEERS
+    elif isinstance(case, PackedCase) and case.kind != "gpt2":
         peers = _PACKED_PEERS
     return peers[name](case, device) if name in peers else None
 

@@ -1,23 +1,31 @@
 """Runs one layer in ONNX Runtime, or in XNNPACK through LiteRT."""
 
+from __future__ import annotations
+
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from benchmarks.cases import Array, Run
+
+if TYPE_CHECKING:
+    from onnx import NodeProto, ValueInfoProto
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def onnxruntime(
-    nodes: list[Any], feed: dict[str, Array], constants: dict[str, Array], dtype: Any
+    nodes: list[NodeProto], feed: dict[str, Array], constants: dict[str, Array], dtype: DTypeLike
 ) -> Run:
-    """The nodes compute `y`. It packs constant weights in advance."""
+    """The nodes compute `y`, which has this dtype. The `constants` are packed in advance."""
     import onnxruntime
     from onnx import helper, numpy_helper
 
-    def declare(name: str, dtype: Any, shape: Any) -> Any:
+    def declare(
+        name: str, dtype: np.dtype[np.generic], shape: tuple[int, ...] | None
+    ) -> ValueInfoProto:
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
 
     graph = helper.make_graph(
@@ -68,7 +76,7 @@ def xnnpack(x: Array, w: Array, scale: Array | None = None) -> Run:
     interpreter.allocate_tensors()
     interpreter.set_tensor(0, x)
 
-    def run() -> list[Any]:
+    def run() -> list[Array]:
         interpreter.invoke()
         return [interpreter.get_tensor(2)]
 

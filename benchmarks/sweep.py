@@ -8,7 +8,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +46,12 @@ class Product:
         return f"{self.dtype} {batch}{self.m}x{self.k}x{self.n} {a} {b}"
 
 
+class Timing(NamedTuple):
+    speedup: float
+    seconds: float
+    product: Product
+
+
 def random_products(seed: int) -> Iterator[Product]:
     random = np.random.default_rng(seed)
 
@@ -62,8 +68,8 @@ def random_products(seed: int) -> Iterator[Product]:
             yield product
 
 
-def checked_runs(p: Product) -> list[Callable[[], Any]]:
-    """Ours, then stock JAX's."""
+def checked_runs(p: Product) -> list[Callable[[], jax.Array]]:
+    """Returns our run and then stock JAX's, and exits if either gives a wrong result."""
     normal, rank = Normal(p.dtype), len(p.batch)
     a, b = normal(*p.batch, p.m, p.k), normal(*p.batch, p.k, p.n, fan_in=p.k)
     rows = np.linspace(0, p.m - 1, CHECKED_ROWS).astype(int)
@@ -73,7 +79,7 @@ def checked_runs(p: Product) -> list[Callable[[], Any]]:
     ]
     batch = tuple(range(rank))
     numbers = (((rank + (not p.transpose_a),), (rank + p.transpose_b,)), (batch, batch))
-    runs: list[Callable[[], Any]] = []
+    runs: list[Callable[[], jax.Array]] = []
     ours = functools.partial(jg.dot_general, config=jg.Config(backend="cpu"))
     for dot in (ours, jax.lax.dot_general):
         run = functools.partial(jax.jit(functools.partial(dot, dimension_numbers=numbers)), *stored)
@@ -84,7 +90,7 @@ def checked_runs(p: Product) -> list[Callable[[], Any]]:
     return runs
 
 
-def best_seconds(runs: list[Callable[[], Any]], seconds: float) -> list[float]:
+def best_seconds(runs: list[Callable[[], jax.Array]], seconds: float) -> list[float]:
     """They take turns, at least three each. One turn is two calls, to refill the caches."""
     best, rounds, deadline = [math.inf] * len(runs), 0, time.perf_counter() + seconds
     while rounds < 3 or time.perf_counter() < deadline:
@@ -97,6 +103,32 @@ def best_seconds(runs: list[Callable[[], Any]], seconds: float) -> list[float]:
     return best
 
 
+def print_random_products(seed: int, count: int, seconds: float, worst: int) -> None:
+    timings = []
+    for _, product in zip(range(count), random_products(seed), strict=False):
+        ours, stock = best_seconds(checked_runs(product), seconds)
+        timings.append(Timing(stock / ours, ours, product))
+    timings.sort(key=lambda timing: timing.speedup)
+    print(
+        "| dtype | problems | geometric mean vs JAX | lowest | below 0.9 |\n|---|--:|--:|--:|--:|"
+    )
+    for dtype in (*DTYPES, "all"):
+        if ratios := [x.speedup for x in timings if dtype in (x.product.dtype, "all")]:
+            mean, slow = statistics.geometric_mean(ratios), sum(ratio < 0.9 for ratio in ratios)
+            print(f"| {dtype} | {len(ratios)} | {mean:.2f} | {ratios[0]:.2f} | {slow} |")
+    print("\n| The lowest | ms | vs JAX |\n|---|--:|--:|")
+    for timing in timings[:worst]:
+        print(f"| {timing.product} | {timing.seconds * 1e3:#.3g} | {timing.speedup:.2f} |")
+
+
+def print_cubes(seconds: float) -> None:
+    cubes = [Product(size, size, size) for size in CUBES]
+    times = best_seconds([checked_runs(cube)[0] for cube in cubes], seconds)
+    print("\n| float32 cube | work | GFLOP/s |\n|--:|--:|--:|")
+    for cube, best in zip(cubes, times, strict=True):
+        print(f"| {cube.m} | {cube.work / cubes[0].work:.1f} | {2e-9 * cube.work / best:.0f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
@@ -106,28 +138,8 @@ def main() -> None:
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", True)
-
-    rows = []
-    for _, product in zip(range(args.count), random_products(args.seed), strict=False):
-        ours, stock = best_seconds(checked_runs(product), args.seconds)
-        rows.append((stock / ours, ours, product))
-    rows.sort(key=lambda row: row[0])
-    print(
-        "| dtype | problems | geometric mean vs JAX | lowest | below 0.9 |\n|---|--:|--:|--:|--:|"
-    )
-    for dtype in (*DTYPES, "all"):
-        if ratios := [ratio for ratio, _, p in rows if dtype in (p.dtype, "all")]:
-            mean, slow = statistics.geometric_mean(ratios), sum(ratio < 0.9 for ratio in ratios)
-            print(f"| {dtype} | {len(ratios)} | {mean:.2f} | {ratios[0]:.2f} | {slow} |")
-    print("\n| The lowest | ms | vs JAX |\n|---|--:|--:|")
-    for ratio, ours, product in rows[: args.worst]:
-        print(f"| {product} | {ours * 1e3:#.3g} | {ratio:.2f} |")
-
-    cubes = [Product(size, size, size) for size in CUBES]
-    times = best_seconds([checked_runs(cube)[0] for cube in cubes], 10 * args.seconds)
-    print("\n| float32 cube | work | GFLOP/s |\n|--:|--:|--:|")
-    for cube, seconds in zip(cubes, times, strict=True):
-        print(f"| {cube.m} | {cube.work / cubes[0].work:.1f} | {2e-9 * cube.work / seconds:.0f} |")
+    print_random_products(args.seed, args.count, args.seconds, args.worst)
+    print_cubes(10 * args.seconds)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,14 @@
 """Shows what a leading dimension or a transposed view costs, against contiguous operands."""
 
 import argparse
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_gemm as jg
 from benchmarks.cases import Normal
-from benchmarks.groups import best_milliseconds, checked
+from benchmarks.groups import Checked, best_milliseconds, checked
 
 SIZE, LD = 1024, 1100
 
@@ -21,8 +21,8 @@ def main() -> None:
     a, b = normal(SIZE, SIZE), normal(SIZE, SIZE, fan_in=SIZE)
     wanted = a.astype(np.float64) @ b
 
-    def case(ld: int, *flips: bool) -> Any:
-        def product(*buffers: Any) -> Any:
+    def case(ld: int, *flips: bool) -> Checked:
+        def product(*buffers: jax.Array) -> jax.Array:
             strides = ((1, ld) if flip else (ld, 1) for flip in flips)
             a, b = (jg.view(x, (SIZE, SIZE), s) for x, s in zip(buffers, strides, strict=True))
             return jg.gemm(a, b)
@@ -38,7 +38,7 @@ def main() -> None:
         "b transposed": case(SIZE, False, True),
         f"both transposed, leading dimension {LD}": case(LD, True, True),
     }
-    times = best_milliseconds([run for run, _ in cases.values()], args.seconds)
+    times = best_milliseconds([x.run for x in cases.values()], args.seconds)
     print("| Operands | ms | cost | XLA's temporaries, bytes |\n|---|--:|--:|--:|")
     for (name, (_, temporary)), time in zip(cases.items(), times, strict=True):
         print(f"| {name} | {time:.1f} | {time / times[0] - 1:+.0%} | {temporary} |")

@@ -9,16 +9,16 @@ import signal
 import sys
 import time
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import cast
 
-from benchmarks.cases import Array, Case, Run, comparable, sample
+from benchmarks.cases import Array, Case, Run, Tensor, comparable, sample
 from benchmarks.peers import prepare
 
 # A GPU is given this many calls at once, as a model gives it, so that it does not wait for Python.
 _QUEUED = {"cpu": 1, "cuda": 10}
 
 
-def _wait(results: list[Any] | None) -> None:
+def _wait(results: list[Tensor] | None) -> None:
     for result in results or ():
         if hasattr(result, "block_until_ready"):
             result.block_until_ready()
@@ -26,7 +26,7 @@ def _wait(results: list[Any] | None) -> None:
             sys.modules["torch"].cuda.synchronize()
 
 
-def _to_numpy(result: Any) -> Array:
+def _to_numpy(result: Tensor) -> Array:
     if hasattr(result, "detach"):
         result = (result.float() if result.itemsize < 4 else result).detach().cpu()
     return comparable(result)
@@ -45,10 +45,12 @@ def _times(run: Run, seconds: float, queued: int) -> list[float]:
 
 
 def _serve(name: str, device: str, connection: Connection) -> None:
-    run: Any = None
+    """Answers a case by preparing it, and a number of seconds by timing the last case."""
+    run: Run | None = None
     while True:
         request = connection.recv()
         if not isinstance(request, Case):
+            assert run is not None
             connection.send(_times(run, request, _QUEUED[device]))
             continue
         try:
@@ -68,8 +70,9 @@ class Worker:
         self._process.start()
         theirs.close()
 
-    def _ask(self, request: Case | float) -> Any:
-        pid: Any = self._process.pid
+    def _ask(self, request: Case | float) -> object:
+        pid = self._process.pid
+        assert pid is not None
         os.kill(pid, signal.SIGCONT)
         self._connection.send(request)
         reply = self._connection.recv()
@@ -78,12 +81,10 @@ class Worker:
 
     def prepare(self, case: Case) -> list[Array] | str | None:
         """The case's results, an error's message, or None if the peer does not take the case."""
-        reply: list[Array] | str | None = self._ask(case)
-        return reply
+        return cast(list[Array] | str | None, self._ask(case))
 
     def time(self, seconds: float) -> list[float]:
-        reply: list[float] = self._ask(seconds)
-        return reply
+        return cast(list[float], self._ask(seconds))
 
     def close(self) -> None:
         self._process.kill()

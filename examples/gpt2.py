@@ -23,6 +23,7 @@ import jax_gemm as jg
 from examples.language import (
     PREFILL_TOKENS,
     SAMPLE,
+    Predictions,
     model_file,
     print_comparison,
     stream,
@@ -35,7 +36,8 @@ DEFAULT_MODEL = "openai-community/gpt2"
 MODES = {"float32": 1e-5, "packed": 1e-5, "int8-blocks": 0.01, "int8": 0.1}
 
 Matmul = Callable[..., jax.Array]
-Weights = dict[str, Any]  # Arrays, or packed matrices.
+# By their names in the checkpoint. Each is an array, unless `prepare` has packed it.
+Weights = dict[str, Any]
 # Each layer's keys and values, [heads, positions, width].
 Cache = list[tuple[jax.Array, jax.Array]]
 
@@ -80,7 +82,7 @@ class Gpt2:
             x = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.epsilon)
             return jnp.add(x * weights[f"{name}.weight"], weights[f"{name}.bias"])
 
-        def linear(x: jax.Array, name: str, **epilogue: Any) -> jax.Array:
+        def linear(x: jax.Array, name: str, **epilogue: object) -> jax.Array:
             return self.matmul(x, weights[f"{name}.weight"], weights[f"{name}.bias"], **epilogue)
 
         positions = start + jnp.arange(len(tokens))
@@ -101,7 +103,7 @@ class Gpt2:
         head = weights.get("head", weights["wte.weight"])
         return self.matmul(norm(x[-last:], "ln_f"), head, transpose_b=True), new_cache
 
-    def log_probabilities(self, weights: Weights, tokens: list[int]) -> Any:
+    def log_probabilities(self, weights: Weights, tokens: list[int]) -> Predictions:
         cache = self.empty_cache(weights, len(tokens))
         logits, _ = self.step(weights, cache, np.array(tokens, np.int32), 0, len(tokens))
         return np.asarray(jax.nn.log_softmax(logits), np.float64)

@@ -3,9 +3,13 @@
 import pathlib
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
+
+# For each position of a text, the log probability of each token that could follow.
+Predictions = NDArray[np.float64]
 
 PREFILL_TOKENS = 128
 
@@ -22,6 +26,10 @@ SAMPLE = (
 )
 
 
+class Decoder(Protocol):
+    def decode(self, ids: list[int], /) -> str: ...
+
+
 def model_file(model: str, name: str) -> str:
     from huggingface_hub import hf_hub_download
 
@@ -29,7 +37,7 @@ def model_file(model: str, name: str) -> str:
     return str(folder / name) if folder.is_dir() else hf_hub_download(model, name)
 
 
-def stream(tokens: Iterable[int], tokenizer: Any) -> list[int]:
+def stream(tokens: Iterable[int], tokenizer: Decoder) -> list[int]:
     """Prints the tokens as they come, and returns them."""
     seen: list[int] = []
     shown = ""
@@ -41,7 +49,7 @@ def stream(tokens: Iterable[int], tokenizer: Any) -> list[int]:
     return seen
 
 
-def tokens_per_second(steps: list[Callable[[], Any]], count: int) -> list[float]:
+def tokens_per_second(steps: list[Callable[[], object]], count: int) -> list[float]:
     """The best of several turns, which the steps take in alternation. Each reads `count` tokens."""
     for step in steps:
         step()
@@ -56,7 +64,10 @@ def tokens_per_second(steps: list[Callable[[], Any]], count: int) -> list[float]
 
 
 def print_comparison(
-    predictions: dict[str, Any], tokens: list[int], prefill: list[float], decode: list[float]
+    predictions: dict[str, Predictions],
+    tokens: list[int],
+    prefill: list[float],
+    decode: list[float],
 ) -> dict[str, float]:
     """Returns the KL divergence of each model's log probabilities from those of the first."""
     print(f"{'':14} prefill, tokens/s  decode, tokens/s  perplexity  KL, nats")

@@ -2,7 +2,7 @@
 
 import json
 import pathlib
-from typing import Any
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,21 @@ from examples.language import model_file
 
 # Each layer's keys and values, [heads, positions, width].
 Cache = list[tuple[jax.Array, jax.Array]]
-Config = dict[str, Any]
+
+
+class Config(TypedDict):
+    """The entries of a checkpoint's config.json that the model and its callers read."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    max_position_embeddings: int
+    rms_norm_eps: float
+    rope_theta: float
+    eos_token_id: int
 
 
 def _linear(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
@@ -38,7 +52,7 @@ class Attention(nnx.Module):
         self.k_proj, self.v_proj = _linear(size, shared, rngs), _linear(size, shared, rngs)
 
     def __call__(
-        self, x: jax.Array, cache: tuple[jax.Array, jax.Array], start: Any, angles: jax.Array
+        self, x: jax.Array, cache: tuple[jax.Array, jax.Array], start: int, angles: jax.Array
     ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         heads, length, width = cache[0].shape
         q, k, v = (
@@ -87,7 +101,7 @@ class Llama(nnx.Module):
         return [(jnp.zeros(shape), jnp.zeros(shape)) for _ in self.layers]
 
     def __call__(
-        self, cache: Cache, tokens: jax.Array, start: Any, last: int
+        self, cache: Cache, tokens: jax.Array, start: int, last: int
     ) -> tuple[jax.Array, Cache]:
         """Reads tokens from position `start` on, and predicts what follows the `last` few."""
         frequencies = self.theta ** -(jnp.arange(0, self.width, 2) / self.width)

@@ -11,7 +11,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -26,11 +26,35 @@ VOCABULARY, CONTEXT, BATCH = 256, 64, 8
 LAYERS, WIDTH, HEADS, HIDDEN, TOP_K = 2, 96, 4, 128, 2
 LEARNING_RATE, BALANCE_WEIGHT = 3e-3, 0.01
 
-Params = dict[str, Any]
 Moe = Callable[..., jax.Array]
 
 
-def stock_moe(x: Any, w_in: jg.Gated, w_out: Any, expert_ids: Any, weights: Any) -> Any:
+class Layer(TypedDict):
+    qkv: jax.Array
+    project: jax.Array
+    router: jax.Array
+    w_in: jg.Gated
+    w_out: jax.Array
+
+
+class Params(TypedDict):
+    bytes: jax.Array
+    positions: jax.Array
+    layers: list[Layer]
+    head: jax.Array
+
+
+class State(NamedTuple):
+    """The parameters, and Adam's running means of their gradients and of those squared."""
+
+    params: Params
+    mean: Params
+    square: Params
+
+
+def stock_moe(
+    x: jax.Array, w_in: jg.Gated, w_out: jax.Array, expert_ids: jax.Array, weights: jax.Array
+) -> jax.Array:
     """What jg.moe computes, in plain JAX."""
     order = jnp.argsort(expert_ids.ravel())
     sizes = jnp.bincount(expert_ids.ravel(), length=len(w_out))
@@ -46,7 +70,7 @@ def initial_params(experts: int) -> Params:
     def normal(*shape: int) -> jax.Array:
         return jnp.asarray(random.standard_normal(shape) * 0.5 / np.sqrt(shape[-2]), np.float32)
 
-    def layer() -> Params:
+    def layer() -> Layer:
         return {
             "qkv": normal(WIDTH, 3 * WIDTH),
             "project": normal(WIDTH, WIDTH),
@@ -95,21 +119,21 @@ def losses(moe: Moe, params: Params, text: jax.Array) -> tuple[jax.Array, jax.Ar
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def adam_step(moe: Moe, state: Any, text: jax.Array, step: int) -> tuple[Any, jax.Array]:
+def adam_step(moe: Moe, state: State, text: jax.Array, step: int) -> tuple[State, jax.Array]:
     params, mean, square = state
     grads, entropy = jax.grad(functools.partial(losses, moe), has_aux=True)(params, text)
     mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, grads)
     square = jax.tree.map(lambda s, g: 0.99 * s + 0.01 * g * g, square, grads)
     rate = LEARNING_RATE * jnp.sqrt(1 - 0.99**step) / (1 - 0.9**step)
     params = jax.tree.map(lambda p, m, s: p - rate * m / (jnp.sqrt(s) + 1e-8), params, mean, square)
-    return (params, mean, square), entropy
+    return State(params, mean, square), entropy
 
 
 class Training:
     def __init__(self, moe: Moe, experts: int) -> None:
         params = initial_params(experts)
         self.moe = moe
-        self.state = (params, *(jax.tree.map(jnp.zeros_like, params) for _ in range(2)))
+        self.state = State(params, *(jax.tree.map(jnp.zeros_like, params) for _ in range(2)))
         self.losses: list[float] = []
         self.seconds: list[float] = []
 
@@ -151,7 +175,7 @@ def main() -> int:
 
     jax.config.update("jax_default_matmul_precision", "highest")
     ours, stock = Training(jg.moe, args.experts), Training(stock_moe, args.experts)
-    count = sum(x.size for x in jax.tree.leaves(ours.state[0]))
+    count = sum(x.size for x in jax.tree.leaves(ours.state.params))
     print(f"{len(data):,} bytes of text, {count:,} parameters, {args.experts} experts\n")
     print("step  jax_gemm  stock JAX   (nats per byte)")
     windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(data, np.uint8), CONTEXT + 1)

@@ -10,28 +10,33 @@ import collections
 import re
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import P
+from jax.sharding import Mesh
+from numpy.typing import NDArray
 
 import jax_gemm as jg
 
 TOKENS, WIDTH, HIDDEN, EXPERTS, TOP_K = 256, 64, 256, 8, 2
 LEARNING_RATE = 0.5
 
-Params = dict[str, Any]
+Params = dict[str, jax.Array]
+# The shape of each parameter, and how it is split.
+Layout = dict[str, tuple[tuple[int, ...], P]]
 Model = Callable[[Params, jax.Array], jax.Array]
 
 
 def mlp(params: Params, x: jax.Array) -> jax.Array:
     """The first layer is split by columns and the second by rows, so one all-reduce joins them."""
-    return jg.mlp(x, **params, out_sharding=P("data"))
+    w_in, b_in, w_out, b_out = (params[name] for name in ("w_in", "b_in", "w_out", "b_out"))
+    return jg.mlp(x, w_in, b_in, w_out, b_out, out_sharding=P("data"))
 
 
-MLP = {
+MLP: Layout = {
     "w_in": ((WIDTH, HIDDEN), P(None, "model")),
     "b_in": ((HIDDEN,), P("model")),
     "w_out": ((HIDDEN, WIDTH), P("model")),
@@ -45,18 +50,19 @@ def moe(params: Params, x: jax.Array) -> jax.Array:
 
     # On explicit axes jg.moe splits itself in this way. This is how to do it on any mesh.
     @jax.shard_map(in_specs=(specs, P("data")), out_specs=P("data"))
-    def layer(own: Params, x: jax.Array) -> Any:
+    def layer(own: Params, x: jax.Array) -> jax.Array:
         weights, expert_ids = jax.lax.top_k(jax.nn.softmax(jg.matmul(x, own["router"])), TOP_K)
         first = jax.lax.axis_index("model") * len(own["down"])
         w_in = jg.Gated(own["gate"], own["up"])
         part = jg.moe(x, w_in, own["down"], expert_ids, weights, group_offset=first)
-        return jax.lax.psum(part, "model")
+        total: jax.Array = jax.lax.psum(part, "model")
+        return total
 
     y: jax.Array = layer(params, x)
     return y
 
 
-MOE = {
+MOE: Layout = {
     "router": ((WIDTH, EXPERTS), P()),
     "gate": ((EXPERTS, WIDTH, HIDDEN), P("model")),
     "up": ((EXPERTS, WIDTH, HIDDEN), P("model")),
@@ -64,11 +70,16 @@ MOE = {
 }
 
 
-def train(model: Model, layout: Params, mesh: Any, steps: int) -> tuple[list[float], int, str]:
-    """The losses, the bytes of parameters on one device, and the collectives of a step."""
+class Outcome(NamedTuple):
+    losses: list[float]
+    bytes_held: int  # Of the parameters, on one device.
+    collectives: str  # Those of one step.
+
+
+def train(model: Model, layout: Layout, mesh: Mesh, steps: int) -> Outcome:
     random = np.random.default_rng(0)
 
-    def initial(shape: tuple[int, ...]) -> Any:
+    def initial(shape: tuple[int, ...]) -> NDArray[np.float32]:
         scale = shape[-2] ** -0.5 if len(shape) > 1 else 0
         return (random.standard_normal(shape) * scale).astype(np.float32)
 
@@ -89,7 +100,8 @@ def train(model: Model, layout: Params, mesh: Any, steps: int) -> tuple[list[flo
             losses.append(float(loss))
     held = sum(p.addressable_shards[0].data.nbytes for p in params.values())
     kinds = re.findall(r" (all-[a-z-]+?|reduce-scatter)(?:-start)?\(", compiled.as_text() or "")
-    return losses, held, ", ".join(f"{n} {kind}" for kind, n in collections.Counter(kinds).items())
+    collectives = ", ".join(f"{n} {kind}" for kind, n in collections.Counter(kinds).items())
+    return Outcome(losses, held, collectives)
 
 
 def main() -> int:
@@ -112,12 +124,14 @@ def main() -> int:
         ("Megatron-style MLP", mlp, MLP),
         ("Expert-parallel MoE", moe, MOE),
     ):
-        (losses, held, sent), (alone, whole, _) = (train(model, layout, m, steps) for m in meshes)
-        print(f"\n{name}\n  parameters on a device: {held >> 10} of {whole >> 10} KiB")
-        print(f"  collectives in a step: {sent}\n  step  sharded  one device")
+        sharded, alone = (train(model, layout, mesh, steps) for mesh in meshes)
+        held = f"{sharded.bytes_held >> 10} of {alone.bytes_held >> 10} KiB"
+        print(f"\n{name}\n  parameters on a device: {held}")
+        print(f"  collectives in a step: {sharded.collectives}\n  step  sharded  one device")
         for i in sorted({0, *range(steps - 1, 0, -max(steps // 5, 1))}):
-            print(f"  {i + 1:4}{losses[i]:9.5f}{alone[i]:12.5f}")
-        agree &= np.allclose(losses, alone, rtol=1e-2) and losses[-1] < losses[0]
+            print(f"  {i + 1:4}{sharded.losses[i]:9.5f}{alone.losses[i]:12.5f}")
+        has_learnt = sharded.losses[-1] < sharded.losses[0]
+        agree &= np.allclose(sharded.losses, alone.losses, rtol=1e-2) and has_learnt
     if not agree:
         print("\nThe two runs DIFFER, or the loss did not fall.")
     return int(not agree)

@@ -8,7 +8,7 @@ python -m examples.smollm --weights int8
 import argparse
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -18,6 +18,7 @@ from examples import llama
 from examples.language import (
     PREFILL_TOKENS,
     SAMPLE,
+    Predictions,
     model_file,
     print_comparison,
     stream,
@@ -30,29 +31,46 @@ CHAT = (
     "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 )
 
+Path = tuple[str | int, ...]
+Quantization = Literal["int8", "int8_weights", "int4_weights"] | None
+Step = Callable[..., tuple[jax.Array, llama.Cache]]
 
-def int8(path: tuple[str | int, ...]) -> Any:
-    """A few inputs of these two are far larger than the rest, so their inputs stay floats."""
+
+def int8(path: Path) -> Quantization:
+    """The head and `down_proj` keep float inputs, because a few of those dwarf the others."""
     return "int8_weights" if path[-1] in ("lm_head", "down_proj") else "int8"
 
 
-# What to pass to for_inference, and the KL divergence from the stock model to stay under.
-MODES: dict[str, tuple[Any, float]] = {
-    "packed": (None, 0.01),
-    "int8_weights": ("int8_weights", 0.03),
-    "int8": (int8, 0.1),
-    "int4_weights": (lambda path: "int8_weights" if "lm_head" in path else "int4_weights", 0.5),
+def int4(path: Path) -> Quantization:
+    return "int8_weights" if "lm_head" in path else "int4_weights"
+
+
+class Mode(NamedTuple):
+    quantize: Quantization | Callable[[Path], Quantization]  # What to pass to for_inference.
+    bound: float  # The KL divergence from the stock model that it must stay under.
+
+
+MODES = {
+    "packed": Mode(None, 0.01),
+    "int8_weights": Mode("int8_weights", 0.03),
+    "int8": Mode(int8, 0.1),
+    "int4_weights": Mode(int4, 0.5),
 }
 
 
 class Runner:
     """A model's jitted step. Its arrays are a flat list, which costs least to pass in each call."""
 
-    def __init__(self, model: llama.Llama, wrap: Callable[..., Any] = lambda step: step) -> None:
+    def __init__(
+        self, model: llama.Llama, wrap: Callable[[Step], Step] = lambda step: step
+    ) -> None:
         self.model, (self.arrays, tree) = model, jax.tree.flatten(model)
 
-        def step(arrays: Any, cache: llama.Cache, tokens: Any, start: Any, last: int) -> Any:
-            return jax.tree.unflatten(tree, arrays)(cache, tokens, start, last)
+        def step(
+            arrays: list[jax.Array], cache: llama.Cache, tokens: jax.Array, start: int, last: int
+        ) -> tuple[jax.Array, llama.Cache]:
+            traced: llama.Llama = jax.tree.unflatten(tree, arrays)
+            return traced(cache, tokens, start, last)
 
         self.step = jax.jit(wrap(step), static_argnums=4, donate_argnums=1)
 
@@ -76,7 +94,7 @@ class Runner:
 
         return run
 
-    def log_probabilities(self, tokens: list[int]) -> Any:
+    def log_probabilities(self, tokens: list[int]) -> Predictions:
         cache = self.model.empty_cache(len(tokens))
         logits, _ = self.step(self.arrays, cache, np.array(tokens, np.int32), 0, len(tokens))
         return np.asarray(jax.nn.log_softmax(logits), np.float64)
@@ -110,7 +128,7 @@ def main() -> int:
 
     runners = {"stock Flax": Runner(model), "accelerate": Runner(model, jg.accelerate)}
     for mode in args.weights:
-        runners[mode] = Runner(jg.nnx.for_inference(model, MODES[mode][0]), jg.accelerate)
+        runners[mode] = Runner(jg.nnx.for_inference(model, MODES[mode].quantize), jg.accelerate)
 
     print(args.question, end="\n\n", flush=True)
     stream(
@@ -126,8 +144,8 @@ def main() -> int:
     found = {name: runner.log_probabilities(text[:-1]) for name, runner in runners.items()}
     divergences = print_comparison(found, text, prefill, decode)
     # The bounds for quantised weights were set for the default model.
-    bounds = {mode: bound for mode, (_, bound) in MODES.items() if args.model == DEFAULT_MODEL}
-    bounds |= dict.fromkeys(("accelerate", "packed"), MODES["packed"][1])
+    bounds = {name: mode.bound for name, mode in MODES.items() if args.model == DEFAULT_MODEL}
+    bounds |= dict.fromkeys(("accelerate", "packed"), MODES["packed"].bound)
     too_far = [name for name, kl in divergences.items() if not kl < bounds.get(name, np.inf)]
     if too_far:
         print(f"Too far from the stock model: {', '.join(too_far)}")

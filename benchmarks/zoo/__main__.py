@@ -6,17 +6,17 @@ import functools
 import re
 import statistics
 import sys
-from typing import Any
 
 import jax
 import numpy as np
+from jax.stages import Compiled
 
 from benchmarks.sweep import best_seconds
 from benchmarks.zoo import PROGRAMS
-from benchmarks.zoo.program import MODES, Program
+from benchmarks.zoo.program import MODES, Program, PyTree
 
 MIN_SPEED, MAX_MEMORY = 0.97, 1.1
-# Of the error's norm to the result's. Both sides round, and a relu may flip between them.
+# The error's norm over the result's. Both sides round, and a relu may flip between them.
 TOLERANCES = {"float32": 2e-3, "bfloat16": 6e-2}
 
 
@@ -35,7 +35,7 @@ class Comparison:
         return f"{self.speed:.2f}, {self.memory:.2f}" + " (missed)" * self.is_missed
 
 
-def agree(found: Any, wanted: Any) -> bool:
+def agree(found: PyTree, wanted: PyTree) -> bool:
     ours, stock = (
         np.concatenate([np.asarray(x, float).ravel() for x in jax.tree.leaves(tree)])
         for tree in (found, wanted)
@@ -44,19 +44,26 @@ def agree(found: Any, wanted: Any) -> bool:
     return bool(np.linalg.norm(ours - stock) <= tolerance * np.linalg.norm(stock))
 
 
-def first_result(compiled: Any, args: Any) -> Any:
-    return jax.tree.leaves(jax.block_until_ready(compiled(*args)))[0]
+def first_result(compiled: Compiled, args: PyTree) -> jax.Array:
+    result: jax.Array = jax.tree.leaves(jax.block_until_ready(compiled(*args)))[0]
+    return result
 
 
-def compare(program: Program, mode: str, args: Any, seconds: float) -> Comparison:
+def temporary_bytes(compiled: Compiled) -> int:
+    memory = compiled.memory_analysis()
+    assert memory is not None
+    return int(memory.temp_size_in_bytes)
+
+
+def compare(program: Program, mode: str, args: PyTree, seconds: float) -> Comparison:
     lowered = [jax.jit(f).lower(*args) for f in (program.accelerated(mode), program.stock(mode))]
     if "@jax_gemm" not in lowered[0].as_text():
         return Comparison(None, 1)
-    both: list[Any] = [x.compile() for x in lowered]
+    both = [x.compile() for x in lowered]
     if not agree(*(compiled(*args) for compiled in both)):
         sys.exit(f"{program.name}, {mode}: the results differ")
     ours, stock = best_seconds([functools.partial(first_result, x, args) for x in both], seconds)
-    our_bytes, stock_bytes = (max(x.memory_analysis().temp_size_in_bytes, 1) for x in both)
+    our_bytes, stock_bytes = (max(temporary_bytes(x), 1) for x in both)
     return Comparison(stock / ours, our_bytes / stock_bytes)
 
 

@@ -1,51 +1,50 @@
 """Kinds of attention."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from benchmarks.zoo.program import Program, data, weight
 
 
-def unmasked(qkv: Any) -> Any:
+def unmasked(qkv: list[Array]) -> Array:
     q, k, v = qkv
     return jax.nn.softmax(q @ k.mT / q.shape[-1] ** 0.5) @ v
 
 
-def causal(qkv: Any) -> Any:
+def causal(qkv: list[Array]) -> Array:
     q, k, v = qkv
     is_past = jnp.tri(q.shape[-2], dtype=bool)
     return jax.nn.softmax(jnp.where(is_past, q @ k.mT / q.shape[-1] ** 0.5, -1e9)) @ v
 
 
-def biased(qkv: Any, bias: Any) -> Any:
+def biased(qkv: list[Array], bias: Array) -> Array:
     q, k, v = qkv
     return jax.nn.softmax(jnp.einsum("bhqd,bhkd->bhqk", q, k) / 6 + bias) @ v
 
 
-def normalised_last(qkv: Any) -> Any:
+def normalised_last(qkv: list[Array]) -> Array:
     q, k, v = qkv
     weights = jnp.exp(q @ k.mT / 16)
     return weights @ v / weights.sum(-1, keepdims=True)
 
 
-def built_in(qkv: Any) -> Any:
+def built_in(qkv: list[Array]) -> Array:
     return jax.nn.dot_product_attention(*qkv)
 
 
-def sigmoid(qkv: Any) -> Any:
+def sigmoid(qkv: list[Array]) -> Array:
     q, k, v = qkv
     return jax.nn.sigmoid(q @ k.mT / 8 - 6) @ v
 
 
-def linear(qkv: Any) -> Any:
+def linear(qkv: list[Array]) -> Array:
     q, k, v = qkv
     q, k = jax.nn.elu(q) + 1, jax.nn.elu(k) + 1
     return q @ (k.mT @ v) / (q @ k.sum(-2)[..., None])
 
 
-def projected(weights: Any, x: Any) -> Any:
+def projected(weights: list[Array], x: Array) -> Array:
     *inputs, output = weights
     q, k, v = ((x @ w).reshape(*x.shape[:2], -1, 64) for w in inputs)
     scores = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k) / 8)

@@ -1,49 +1,48 @@
 """Distance, similarity and kernel matrices."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from benchmarks.zoo.program import Program, data
 
 
-def squared_distances(x: Any, y: Any) -> Any:
+def squared_distances(x: Array, y: Array) -> Array:
     return (x * x).sum(1)[:, None] + (y * y).sum(1) - 2 * x @ y.T
 
 
-def rbf(x: Any, y: Any) -> Any:
+def rbf(x: Array, y: Array) -> Array:
     return jnp.exp(-squared_distances(x, y) / x.shape[1])
 
 
-def kernel_regression(x: Any, y: Any, targets: Any) -> Any:
+def kernel_regression(x: Array, y: Array, targets: Array) -> Array:
     return rbf(x, y) @ targets
 
 
-def mean_discrepancy(x: Any, y: Any) -> Any:
+def mean_discrepancy(x: Array, y: Array) -> Array:
     return rbf(x, x).mean() + rbf(y, y).mean() - rbf(x, y).mean()
 
 
-def nearest_centre(centres: Any, x: Any) -> Any:
+def nearest_centre(centres: Array, x: Array) -> Array:
     return squared_distances(x, centres).min(1)
 
 
-def contrastive(x: Any, y: Any) -> Any:
+def contrastive(x: Array, y: Array) -> Array:
     x, y = (z / jnp.linalg.norm(z, axis=1, keepdims=True) for z in (x, y))
     logits = 10 * x @ y.T
     return jnp.diag(jax.nn.log_softmax(logits, 0) + jax.nn.log_softmax(logits, 1))
 
 
-def late_interaction(queries: Any, documents: Any) -> Any:
+def late_interaction(queries: Array, documents: Array) -> Array:
     return jnp.einsum("qid,pjd->qpij", queries, documents).max(-1).sum(-1)
 
 
-def covariance(x: Any) -> Any:
+def covariance(x: Array) -> Array:
     x = x - x.mean(0)
     return x.T @ x / len(x)
 
 
-def factorisation(factors: Any, ratings: Any) -> Any:
+def factorisation(factors: list[Array], ratings: Array) -> Array:
     users, items = factors
     return jnp.square(users @ items.T - ratings).mean()
 

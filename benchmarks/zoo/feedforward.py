@@ -1,16 +1,26 @@
 """Narrow and wide MLPs, convolutional nets, and per-example gradients."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from benchmarks.zoo.program import Function, Normal, Program, data, dense, gradient, weight
+from benchmarks.zoo.program import (
+    Function,
+    Layer,
+    Normal,
+    Program,
+    PyTree,
+    data,
+    dense,
+    gradient,
+    weight,
+)
 
 
-def mlp(activation: Function, layers: Any, x: Any) -> Any:
+def mlp(activation: Function, layers: list[Layer], x: Array) -> Array:
     for w, b in layers[:-1]:
         x = activation(x @ w + b)
     w, b = layers[-1]
@@ -22,46 +32,46 @@ tanh_mlp, relu_mlp, gelu_mlp = (
 )
 
 
-def swiglu(weights: Any, x: Any) -> Any:
+def swiglu(weights: Sequence[Array], x: Array) -> Array:
     gate, up, down = weights
     return x + (jax.nn.silu(x @ gate) * (x @ up)) @ down
 
 
-def classifier(layers: Any, x: Any) -> Any:
+def classifier(layers: list[Layer], x: Array) -> Array:
     logits = relu_mlp(layers, x)
     return jax.nn.logsumexp(logits, -1) - logits[:, 0]
 
 
-def normalised_mlp(layers: Any, x: Any) -> Any:
+def normalised_mlp(layers: list[Layer], x: Array) -> Array:
     for w, b in layers:
         x = jax.nn.relu(jax.nn.standardize(x @ w + b))
     return x
 
 
-def point_net(layers: Any, points: Any) -> Any:
+def point_net(layers: list[Layer], points: Array) -> Array:
     return relu_mlp(layers, points).max(1)
 
 
-def adapted(adapters: Any, frozen: Any, x: Any) -> Any:
+def adapted(adapters: list[tuple[Array, Array]], frozen: list[Array], x: Array) -> Array:
     for (a, b), w in zip(adapters, frozen, strict=True):
         x = jax.nn.gelu(x @ w.astype(x.dtype) + x @ a @ b)
     return x
 
 
-def _convolve(x: Any, kernel: Any, stride: int) -> Any:
+def _convolve(x: Array, kernel: Array, stride: int) -> Array:
     return lax.conv_general_dilated(
         x, kernel, (stride, stride), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
 
 
-def lenet(weights: Any, x: Any) -> Any:
+def lenet(weights: tuple[list[Array], list[Layer]], x: Array) -> Array:
     kernels, head = weights
     for kernel in kernels:
         x = jax.nn.relu(_convolve(x, kernel, 2))
     return relu_mlp(head, x.reshape(len(x), -1))
 
 
-def bottleneck(weights: Any, x: Any) -> Any:
+def bottleneck(weights: Sequence[Array], x: Array) -> Array:
     down, kernel, up = weights
     return jax.nn.relu(x + jax.nn.relu(_convolve(jax.nn.relu(x @ down), kernel, 1)) @ up)
 
@@ -75,7 +85,7 @@ def mean_of_gradients(fn: Function) -> Function:
 
 
 def clipped_gradients(fn: Function) -> Function:
-    def step(*args: Any) -> Any:
+    def step(*args: PyTree) -> PyTree:
         found = _per_example(fn)(*args)
         squares = sum(jnp.square(g).reshape(len(g), -1).sum(1) for g in jax.tree.leaves(found))
         scale = jnp.minimum(1, lax.rsqrt(squares))

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,11 @@ import numpy as np
 
 import jax_gemm as jg
 
-Function = Callable[..., Any]
+# Any nest of lists, tuples and dicts.
+PyTree: TypeAlias = Any
+Function = Callable[..., PyTree]
+# A layer's weights and its bias.
+Layer = tuple[jax.Array, jax.Array]
 
 # The last two differ in which of `accelerate` and the gradient is outermost.
 MODES = ("forward", "grad outside", "grad inside")
@@ -49,13 +53,13 @@ def gradient(fn: Function) -> Function:
 class Program:
     name: str
     fn: Function
-    args: tuple[Any, ...]
+    args: tuple[PyTree, ...]  # Their leaves are `Normal`.
     differentiate: Callable[[Function], Function] = gradient
 
-    def types(self) -> Any:
+    def types(self) -> PyTree:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.args)
 
-    def arrays(self) -> Any:
+    def arrays(self) -> PyTree:
         normal = np.random.default_rng(0).standard_normal
         return jax.tree.map(
             lambda x: jnp.asarray(normal(x.shape, np.float32) * x.scale, x.dtype), self.args

@@ -1,28 +1,31 @@
 """Recurrent cells, and other loops."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from benchmarks.zoo.program import Program, data, dense, weight
+from benchmarks.zoo.program import Layer, Normal, Program, data, dense, weight
+
+# The weights of the input, those of the state, and the bias.
+Cell = tuple[Array, Array, Array]
+# An LSTM's output and its memory.
+State = tuple[Array, Array]
 
 
-def elman(weights: Any, xs: Any) -> Any:
+def elman(weights: Cell, xs: Array) -> Array:
     w, u, b = weights
 
-    def cell(h: Any, x: Any) -> Any:
+    def cell(h: Array, x: Array) -> tuple[Array, Array]:
         h = jnp.tanh(x @ w + h @ u + b)
         return h, h
 
     return lax.scan(cell, jnp.zeros((xs.shape[1], len(u))), xs)[1]
 
 
-def lstm(weights: Any, xs: Any) -> Any:
+def lstm(weights: Cell, xs: Array) -> Array:
     w, u, b = weights
 
-    def cell(state: Any, x: Any) -> Any:
+    def cell(state: State, x: Array) -> tuple[State, Array]:
         h, c = state
         i, f, g, o = jnp.split(x @ w + h @ u + b, 4, -1)
         c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
@@ -32,8 +35,8 @@ def lstm(weights: Any, xs: Any) -> Any:
     return lax.scan(cell, (jnp.zeros((xs.shape[1], len(u))),) * 2, xs)[1]
 
 
-def gru(weights: Any, xs: Any) -> Any:
-    def cell(h: Any, x: Any) -> Any:
+def gru(weights: list[Cell], xs: Array) -> Array:
+    def cell(h: Array, x: Array) -> tuple[Array, Array]:
         r, z = (jax.nn.sigmoid(x @ w + h @ u + b) for w, u, b in weights[:2])
         w, u, b = weights[2]
         h = (1 - z) * jnp.tanh(x @ w + r * (h @ u) + b) + z * h
@@ -42,17 +45,19 @@ def gru(weights: Any, xs: Any) -> Any:
     return lax.scan(cell, jnp.zeros((xs.shape[1], len(weights[0][1]))), xs)[1]
 
 
-def neural_ode(layers: Any, y: Any) -> Any:
+def neural_ode(layers: list[Layer], y: Array) -> Array:
     (w1, b1), (w2, b2) = layers
-    return lax.fori_loop(0, 50, lambda _, y: y + 0.02 * (jnp.tanh(y @ w1 + b1) @ w2 + b2), y)
+    end: Array = lax.fori_loop(0, 50, lambda _, y: y + 0.02 * (jnp.tanh(y @ w1 + b1) @ w2 + b2), y)
+    return end
 
 
-def newton_schulz(x: Any) -> Any:
+def newton_schulz(x: Array) -> Array:
     x = x / jnp.linalg.norm(x)
-    return lax.fori_loop(0, 5, lambda _, x: 1.5 * x - 0.5 * (x @ x.T) @ x, x)
+    result: Array = lax.fori_loop(0, 5, lambda _, x: 1.5 * x - 0.5 * (x @ x.T) @ x, x)
+    return result
 
 
-def _cell(inputs: int, hidden: int, gates: int = 1) -> Any:
+def _cell(inputs: int, hidden: int, gates: int = 1) -> tuple[Normal, Normal, Normal]:
     return weight(inputs, gates * hidden), weight(hidden, gates * hidden), weight(gates * hidden)
 
 

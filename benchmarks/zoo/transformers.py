@@ -1,32 +1,35 @@
 """Transformers: unrolled, scanned, rematerialised, decoding, and with experts."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from benchmarks.zoo.program import Function, Normal, Program, data, weight
 
+Weights = dict[str, Array]
+# The router, and the experts' two layers.
+Experts = tuple[Array, Array, Array]
 
-def _norm(x: Any) -> Any:
+
+def _norm(x: Array) -> Array:
     return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6)
 
 
-def mlp_block(weights: Any, x: Any) -> Any:
+def mlp_block(weights: Weights, x: Array) -> Array:
     hidden = jax.nn.gelu(_norm(x) @ weights["up"] + weights["bias"])
     return x + hidden @ weights["down"]
 
 
-def block(weights: Any, x: Any) -> Any:
+def block(weights: Weights, x: Array) -> Array:
     heads = (_norm(x) @ weights["qkv"]).reshape(*x.shape[:2], -1, 64)
     q, k, v = jnp.split(heads, 3, axis=2)
     mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
     return mlp_block(weights, x + mixed.reshape(x.shape) @ weights["out"])
 
 
-def unrolled(layers: Any, x: Any) -> Any:
+def unrolled(layers: list[Weights], x: Array) -> Array:
     return functools.reduce(lambda x, weights: block(weights, x), layers, x)
 
 
@@ -34,7 +37,7 @@ def scanned(layer: Function) -> Function:
     return lambda layers, x: lax.scan(lambda x, w: (layer(w, x), None), x, layers)[0]
 
 
-def sorted_experts(weights: Any, x: Any) -> Any:
+def sorted_experts(weights: Experts, x: Array) -> Array:
     router, up, down = weights
     gates, chosen = lax.top_k(jax.nn.softmax(x @ router), 2)
     order = jnp.argsort(chosen.ravel())
@@ -43,7 +46,7 @@ def sorted_experts(weights: Any, x: Any) -> Any:
     return (rows[jnp.argsort(order)].reshape(len(x), 2, -1) * gates[..., None]).sum(1)
 
 
-def dense_experts(weights: Any, x: Any) -> Any:
+def dense_experts(weights: Experts, x: Array) -> Array:
     router, up, down = weights
     hidden = jax.nn.silu(jnp.einsum("td,edh->eth", x, up))
     return jnp.einsum("te,etd->td", jax.nn.softmax(x @ router), hidden @ down)

@@ -56,7 +56,7 @@ void ZeroSums(const Problem& problem, cudaStream_t stream) {
 }
 
 std::string RangeName(Architectures architectures) {
-  const std::string first = "sm_" + std::to_string(architectures.first);
+  std::string first = "sm_" + std::to_string(architectures.first);
   if (architectures.last == architectures.first) return first;
   return first + " to sm_" + std::to_string(architectures.last);
 }

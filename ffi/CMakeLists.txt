@@ -6,10 +6,12 @@ target_include_directories(core PUBLIC .)
 # in another, and their bits have to agree.
 target_compile_options(core PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:${warnings};-ffp-contract=off>")
 
-add_library(cpu_backend STATIC cpu/gemm.cc cpu/grouped.cc cpu/operands.cc cpu/quantized_rows.cc
-                               cpu/schedule.cc cpu/worker.cc cpu/isa/list.cc cpu/isa/portable.cc
-                               cpu/system/features.cc cpu/system/machine.cc cpu/system/parallel.cc
-                               cpu/system/scratch.cc)
+add_library(
+  cpu_backend STATIC
+  cpu/driver/choice.cc cpu/driver/gemm.cc cpu/driver/grouped.cc cpu/driver/operands.cc
+  cpu/driver/quantized_rows.cc cpu/driver/schedule.cc cpu/driver/worker.cc
+  cpu/isa/list.cc cpu/isa/portable.cc
+  cpu/system/features.cc cpu/system/machine.cc cpu/system/parallel.cc cpu/system/scratch.cc)
 target_link_libraries(cpu_backend PUBLIC core)
 # Otherwise GCC puts the epilogue's interleaved chains back one after another.
 target_compile_options(cpu_backend PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
@@ -24,10 +26,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   add_isa(avx2 ${avx2})
   if(JAX_GEMM_EMULATE_X86)
-    target_compile_definitions(cpu_backend PUBLIC JAX_GEMM_EMULATE_X86)
+    # That header replaces the later intrinsics before the kernels see them.
+    set(emulated ${avx2} -Wno-psabi -include "${CMAKE_CURRENT_SOURCE_DIR}/testing/emulated_x86.h")
     foreach(name avx512 avx512_bf16 avx512_vnni avx_vnni)
-      add_isa(${name} ${avx2} -Wno-psabi)
+      add_isa(${name} ${emulated})
     endforeach()
+    set_source_files_properties(cpu/system/features.cc PROPERTIES COMPILE_DEFINITIONS
+                                                                  JAX_GEMM_EMULATE_X86)
   else()
     set(avx512 ${avx2} -mavx512f -mavx512bw)
     if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION MATCHES "^12")

@@ -9,7 +9,6 @@
 #include <optional>
 #include <span>
 #include <stdexcept>
-#include <string_view>
 #include <vector>
 
 #include "core/dtype.h"
@@ -22,10 +21,6 @@ inline constexpr int32_t kSchemaVersion = 1;
 
 // Axis labels lie in [0, kMaxAxes).
 inline constexpr int kMaxAxes = 16;
-
-inline constexpr std::string_view kDTypeNames[] = {
-    "float32",     "bfloat16", "float16", "int8",   "uint8",   "int4",      "float8_e4m3fn",
-    "float8_e5m2", "int16",    "int32",   "uint32", "float64", "complex64", "complex128"};
 
 // NOLINTBEGIN(performance-enum-size): these cross the FFI as int32.
 enum class Activation : int32_t {

@@ -55,12 +55,12 @@ class LinearEpilogue {
   }
 
   JG_INLINE void StoreRequantized(int64_t col, int32_t x) const {
-    const Tensors& t = problem_.tensors;
+    const Tensors& tensors = problem_.tensors;
     const int64_t at = params_at_ + col * problem_.n.stride[kBParams];
-    const int32_t y = Requantize(x, t.multiplier.Get<int32_t>(at), t.exponent.Get<int32_t>(at),
-                                 t.out_zero_point.Get<int32_t>(at), problem_.formats.out.lo,
-                                 problem_.formats.out.hi);
-    if (t.out[0].dtype == DType::kS16) {
+    const int32_t y = Requantize(
+        x, tensors.multiplier.Get<int32_t>(at), tensors.exponent.Get<int32_t>(at),
+        tensors.out_zero_point.Get<int32_t>(at), problem_.formats.out.lo, problem_.formats.out.hi);
+    if (tensors.out[0].dtype == DType::kS16) {
       reinterpret_cast<int16_t*>(out_)[col * out_step_] = static_cast<int16_t>(y);
     } else {
       out_[col * out_step_] = static_cast<std::byte>(y);  // After the clamp, int8 has these bits.

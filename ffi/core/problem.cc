@@ -54,8 +54,10 @@ void SwapOperands(Axis& axis) { std::swap(axis.stride.of[kA], axis.stride.of[kB]
 // Validation has better messages for what is known not to work. This catches a step that has not
 // been written for the product's type of accumulator.
 void CheckSteps(const Problem& problem) {
-  const bool is_linear = !IsFloat(problem.formats.out.element);
-  if (!(is_linear ? kLinearEpilogueSteps : kFloatEpilogueSteps).HasAll(problem.steps())) {
+  const bool lacks_step = IsFloat(problem.formats.out.element)
+                              ? problem.uses_any(kFloatEpilogueSteps.Others())
+                              : problem.uses_any(kLinearEpilogueSteps.Others());
+  if (lacks_step) {
     throw InvalidCall("a step of the epilogue is not implemented for a result of " +
                       std::string(NameOf(problem.formats.out.element)));
   }
@@ -85,7 +87,6 @@ Problem MakeProblem(const Call& call) {
   }
 
   // Nor do the panels of a packed b.
-  problem.encoding = attributes.encoding.value_or(Encoding{});
   const int32_t panels = problem.formats.b.is_packed() ? attributes.b_axes.last(2)[0] : -1;
 
   Loops& summed = problem.outer_k;
@@ -98,8 +99,6 @@ Problem MakeProblem(const Call& call) {
     problem.k = summed.rank == 0 ? kUnitAxis : summed.axes[--summed.rank];
   }
   problem.formats.b.block_stride = std::exchange(problem.k.stride.of[kBParams], 0);
-  problem.block = problem.formats.b.block;
-  problem.block_stride = problem.formats.b.block_stride;
 
   // One axis of a alone becomes m and one of b alone becomes n. The others are batch loops in which
   // the operand that lacks them has stride 0, so broadcasting copies nothing.

@@ -164,10 +164,6 @@ struct Problem {
   Tensors tensors;
   Epilogue epilogue;
   Formats formats;
-  // These three repeat `formats`, for the code that does not read it yet.
-  Encoding encoding;
-  int64_t block;
-  int64_t block_stride;
   Ragged ragged;
   bool allow_tf32;
   bool out_is_view;
@@ -196,6 +192,10 @@ struct Problem {
   }
   // Whether b is quantised or packed.
   JG_INLINE constexpr bool is_encoded() const { return !IsFloat(tensors.b[0].dtype) && !is_wide(); }
+  // Whether a has a scale, or b's elements are integers or small floats.
+  JG_INLINE constexpr bool is_quantized() const {
+    return formats.a.has_scale() || !(IsFloat(formats.b.element) || IsWide(formats.b.element));
+  }
   // Whether all its tensors are of one type: double or complex.
   JG_INLINE constexpr bool is_wide() const { return IsWide(tensors.a.dtype); }
   JG_INLINE constexpr bool has_scalars() const {
@@ -241,13 +241,14 @@ struct Problem {
     }
     return false;
   }
-  JG_INLINE constexpr EpilogueSteps steps() const {
-    EpilogueSteps used;
+  // For a constant set, this tests only the steps in it.
+  JG_INLINE constexpr bool uses_any(EpilogueSteps among) const {
     JG_UNROLL
     for (int i = 0; i < kEpilogueSteps; ++i) {
-      if (uses(static_cast<EpilogueStep>(i))) used.Add(static_cast<EpilogueStep>(i));
+      const auto step = static_cast<EpilogueStep>(i);
+      if (among.Has(step) && uses(step)) return true;
     }
-    return used;
+    return false;
   }
   // Whether anything but a conversion stands between the product and the result. Sums do not.
   JG_INLINE constexpr bool has_epilogue() const {

@@ -32,9 +32,18 @@ class EpilogueSteps {
   template <typename... Steps>
   JG_INLINE constexpr explicit EpilogueSteps(Steps... steps) : bits_((0U | ... | Bit(steps))) {}
 
-  JG_INLINE constexpr void Add(EpilogueStep step) { bits_ |= Bit(step); }
   JG_INLINE constexpr bool Has(EpilogueStep step) const { return (bits_ & Bit(step)) != 0; }
-  JG_INLINE constexpr bool HasAll(EpilogueSteps steps) const { return (steps.bits_ & ~bits_) == 0; }
+  JG_INLINE constexpr EpilogueSteps Without(EpilogueStep step) const {
+    EpilogueSteps rest = *this;
+    rest.bits_ &= ~Bit(step);
+    return rest;
+  }
+  // Every step that is not in this set.
+  JG_INLINE constexpr EpilogueSteps Others() const {
+    EpilogueSteps others;
+    others.bits_ = ~bits_ & (Bit(EpilogueStep::kCount) - 1);
+    return others;
+  }
 
  private:
   static JG_INLINE constexpr uint32_t Bit(EpilogueStep step) {

@@ -25,20 +25,24 @@ bool IsOneOf(DType dtype, Binder::DTypes dtypes) {
 }
 
 void CheckAttributes(const Attributes& attributes) {
-  const Epilogue& e = attributes.epilogue;
+  const Epilogue& epilogue = attributes.epilogue;
   const bool adds = attributes.bias_axes || attributes.residual_axes;
-  Require(e.activation >= Activation::kNone && e.activation <= Activation::kClamp,
+  Require(epilogue.activation >= Activation::kNone && epilogue.activation <= Activation::kClamp,
           "unknown activation");
-  Require(e.sum_of >= SumOf::kNothing && e.sum_of <= SumOf::kB, "unknown sum_of");
-  Require(e.activation != Activation::kClamp || e.clamp_lo <= e.clamp_hi,
+  Require(epilogue.sum_of >= SumOf::kNothing && epilogue.sum_of <= SumOf::kB, "unknown sum_of");
+  Require(epilogue.activation != Activation::kClamp || epilogue.clamp_lo <= epilogue.clamp_hi,
           "a clamp needs clamp_lo <= clamp_hi");
-  Require(e.derivative == attributes.z_axes.has_value(), "derivative and z_axes go together");
-  Require((e.sum_of != SumOf::kNothing) == attributes.sum_axes.has_value(),
+  Require(epilogue.derivative == attributes.z_axes.has_value(),
+          "derivative and z_axes go together");
+  Require((epilogue.sum_of != SumOf::kNothing) == attributes.sum_axes.has_value(),
           "sum_of and sum_axes go together");
-  Require(!e.derivative || !(adds || e.aux), "the derivative takes no bias, residual or aux");
-  Require(e.sum_of != SumOf::kOutput || e.derivative, "a sum of the output needs the derivative");
-  Require(e.sum_of != SumOf::kB ||
-              !(adds || e.aux || e.gated || e.derivative || e.activation != Activation::kNone),
+  Require(!epilogue.derivative || !(adds || epilogue.aux),
+          "the derivative takes no bias, residual or aux");
+  Require(epilogue.sum_of != SumOf::kOutput || epilogue.derivative,
+          "a sum of the output needs the derivative");
+  Require(epilogue.sum_of != SumOf::kB ||
+              !(adds || epilogue.aux || epilogue.gated || epilogue.derivative ||
+                epilogue.activation != Activation::kNone),
           "a sum of b takes no other epilogue");
   const Hints& hints = attributes.hints;
   Require(hints.sm_count.value_or(1) > 0, "sm_count must be positive, or absent");
@@ -55,37 +59,45 @@ void CheckAttributes(const Attributes& attributes) {
           "start_axes must be all but the last of sizes_axes");
 }
 
-void CheckBlas(const Attributes& at, const Blas& blas) {
-  const Epilogue& e = at.epilogue;
-  const bool is_plain = !at.a_params_axes && !at.b_params_axes &&
-                        !(at.encoding && (at.encoding->packed || at.encoding->quantize_a));
-  Require(is_plain && !(e.gated || e.aux || e.derivative || at.sum_axes || at.ragged_axis),
+void CheckBlas(const Attributes& attributes, const Blas& blas) {
+  const Epilogue& epilogue = attributes.epilogue;
+  const bool is_plain =
+      !attributes.a_params_axes && !attributes.b_params_axes &&
+      !(attributes.encoding && (attributes.encoding->packed || attributes.encoding->quantize_a));
+  Require(is_plain && !(epilogue.gated || epilogue.aux || epilogue.derivative ||
+                        attributes.sum_axes || attributes.ragged_axis),
           "blas takes no gating, aux, derivative, sum, groups, parameters or packing");
-  Require(at.residual_axes || !(blas.beta || blas.residual), "beta and its view need a residual");
+  Require(attributes.residual_axes || !(blas.beta || blas.residual),
+          "beta and its view need a residual");
   for (const std::optional<View>& view : {blas.a, blas.b, blas.residual}) {
     Require(!view || !view->in_out || blas.out, "in_out needs a view of out");
   }
 }
 
 // Returns the label of K.
-int32_t CheckEncoding(const Attributes& at, const Encoding& e) {
-  const auto is_summed = [&](int32_t label) { return std::ranges::count(at.out_axes, label) == 0; };
-  Require(std::ranges::count_if(at.a_axes, is_summed) == 1,
+int32_t CheckEncoding(const Attributes& attributes, const Encoding& encoding) {
+  const auto is_summed = [&](int32_t label) {
+    return std::ranges::count(attributes.out_axes, label) == 0;
+  };
+  Require(std::ranges::count_if(attributes.a_axes, is_summed) == 1,
           "an encoded product sums over exactly one axis");
-  const int32_t k = *std::ranges::find_if(at.a_axes, is_summed);
-  Require(!at.epilogue.derivative && !at.sum_axes && at.ragged_axis != k,
+  const int32_t k = *std::ranges::find_if(attributes.a_axes, is_summed);
+  Require(!attributes.epilogue.derivative && !attributes.sum_axes && attributes.ragged_axis != k,
           "an encoded product takes no derivative, sum or ragged K");
-  Require(IsOneOf(e.b_dtype, kQuantizedB) || (e.packed && IsOneOf(e.b_dtype, kOnlyPackedB)),
+  Require(IsOneOf(encoding.b_dtype, kQuantizedB) ||
+              (encoding.packed && IsOneOf(encoding.b_dtype, kOnlyPackedB)),
           "b_dtype must be a quantised type, and only packed can it be int4 or a wider float");
-  Require(!e.packed || (at.b_axes.size() >= 2 && at.b_axes.back() == k &&
-                        std::ranges::count(at.a_axes, at.b_axes.last(2)[0]) == 0 &&
-                        !is_summed(at.b_axes.last(2)[0])),
+  Require(!encoding.packed ||
+              (attributes.b_axes.size() >= 2 && attributes.b_axes.back() == k &&
+               std::ranges::count(attributes.a_axes, attributes.b_axes.last(2)[0]) == 0 &&
+               !is_summed(attributes.b_axes.last(2)[0])),
           "the axes of a packed b must end in N and K");
-  Require(at.a_params_axes.has_value() == (e.a_scale || e.a_zero_point) &&
-              at.b_params_axes.has_value() == (e.b_scale || e.b_zero_point || e.requantize),
+  Require(attributes.a_params_axes.has_value() == (encoding.a_scale || encoding.a_zero_point) &&
+              attributes.b_params_axes.has_value() ==
+                  (encoding.b_scale || encoding.b_zero_point || encoding.requantize),
           "an operand's parameters and their axes go together");
-  Require(!IsFloat(e.b_dtype) || !at.b_params_axes, "a float b has no parameters");
-  Require(!e.quantize_a || (!at.a_params_axes && at.a_axes.back() == k),
+  Require(!IsFloat(encoding.b_dtype) || !attributes.b_params_axes, "a float b has no parameters");
+  Require(!encoding.quantize_a || (!attributes.a_params_axes && attributes.a_axes.back() == k),
           "to be quantised, a must end in K and have no parameters");
   return k;
 }
@@ -111,21 +123,24 @@ Formats FormatsOf(const Encoding& encoding) {
   return formats;
 }
 
-bool IsLinear(const Attributes& at) {
-  const Epilogue& e = at.epilogue;
-  return e.activation == Activation::kNone && !(e.gated || e.aux || e.derivative || at.sum_axes);
+bool IsLinear(const Attributes& attributes) {
+  const Epilogue& epilogue = attributes.epilogue;
+  return epilogue.activation == Activation::kNone &&
+         !(epilogue.gated || epilogue.aux || epilogue.derivative || attributes.sum_axes);
 }
 
 // Returns whether the result is an integer, as opposed to a scaled integer or a product of floats.
-bool CheckIntegers(const Attributes& at, const Formats& formats) {
+bool CheckIntegers(const Attributes& attributes, const Formats& formats) {
   const auto& [a, b, out] = formats;
   Require(!IsByte(a.element) || IsByte(b.element), "an integer a needs an int8 or uint8 b");
-  Require(!IsFloat(a.element) || !at.a_params_axes, "a float a has no parameters");
+  Require(!IsFloat(a.element) || !attributes.a_params_axes, "a float a has no parameters");
   Require(!IsFp8(a.element) || !a.has_zero_point, "an fp8 a has no zero point");
   const bool is_exact =
       IsByte(a.element) && a.scaling == Scaling::kNone && b.scaling == Scaling::kNone;
-  Require(!is_exact || IsLinear(at), "an integer result takes no activation, gating or aux");
-  Require(is_exact || !at.encoding || !at.blas, "with an encoding, blas needs an integer result");
+  Require(!is_exact || IsLinear(attributes),
+          "an integer result takes no activation, gating or aux");
+  Require(is_exact || !attributes.encoding || !attributes.blas,
+          "with an encoding, blas needs an integer result");
   Require(!out.is_requantized() || (is_exact && out.lo <= out.hi),
           "requantisation needs integers without scales, and lo <= hi");
   return is_exact;
@@ -137,33 +152,33 @@ size_t CountParameters(const OperandFormat& format) {
          (format.has_zero_point ? 1 : 0);
 }
 
-void BindParameters(Binder& binder, const Attributes& at, const Formats& formats, int32_t k,
-                    std::span<const Buffer> operands, Tensors& t) {
+void BindParameters(Binder& binder, const Attributes& attributes, const Formats& formats, int32_t k,
+                    std::span<const Buffer> operands, Tensors& tensors) {
   const auto of_a = [&](const char* name, Tensor& tensor, DType dtype) {
-    binder.Bind(name, kAParams, at.a_params_axes.value_or(Labels{}), operands, {&tensor, 1},
+    binder.Bind(name, kAParams, attributes.a_params_axes.value_or(Labels{}), operands, {&tensor, 1},
                 {dtype});
   };
   const auto of_b = [&](const char* name, std::span<Tensor> parts, DType dtype) {
-    const Labels axes = at.b_params_axes.value_or(Labels{});
+    const Labels axes = attributes.b_params_axes.value_or(Labels{});
     if (!formats.b.is_packed() || std::ranges::count(axes, k) == 0) {
       return binder.BindBlocks(name, axes, k, operands, parts, dtype);
     }
-    Require(axes.size() >= 2 && std::ranges::equal(axes.last(2), at.b_axes.last(2)),
+    Require(axes.size() >= 2 && std::ranges::equal(axes.last(2), attributes.b_axes.last(2)),
             "the blocks of a packed b must be packed like it");
     binder.BindPanels(name, kBParams, axes, Binder::Take(name, operands, parts.size()), parts,
                       dtype, 1);
   };
-  const size_t parts = at.epilogue.gated ? 2 : 1;
+  const size_t parts = attributes.epilogue.gated ? 2 : 1;
   const auto& [a, b, out] = formats;
-  if (a.has_scale()) of_a("a_scale", t.a_scale, a.scale_type);
-  if (a.has_zero_point) of_a("a_zero_point", t.a_zero_point, kS32);
-  if (b.has_scale()) of_b("b_scale", {t.b_scale, parts}, b.scale_type);
-  if (b.has_zero_point) of_b("b_zero_point", {t.b_zero_point, parts}, kS32);
+  if (a.has_scale()) of_a("a_scale", tensors.a_scale, a.scale_type);
+  if (a.has_zero_point) of_a("a_zero_point", tensors.a_zero_point, kS32);
+  if (b.has_scale()) of_b("b_scale", {tensors.b_scale, parts}, b.scale_type);
+  if (b.has_zero_point) of_b("b_zero_point", {tensors.b_zero_point, parts}, kS32);
   if (out.is_requantized()) {
-    of_b("multiplier", {&t.multiplier, 1}, out.scale_type);
-    of_b("exponent", {&t.exponent, 1}, out.scale_type);
+    of_b("multiplier", {&tensors.multiplier, 1}, out.scale_type);
+    of_b("exponent", {&tensors.exponent, 1}, out.scale_type);
   }
-  if (out.has_zero_point) of_b("out_zero_point", {&t.out_zero_point, 1}, kS32);
+  if (out.has_zero_point) of_b("out_zero_point", {&tensors.out_zero_point, 1}, kS32);
 }
 
 void CheckClamp(const OperandFormat& out) {
@@ -175,59 +190,65 @@ void CheckClamp(const OperandFormat& out) {
 
 // Hands out the buffers in the order that docs/ffi.md gives, and completes the formats from them.
 void BindBuffers(const Call& call, ValidCall& valid) {
-  const Attributes& at = call.attributes;
-  const Epilogue& e = at.epilogue;
-  const int32_t k = at.encoding ? CheckEncoding(at, *at.encoding) : -1;
-  Require(at.encoding || !(at.a_params_axes || at.b_params_axes), "parameters need an encoding");
-  const size_t parts = e.gated ? 2 : 1;
-  const size_t outputs = e.derivative ? parts : 1;
+  const Attributes& attributes = call.attributes;
+  const Epilogue& epilogue = attributes.epilogue;
+  const int32_t k = attributes.encoding ? CheckEncoding(attributes, *attributes.encoding) : -1;
+  Require(attributes.encoding || !(attributes.a_params_axes || attributes.b_params_axes),
+          "parameters need an encoding");
+  const size_t parts = epilogue.gated ? 2 : 1;
+  const size_t outputs = epilogue.derivative ? parts : 1;
   Formats& formats = valid.formats;
-  if (at.encoding) formats = FormatsOf(*at.encoding);
-  Tensors& t = valid.tensors;
+  if (attributes.encoding) formats = FormatsOf(*attributes.encoding);
+  Tensors& tensors = valid.tensors;
   Binder binder(valid);
 
   std::span<const Buffer> operands = call.operands;
   std::span<const Buffer> results = call.results;
-  const Blas blas = at.blas.value_or(Blas{});
-  if (at.blas) CheckBlas(at, blas);
+  const Blas blas = attributes.blas.value_or(Blas{});
+  if (attributes.blas) CheckBlas(attributes, blas);
   const auto bind = [&](const char* name, Slot slot, Labels labels, const std::optional<View>& view,
-                        std::span<Tensor> tensors, Binder::DTypes dtypes) {
+                        std::span<Tensor> targets, Binder::DTypes dtypes) {
     std::span<const Buffer>& own = slot == kOut ? results : operands;
-    if (!view) return binder.Bind(name, slot, labels, own, tensors, dtypes);
+    if (!view) return binder.Bind(name, slot, labels, own, targets, dtypes);
     std::span<const Buffer> of_out = call.results;
     const Buffer& buffer = Binder::Take(name, view->in_out ? of_out : own, 1).front();
-    binder.BindView(name, slot, labels, *view, buffer, tensors.front(), dtypes);
+    binder.BindView(name, slot, labels, *view, buffer, targets.front(), dtypes);
   };
 
-  bind("a", kA, at.a_axes, blas.a, {&t.a, 1},
-       formats.a.is_dynamic() ? kFloats : (at.encoding ? kEncodedA : kPlainA));
-  if (!formats.a.is_dynamic()) formats.a.element = t.a.dtype;
-  const bool is_exact = CheckIntegers(at, formats);
-  const bool is_wide = IsWide(t.a.dtype);
-  Require(!is_wide || IsLinear(at),
+  bind("a", kA, attributes.a_axes, blas.a, {&tensors.a, 1},
+       formats.a.is_dynamic() ? kFloats : (attributes.encoding ? kEncodedA : kPlainA));
+  if (!formats.a.is_dynamic()) formats.a.element = tensors.a.dtype;
+  const bool is_exact = CheckIntegers(attributes, formats);
+  const bool is_wide = IsWide(tensors.a.dtype);
+  Require(!is_wide || IsLinear(attributes),
           "float64 and complex products take no activation, gating, aux, derivative or sum");
-  const DType accumulator = is_exact ? kS32 : (is_wide ? t.a.dtype : kF32);
+  const DType accumulator = is_exact ? kS32 : (is_wide ? tensors.a.dtype : kF32);
   const Binder::DTypes only_that = {accumulator};
   const Binder::DTypes sums = accumulator == kF32 ? kFloats : only_that;
   const std::span<const Buffer> packed =
       Binder::Take("b", operands, formats.b.is_packed() ? parts : 0);
   if (!formats.b.is_packed()) {
     const Binder::DTypes named = {formats.b.element};
-    bind("b", kB, at.b_axes, blas.b, {t.b, e.derivative ? 1 : parts}, at.encoding ? named : sums);
-    formats.b.element = t.b[0].dtype;
+    bind("b", kB, attributes.b_axes, blas.b, {tensors.b, epilogue.derivative ? 1 : parts},
+         attributes.encoding ? named : sums);
+    formats.b.element = tensors.b[0].dtype;
   }
-  if (at.bias_axes) binder.Bind("bias", kBias, *at.bias_axes, operands, {t.bias, parts}, sums);
-  if (at.residual_axes) {
-    bind("residual", kResidual, *at.residual_axes, blas.residual, {&t.residual, 1}, sums);
+  if (attributes.bias_axes)
+    binder.Bind("bias", kBias, *attributes.bias_axes, operands, {tensors.bias, parts}, sums);
+  if (attributes.residual_axes) {
+    bind("residual", kResidual, *attributes.residual_axes, blas.residual, {&tensors.residual, 1},
+         sums);
   }
-  if (at.z_axes) binder.Bind("z", kZ, *at.z_axes, operands, {t.z, parts}, kFloats);
+  if (attributes.z_axes)
+    binder.Bind("z", kZ, *attributes.z_axes, operands, {tensors.z, parts}, kFloats);
   const std::span<const Buffer> parameters =
       Binder::Take("the parameters", operands,
                    CountParameters(formats.a) + parts * CountParameters(formats.b) +
                        CountParameters(formats.out));
-  if (at.sizes_axes) binder.BindGroups(*at.sizes_axes, at.start_axes.has_value(), operands);
-  if (blas.alpha) t.alpha = Binder::Scalar("alpha", operands, accumulator);
-  if (blas.beta) t.beta = Binder::Scalar("beta", operands, accumulator);
+  if (attributes.sizes_axes)
+    binder.BindGroups(*attributes.sizes_axes, attributes.start_axes.has_value(), operands);
+  if (blas.alpha) tensors.alpha = Binder::Scalar("alpha", operands, accumulator);
+  if (blas.beta) tensors.beta = Binder::Scalar("beta", operands, accumulator);
   if (blas.out) {
     const Buffer& vector = Binder::Take("the vector of out", operands, 1).front();
     Require(!results.empty() && results[0].data == vector.data,
@@ -235,38 +256,44 @@ void BindBuffers(const Call& call, ValidCall& valid) {
   }
   Require(operands.empty(), "more operands than the attributes call for");
 
-  bind("out", kOut, at.out_axes, blas.out, {t.out, outputs},
+  bind("out", kOut, attributes.out_axes, blas.out, {tensors.out, outputs},
        formats.out.is_requantized() ? kRequantizedOut : sums);
-  formats.out.element = t.out[0].dtype;
-  if (e.aux) binder.Bind("aux", kOut, at.out_axes, results, {t.aux, parts}, kFloats);
-  if (at.sum_axes) binder.Bind("sum", kSum, *at.sum_axes, results, {t.sum, outputs}, kFloats);
+  formats.out.element = tensors.out[0].dtype;
+  if (epilogue.aux)
+    binder.Bind("aux", kOut, attributes.out_axes, results, {tensors.aux, parts}, kFloats);
+  if (attributes.sum_axes)
+    binder.Bind("sum", kSum, *attributes.sum_axes, results, {tensors.sum, outputs}, kFloats);
   Require(results.empty(), "more results than the attributes call for");
-  Require(!e.aux || t.aux[0].dtype == t.out[0].dtype, "aux must have out's dtype");
+  Require(!epilogue.aux || tensors.aux[0].dtype == tensors.out[0].dtype,
+          "aux must have out's dtype");
   if (formats.out.is_requantized()) CheckClamp(formats.out);
 
   // These need to know N, which only out tells.
   if (formats.b.is_packed()) {
-    binder.BindPanels("b", kB, at.b_axes, packed, t.b, kU32, StepsPerWord(formats.b.element));
+    binder.BindPanels("b", kB, attributes.b_axes, packed, tensors.b, kU32,
+                      StepsPerWord(formats.b.element));
   }
-  BindParameters(binder, at, formats, k, parameters, t);
+  BindParameters(binder, attributes, formats, k, parameters, tensors);
   Require(!formats.b.has_blocks() || (!IsByte(formats.a.element) &&
                                       formats.b.block % StepsPerWord(formats.b.element) == 0),
           "blocks of K need a product of floats, and must be whole words of b");
 }
 
 // The kernels would read what they have already overwritten.
-void CheckAliases(const Call& call, const Tensors& t) {
-  const Attributes& at = call.attributes;
-  if (at.blas && at.blas->out) return;
-  const bool may_update = at.residual_axes && std::ranges::equal(*at.residual_axes, at.out_axes) &&
-                          t.residual.dtype == t.out[0].dtype && !(at.blas && at.blas->residual);
+void CheckAliases(const Call& call, const Tensors& tensors) {
+  const Attributes& attributes = call.attributes;
+  if (attributes.blas && attributes.blas->out) return;
+  const bool may_update = attributes.residual_axes &&
+                          std::ranges::equal(*attributes.residual_axes, attributes.out_axes) &&
+                          tensors.residual.dtype == tensors.out[0].dtype &&
+                          !(attributes.blas && attributes.blas->residual);
   for (const Buffer& result : call.results) {
     const auto shares = [&](const Buffer& operand) {
       return operand.data == result.data && std::ranges::count(operand.shape, 0) == 0;
     };
     if (result.data == nullptr || std::ranges::count(result.shape, 0) > 0) continue;
     const bool updates =
-        may_update && result.data == t.out[0].data && result.data == t.residual.data;
+        may_update && result.data == tensors.out[0].data && result.data == tensors.residual.data;
     Require(std::ranges::count_if(call.operands, shares) <= (updates ? 1 : 0),
             "only out may be aliased, and only to a residual with its axes and dtype");
   }
@@ -274,19 +301,19 @@ void CheckAliases(const Call& call, const Tensors& t) {
 
 // Returns the label of the groups, as a set.
 LabelSet CheckGroups(const ValidCall& valid, int32_t ragged, int32_t group, SumOf sum_of) {
-  const auto& of = valid.labels;
-  Require(ragged >= 0 && ragged < kMaxAxes && ((of[kA] >> ragged) & 1U) != 0,
+  const auto& labels_of = valid.labels;
+  Require(ragged >= 0 && ragged < kMaxAxes && ((labels_of[kA] >> ragged) & 1U) != 0,
           "ragged_axis must be an axis of a");
   const LabelSet ragged_set = LabelSet{1} << ragged;
   const LabelSet group_set = LabelSet{1} << group;
-  const bool ragged_m = (of[kOut] & ragged_set) != 0;
-  const LabelSet also_ragged = of[ragged_m ? kOut : kB];
-  const LabelSet grouped = of[ragged_m ? kB : kOut];
-  Require(((grouped | of[kSizes]) & ragged_set) == 0 && (also_ragged & ragged_set) != 0,
+  const bool ragged_m = (labels_of[kOut] & ragged_set) != 0;
+  const LabelSet also_ragged = labels_of[ragged_m ? kOut : kB];
+  const LabelSet grouped = labels_of[ragged_m ? kB : kOut];
+  Require(((grouped | labels_of[kSizes]) & ragged_set) == 0 && (also_ragged & ragged_set) != 0,
           "the ragged axis must be in a and in one of b and out, and not in sizes");
-  Require((grouped & group_set) != 0 && ((of[kA] | also_ragged) & group_set) == 0,
+  Require((grouped & group_set) != 0 && ((labels_of[kA] | also_ragged) & group_set) == 0,
           "the axis of the groups must be in just the one of b and out that is not ragged");
-  Require((of[kSizes] & ~group_set & ~(of[kA] & also_ragged)) == 0,
+  Require((labels_of[kSizes] & ~group_set & ~(labels_of[kA] & also_ragged)) == 0,
           "the leading axes of sizes must be in both ragged tensors");
   Require(sum_of == SumOf::kNothing || (sum_of == SumOf::kB && !ragged_m),
           "the only sum of a grouped product is that of b, over a ragged K");
@@ -296,24 +323,27 @@ LabelSet CheckGroups(const ValidCall& valid, int32_t ragged, int32_t group, SumO
 }
 
 void CheckRoles(const ValidCall& valid, const Attributes& attributes) {
-  const auto& of = valid.labels;
+  const auto& labels_of = valid.labels;
   const SumOf sum_of = attributes.epilogue.sum_of;
   const LabelSet group =
       attributes.ragged_axis && attributes.sizes_axes
           ? CheckGroups(valid, *attributes.ragged_axis, attributes.sizes_axes->back(), sum_of)
           : 0;
-  Require(((of[kA] ^ of[kB]) & ~(of[kOut] | group)) == 0,
+  Require(((labels_of[kA] ^ labels_of[kB]) & ~(labels_of[kOut] | group)) == 0,
           "an axis of only one of a and b must be in out");
-  Require((of[kOut] & ~(of[kA] | of[kB] | group)) == 0, "every axis of out must be in a or b");
-  Require((((of[kBias] & ~group) | of[kResidual] | of[kZ] | of[kSum]) & ~of[kOut]) == 0,
+  Require((labels_of[kOut] & ~(labels_of[kA] | labels_of[kB] | group)) == 0,
+          "every axis of out must be in a or b");
+  Require((((labels_of[kBias] & ~group) | labels_of[kResidual] | labels_of[kZ] | labels_of[kSum]) &
+           ~labels_of[kOut]) == 0,
           "every axis of bias, residual, z and sum must be in out");
-  Require((of[kAParams] & ~(of[kA] & of[kOut])) == 0 && (of[kBParams] & ~of[kB]) == 0,
+  Require((labels_of[kAParams] & ~(labels_of[kA] & labels_of[kOut])) == 0 &&
+              (labels_of[kBParams] & ~labels_of[kB]) == 0,
           "the axes of an operand's parameters must be its own, and those of a exclude K");
   if (sum_of != SumOf::kB) return;
-  Require(of[kSum] == ((of[kB] | group) & of[kOut]),
+  Require(labels_of[kSum] == ((labels_of[kB] | group) & labels_of[kOut]),
           "a sum of b must have the axes that b shares with out, and that of any groups");
   for (int label = 0; label < kMaxAxes; ++label) {
-    const bool only_in_a = (((of[kOut] & ~of[kSum]) >> label) & 1U) != 0;
+    const bool only_in_a = (((labels_of[kOut] & ~labels_of[kSum]) >> label) & 1U) != 0;
     Require(!only_in_a || valid.axes[label].size > 0, "a sum of b needs a product with rows");
   }
 }

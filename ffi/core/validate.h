@@ -1,4 +1,9 @@
 // Checks a call, which an exported program can send without passing through the Python checks.
+//
+// First the attributes are checked against each other. Then the buffers are handed out to their
+// tensors, in the order that the attributes imply, which also gives each label its size and
+// strides. Last come the roles of the labels, and the aliases. The kernels check nothing, so every
+// bound that they rely on is established here.
 #pragma once
 
 #include <array>

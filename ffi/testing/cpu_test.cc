@@ -14,9 +14,9 @@
 #include <utility>
 #include <vector>
 
-#include "cpu/gemm.h"
+#include "cpu/driver/gemm.h"
+#include "cpu/driver/schedule.h"
 #include "cpu/isa/list.h"
-#include "cpu/schedule.h"
 #include "testing/guarded.h"
 
 namespace jax_gemm {
@@ -91,7 +91,7 @@ void RunOnThreads(const Problem& problem, const cpu::Kernels& kernels, int64_t p
 bool Run(const Call& call, const cpu::Kernels& kernels, int64_t pool_size) {
   Problem problem = MakeProblem(call);
   RunOnThreads(problem, kernels, pool_size);
-  const cpu::Path path = cpu::ChoosePath(problem);
+  const cpu::Path path = cpu::ChoosePath(problem, kernels);
   const cpu::Schedule schedule = cpu::MakeSchedule(problem, path, kernels, {pool_size, 2 << 20});
   return pool_size * schedule.worker.total() * 4 <= 28 << 20;
 }
@@ -306,7 +306,7 @@ bool WidePasses(DType dtype, bool transposed, const cpu::Kernels& kernels, std::
 // Names the kernels with the extensions that they use, as in "avx512+bytes+pairs".
 std::string NameOf(const cpu::Kernels& kernels) {
   return std::string(kernels.name) + (kernels.bytes != nullptr ? "+bytes" : "") +
-         (kernels.pairs != nullptr ? "+pairs" : "");
+         (kernels.bf16_pairs != nullptr ? "+pairs" : "");
 }
 
 // Fails unless the `required` kernels are among those that ran.
@@ -317,7 +317,7 @@ int RunAll(std::set<std::string> required) {
   const int64_t shapes[][3] = {{1, 1, 1},      {7, 9, 17},    {13, 33, 71},   {1, 1100, 403},
                                {6, 1030, 150}, {530, 40, 90}, {37, 530, 131}, {700, 600, 2},
                                {8, 9000, 20},  {200, 520, 70}};
-  void (*floats)(const cpu::StripArgs&) = nullptr;
+  const cpu::Arithmetic* floats = nullptr;
   for (const cpu::Kernels& kernels : cpu::SupportedKernels()) {
     std::printf("%s\n", NameOf(kernels).c_str());
     required.erase(NameOf(kernels));
@@ -328,8 +328,7 @@ int RunAll(std::set<std::string> required) {
       if (!passes) std::printf("%s is wrong for packed weights, variant %d\n", kernels.name, i);
     }
     // Some differ from the ones before them only in their integer kernels.
-    if (std::exchange(floats, kernels.floats.multiply_strip) == kernels.floats.multiply_strip)
-      continue;
+    if (std::exchange(floats, kernels.floats) == kernels.floats) continue;
     for (int i = 0; i < 6; ++i) {
       const bool passes =
           GroupsPass(static_cast<DType>(i % 3), i % 2 == 0 ? 64 : 5, kernels, random);

@@ -1,5 +1,5 @@
 // The AVX-512 and AVX-VNNI intrinsics for a processor that has only AVX2, so that the kernels run
-// in any CI.
+// in any CI. With JAX_GEMM_EMULATE_X86, the build has the compiler read this before their files.
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES

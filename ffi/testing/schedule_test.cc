@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "cpu/gemm.h"
+#include "cpu/driver/gemm.h"
 
 namespace jax_gemm::cpu {
 namespace {
@@ -26,23 +26,29 @@ double& Clock() {
 
 // Two vector multiply-adds a cycle, and two cycles for each vector that is copied or finished.
 // Memory delivers a float in half a cycle, and entering the micro-kernel takes 50.
-template <int64_t kLanes>
-Kernels CountingKernels(const char* name, int64_t tile_rows, int64_t tile_cols) {
+template <int64_t kLanes, int64_t kRegisterRows, int64_t kRegisterCols>
+Kernels CountingKernels(const char* name) {
   static constexpr auto kVectors = [](int64_t rows, int64_t cols) {
     return static_cast<double>(rows * CeilDiv(cols, kLanes));
   };
-  Kernels kernels{};
-  kernels.name = name;
-  kernels.lanes = kLanes;
-  kernels.tile_cols = tile_cols;
-  kernels.floats.tile_rows = tile_rows;
-  kernels.pack = [](const PackArgs& x) { Clock() += 2 * kVectors(x.rows, x.cols); };
-  kernels.floats.multiply_strip = [](const StripArgs& x) {
+  static constexpr auto kPack = [](const PackArgs& x) { Clock() += 2 * kVectors(x.rows, x.cols); };
+  static constexpr auto kMultiplyStrip = [](const StripArgs& x) {
     Clock() += 50 + kVectors(x.rows * x.depth, x.cols) / 2;
   };
-  kernels.multiply_few_rows = [](const FewRowsArgs& x) {
+  static constexpr auto kMultiplyFewRows = [](const FewRowsArgs& x) {
     Clock() += Max(kVectors(x.rows * x.depth, x.cols), kLanes * kVectors(x.depth, x.cols)) / 2;
   };
+  static constexpr Arithmetic kFloats{.vector_floats = kLanes,
+                                      .register_rows = kRegisterRows,
+                                      .register_cols = kRegisterCols,
+                                      .pack_a = kPack,
+                                      .pack_b = kPack,
+                                      .multiply_strip = kMultiplyStrip,
+                                      .multiply_few_rows = kMultiplyFewRows,
+                                      .few_rows_take_nk = true};
+  Kernels kernels{};
+  kernels.name = name;
+  kernels.floats = &kFloats;
   kernels.finish = [](const Problem&, const FinishArgs& x) {
     Clock() += 2 * kVectors(x.rows, x.cols);
   };
@@ -220,9 +226,9 @@ bool SmallOnesWakeFew(const Kernels& kernels, int64_t l2_bytes, int64_t threads)
 }
 
 int RunAll() {
-  const std::pair<Kernels, int64_t> machines[] = {{CountingKernels<4>("NEON", 5, 16), 1 << 20},
-                                                  {CountingKernels<8>("AVX2", 6, 16), 1 << 19},
-                                                  {CountingKernels<16>("AVX-512", 6, 64), 1 << 20}};
+  const std::pair<Kernels, int64_t> machines[] = {{CountingKernels<4, 5, 16>("NEON"), 1 << 20},
+                                                  {CountingKernels<8, 6, 16>("AVX2"), 1 << 19},
+                                                  {CountingKernels<16, 6, 64>("AVX-512"), 1 << 20}};
   bool passes = true;
   for (const auto& [kernels, l2_bytes] : machines) {
     for (const int64_t threads : {16, 64}) {

@@ -1,4 +1,8 @@
 // The CPU handler and its Python module.
+//
+// The handler decodes XLA's call, has the core validate it, and runs the resulting problem on XLA's
+// own thread pool. It uses the most preferred instruction set that the processor has, unless Python
+// selects another. The module also counts the calls of each set, so that tests can see which ran.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -9,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "cpu/gemm.h"
+#include "cpu/driver/gemm.h"
 #include "cpu/isa/list.h"
 #include "cpu/system/scratch.h"
 #include "xla/binding.h"
@@ -24,7 +28,7 @@ namespace ffi = xla::ffi;
 std::atomic<size_t> selected_isa;
 std::vector<std::atomic<int64_t>> calls_by_isa;
 
-// A large call waits for a token, and ignores it. jax_gemm/_dispatch.py says why.
+// A large call waits for a token, and ignores it. jax_gemm/_src/backends/dispatch.py says why.
 ffi::Error MakeToken(ffi::AnyBuffer /*ballast*/, ffi::Result<ffi::Token> /*token*/) {
   return ffi::Error::Success();
 }

@@ -1,6 +1,6 @@
 #include "cpu/isa/avx2.h"
 
-#include "cpu/isa/make_kernels.h"
+#include "cpu/kernels/entries.h"
 
 namespace jax_gemm::cpu {
 namespace {
@@ -9,6 +9,6 @@ struct Isa : Avx2 {};
 
 }  // namespace
 
-constexpr Kernels kAvx2Kernels = MakeKernels<Isa>("avx2");
+extern constexpr Kernels kAvx2Kernels = kBaseKernels<Isa>;
 
 }  // namespace jax_gemm::cpu

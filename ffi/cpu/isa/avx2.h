@@ -3,7 +3,7 @@
 
 #include <immintrin.h>
 
-#include "cpu/isa/vector.h"
+#include "cpu/kernels/vector.h"
 
 namespace jax_gemm::cpu {
 

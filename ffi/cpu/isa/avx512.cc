@@ -1,6 +1,6 @@
 #include "cpu/isa/avx512.h"
 
-#include "cpu/isa/make_kernels.h"
+#include "cpu/kernels/entries.h"
 
 namespace jax_gemm::cpu {
 namespace {
@@ -9,6 +9,6 @@ struct Isa : Avx512 {};
 
 }  // namespace
 
-constexpr Kernels kAvx512Kernels = MakeKernels<Isa>("avx512");
+extern constexpr Kernels kAvx512Kernels = kBaseKernels<Isa>;
 
 }  // namespace jax_gemm::cpu

@@ -1,13 +1,9 @@
 // AVX-512 F and BW.
 #pragma once
 
-#ifdef JAX_GEMM_EMULATE_X86
-#include "testing/emulated_x86.h"
-#else
 #include <immintrin.h>
-#endif
 
-#include "cpu/isa/vector.h"
+#include "cpu/kernels/vector.h"
 
 namespace jax_gemm::cpu {
 
@@ -27,12 +23,12 @@ struct Avx512 {
   static JG_INLINE D FmaDoubles(D x, D y, D z) { return _mm512_fmadd_pd(x, y, z); }
 
   static JG_INLINE F DotPairs(F x, F y, F z) {
-#ifdef JAX_GEMM_EMULATE_X86
-    return F(U(z) + U(_mm512_madd_epi16(__m512i(x), __m512i(y))));
-#else
+#ifdef __AVX512BW__
     F products;  // One statement, as for AVX2.
     asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(z), "=&v"(products) : "v"(x), "v"(y));
     return z;
+#else  // The intrinsics are emulated, and there are no such registers.
+    return F(U(z) + U(_mm512_madd_epi16(__m512i(x), __m512i(y))));
 #endif
   }
 

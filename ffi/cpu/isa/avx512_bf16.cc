@@ -3,17 +3,22 @@
 // It is two fused multiply-adds, the high halves' first. So the earlier step goes there, and the
 // bits are those of the float kernels.
 #include "cpu/isa/avx512.h"
-#include "cpu/isa/micro_kernel.h"
+#include "cpu/kernels/entries.h"
 
 namespace jax_gemm::cpu {
 namespace {
 
-struct V : Vector<Avx512> {
-  static JG_INLINE F Fma(F x, F y, F z) { return _mm512_dpbf16_ps(z, __m512bh(x), __m512bh(y)); }
+struct Isa : Avx512 {
+  static JG_INLINE F DotBf16(F x, F y, F z) {
+    return _mm512_dpbf16_ps(z, __m512bh(x), __m512bh(y));
+  }
+  static void JoinRows(const JoinArgs& args);
+  static void JoinPanels(const JoinArgs& args);
 };
+using V = Vector<Isa>;
 
 // An odd last step is joined with -0 in A and +0 in B, whose product changes no sum.
-void JoinRows(const JoinArgs& args) {
+void Isa::JoinRows(const JoinArgs& args) {
   using Steps [[gnu::vector_size(sizeof(V::F))]] = uint64_t;
   using Pairs [[gnu::vector_size(sizeof(V::F) / 2)]] = uint32_t;
   for (int64_t row = 0; row < args.lines; ++row) {
@@ -27,7 +32,7 @@ void JoinRows(const JoinArgs& args) {
   }
 }
 
-void JoinPanels(const JoinArgs& args) {
+void Isa::JoinPanels(const JoinArgs& args) {
   for (int64_t panel = 0; panel < args.lines; ++panel) {
     float* rows = args.data + panel * args.stride;
     for (int64_t step = 0; step < args.steps; step += 2) {
@@ -40,6 +45,6 @@ void JoinPanels(const JoinArgs& args) {
 
 }  // namespace
 
-constexpr PairKernels kAvx512Bf16Pairs{&JoinRows, &JoinPanels, &MultiplyStrip<V>};
+extern constexpr Arithmetic kAvx512Bf16Pairs = kBf16Pairs<Isa>;
 
 }  // namespace jax_gemm::cpu

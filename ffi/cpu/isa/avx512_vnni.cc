@@ -1,6 +1,6 @@
 // The integer dot products of AVX-512 VNNI.
 #include "cpu/isa/avx512.h"
-#include "cpu/isa/make_kernels.h"
+#include "cpu/kernels/entries.h"
 
 namespace jax_gemm::cpu {
 namespace {
@@ -18,7 +18,7 @@ struct Isa : Avx512 {
 
 }  // namespace
 
-constexpr Arithmetic kAvx512VnniIntegers = MakeArithmetic<IntegerVector<Isa>>();
-constexpr ByteKernels kAvx512VnniBytes = MakeByteKernels<Isa>();
+extern constexpr Arithmetic kAvx512VnniInt16Pairs = kInt16Pairs<Isa>;
+extern constexpr Arithmetic kAvx512VnniBytes = kBytes<Isa>;
 
 }  // namespace jax_gemm::cpu

@@ -1,10 +1,6 @@
 // The integer dot products of AVX-VNNI, on processors without AVX-512.
-#ifdef JAX_GEMM_EMULATE_X86
-#include "testing/emulated_x86.h"
-#endif
-
 #include "cpu/isa/avx2.h"
-#include "cpu/isa/make_kernels.h"
+#include "cpu/kernels/entries.h"
 
 namespace jax_gemm::cpu {
 namespace {
@@ -22,7 +18,7 @@ struct Isa : Avx2 {
 
 }  // namespace
 
-constexpr Arithmetic kAvxVnniIntegers = MakeArithmetic<IntegerVector<Isa>>();
-constexpr ByteKernels kAvxVnniBytes = MakeByteKernels<Isa>();
+extern constexpr Arithmetic kAvxVnniInt16Pairs = kInt16Pairs<Isa>;
+extern constexpr Arithmetic kAvxVnniBytes = kBytes<Isa>;
 
 }  // namespace jax_gemm::cpu

@@ -1,6 +1,6 @@
 #include "cpu/isa/dotprod.h"
 
-#include "cpu/isa/make_kernels.h"
+#include "cpu/kernels/entries.h"
 
 namespace jax_gemm::cpu {
 namespace {
@@ -9,6 +9,6 @@ struct Isa : Dotprod {};
 
 }  // namespace
 
-constexpr ByteKernels kDotprodBytes = MakeByteKernels<Isa>();
+extern constexpr Arithmetic kDotprodBytes = kBytes<Isa>;
 
 }  // namespace jax_gemm::cpu

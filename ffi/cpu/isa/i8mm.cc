@@ -1,7 +1,7 @@
 // NEON's matrix instruction, which multiplies 2 rows by 2 columns over 8 steps of signed bytes.
 // Few rows are bound by memory, and keep the dot product.
 #include "cpu/isa/dotprod.h"
-#include "cpu/isa/make_kernels.h"
+#include "cpu/kernels/entries.h"
 
 namespace jax_gemm::cpu {
 namespace {
@@ -74,7 +74,12 @@ void MultiplyPanels(const StripArgs& args) {
 
 }  // namespace
 
-constexpr ByteKernels kI8mmBytes =
-    MakeByteKernels<Isa>({kTileRows, &DecodeColumnPairs, &MultiplyPanels, &MultiplyPackedRows<V>});
+extern constexpr Arithmetic kI8mmBytes = [] {
+  Arithmetic entry = kBytes<Isa>;
+  entry.register_rows = kTileRows;
+  entry.decode_b = &DecodeColumnPairs;
+  entry.multiply_strip = &MultiplyPanels;
+  return entry;
+}();
 
 }  // namespace jax_gemm::cpu

@@ -10,6 +10,18 @@
 #include "cpu/system/features.h"
 
 namespace jax_gemm::cpu {
+
+extern const Kernels kPortableKernels;
+extern const Arithmetic kDotprodBytes;
+extern const Arithmetic kI8mmBytes;
+extern const Kernels kAvx2Kernels;
+extern const Arithmetic kAvxVnniInt16Pairs;
+extern const Arithmetic kAvxVnniBytes;
+extern const Kernels kAvx512Kernels;
+extern const Arithmetic kAvx512VnniInt16Pairs;
+extern const Arithmetic kAvx512VnniBytes;
+extern const Arithmetic kAvx512Bf16Pairs;
+
 namespace {
 
 Kernels Portable() { return kPortableKernels; }
@@ -38,7 +50,7 @@ Kernels I8mm() {
 
 // A row's bits must not depend on the kernel, so the instruction has to round twice, in the order
 // that Intel's manual gives. Each other order, and one rounding, changes one of these three sums.
-bool RoundsLikeFloats(const PairKernels& pairs) {
+bool RoundsLikeFloats(const Arithmetic& pairs) {
   constexpr float kHalf = 0x1p-24F;  // Of the last place of 1.
   constexpr int64_t kSteps = 4;
   constexpr float kTerms[][kSteps] = {{1, 0, kHalf, kHalf}, {1, 0, kHalf, -1}, {1, 0, -1, kHalf}};
@@ -47,8 +59,8 @@ bool RoundsLikeFloats(const PairKernels& pairs) {
     std::array<float, kSteps * kPanel> b{};
     std::ranges::copy(terms, a.begin());
     b.fill(1);
-    pairs.join_rows({a.data(), 1, 0, kSteps});
-    pairs.join_panels({b.data(), 1, 0, kSteps});
+    pairs.join_a({a.data(), 1, 0, kSteps});
+    pairs.join_b({b.data(), 1, 0, kSteps});
     float sum = NAN;
     pairs.multiply_strip({1, 1, kSteps / 2, a.data(), 0, b.data(), 0, &sum, 0, false});
     return sum == terms[0] + terms[1] + terms[2] + terms[3];
@@ -59,7 +71,7 @@ Kernels Avx2() { return kAvx2Kernels; }
 
 Kernels AvxVnni() {
   Kernels kernels = kAvx2Kernels;
-  kernels.integers = kAvxVnniIntegers;
+  kernels.int16_pairs = &kAvxVnniInt16Pairs;
   kernels.bytes = &kAvxVnniBytes;
   return kernels;
 }
@@ -68,12 +80,12 @@ Kernels AvxVnni() {
 Kernels Avx512() {
   Kernels kernels = kAvx512Kernels;
   if (ProcessorHas("avx512_vnni")) {
-    kernels.integers = kAvx512VnniIntegers;
+    kernels.int16_pairs = &kAvx512VnniInt16Pairs;
     kernels.bytes = &kAvx512VnniBytes;
   }
   // On Intel's processors the instruction is no faster than two multiply-adds.
   if (ProcessorHas("avx512_bf16") && ProcessorIsAmd() && RoundsLikeFloats(kAvx512Bf16Pairs)) {
-    kernels.pairs = &kAvx512Bf16Pairs;
+    kernels.bf16_pairs = &kAvx512Bf16Pairs;
   }
   return kernels;
 }

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "cpu/kernels.h"
+#include "cpu/arithmetic.h"
 
 namespace jax_gemm::cpu {
 

@@ -1,6 +1,6 @@
 #include "cpu/isa/portable.h"
 
-#include "cpu/isa/make_kernels.h"
+#include "cpu/kernels/entries.h"
 
 namespace jax_gemm::cpu {
 namespace {
@@ -9,6 +9,6 @@ struct Isa : Portable {};
 
 }  // namespace
 
-constexpr Kernels kPortableKernels = MakeKernels<Isa>("portable");
+extern constexpr Kernels kPortableKernels = kBaseKernels<Isa>;
 
 }  // namespace jax_gemm::cpu

@@ -8,7 +8,7 @@
 #include <emmintrin.h>
 #endif
 
-#include "cpu/isa/vector.h"
+#include "cpu/kernels/vector.h"
 
 namespace jax_gemm::cpu {
 

@@ -1,13 +1,19 @@
 // Computes tiles: the one loop nest behind every dtype, layout and instruction set.
+//
+// A tile is done in passes, each of rows that lie in one matrix. On the blocked path, a pass goes
+// through K a chunk at a time. It packs that chunk of B once, so that it stays in the second-level
+// cache, and runs strips of A over it, each as high as the micro-kernel's register tile. After the
+// last chunk, a strip gets its epilogue while it is still in the first-level cache. On the few-row
+// path, packing B would cost as much as the product, so the kernels read it in place.
 #pragma once
 
 #include <cstdint>
 #include <span>
 
 #include "core/problem.h"
-#include "cpu/kernels.h"
-#include "cpu/operands.h"
-#include "cpu/schedule.h"
+#include "cpu/arithmetic.h"
+#include "cpu/driver/operands.h"
+#include "cpu/driver/schedule.h"
 
 namespace jax_gemm::cpu {
 
@@ -34,12 +40,12 @@ class Worker {
 
   void RunBlocked(const Pass& pass) const;
   void RunFewRows(const Pass& pass) const;
-  void MultiplyFewRows(const Pass& pass, Steps steps, float* c, int64_t c_stride,
+  void MultiplyFewRows(const Pass& pass, Steps steps, float* products, int64_t stride,
                        bool accumulate) const;
   void RunChunk(const Pass& pass, Steps steps) const;
   void RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, Lines a) const;
-  void Multiply(int64_t rows, int64_t cols, Steps steps, Lines a, Lines b, float* c,
-                int64_t c_stride) const;
+  void Multiply(int64_t rows, int64_t cols, Steps steps, Lines a, Lines b, float* products,
+                int64_t stride) const;
   void SubtractZeroPoints(const Pass& part, float* products, int64_t stride,
                           const float* column_sums) const;
   void Finish(const Pass& part, float* products, int64_t stride) const;

@@ -1,8 +1,8 @@
 // Products with so few rows that reading B is the whole cost, so B is read once, in place.
 #pragma once
 
-#include "cpu/isa/vector.h"
-#include "cpu/kernels.h"
+#include "cpu/arguments.h"
+#include "cpu/kernels/vector.h"
 
 namespace jax_gemm::cpu {
 

@@ -4,9 +4,9 @@
 
 #include "core/epilogue.h"
 #include "core/linear_epilogue.h"
-#include "cpu/isa/math.h"
-#include "cpu/isa/vector.h"
-#include "cpu/kernels.h"
+#include "cpu/arguments.h"
+#include "cpu/kernels/math.h"
+#include "cpu/kernels/vector.h"
 
 namespace jax_gemm::cpu {
 
@@ -69,7 +69,7 @@ struct Lanes {
 // Knowing the epilogue's form at compile time keeps fewer values alive, and so in registers.
 enum class Form : uint8_t { kForward, kBackward, kAny };
 
-template <typename L, Form kForm>
+template <typename Position, Form kForm>
 [[gnu::noinline]] void FinishColumns(const Problem& problem, const FinishArgs& args, int64_t begin,
                                      int64_t end) {
   Epilogue epilogue = problem.epilogue;
@@ -79,14 +79,14 @@ template <typename L, Form kForm>
   }
   for (int64_t r = 0; r < args.rows; ++r) {
     const Offsets row = problem.m.Advance(args.at, r);
-    for (int64_t col = begin; col < end; col = Opaque(col + L::kWidth)) {
-      const L at{row, problem.n.stride, col, Min(end - col, L::kWidth)};
-      Parts<typename L::M> product{at.LoadFloats(args.products[0] + r * args.stride), {}};
+    for (int64_t col = begin; col < end; col = Opaque(col + Position::kWidth)) {
+      const Position at{row, problem.n.stride, col, Min(end - col, Position::kWidth)};
+      Parts<typename Position::M> product{at.LoadFloats(args.products[0] + r * args.stride), {}};
       if (epilogue.gated && !epilogue.derivative) {
         product.second = at.LoadFloats(args.products[1] + r * args.stride);
       }
-      const auto y =
-          ApplyEpilogue<typename L::M, kForm == Form::kAny>(epilogue, problem.tensors, at, product);
+      const auto y = ApplyEpilogue<typename Position::M, kForm == Form::kAny>(
+          epilogue, problem.tensors, at, product);
       if (epilogue.derivative && args.sums[0]) {
         at.AddTo(args.sums[0], y.first);
         if (epilogue.gated) at.AddTo(args.sums[1], y.second);
@@ -140,36 +140,55 @@ void Finish(const Problem& problem, const FinishArgs& args) {
     FinishColumns<Lanes<V, false>, Form::kAny>(problem, args, dense, args.cols);
 }
 
+// The sum of type T in one column of a row of scratch.
+template <typename T>
+JG_INLINE T SumAt(const float* row, int64_t col) {
+  T value;
+  __builtin_memcpy(&value, reinterpret_cast<const std::byte*>(row) + col * sizeof value,
+                   sizeof value);
+  return value;
+}
+
+// Any linear epilogue, an element at a time.
+template <typename V, typename T>
+[[gnu::noinline]] void FinishElements(const Problem& problem, const FinishArgs& args) {
+  const int64_t cols = args.cols;
+  for (int64_t r = 0; r < args.rows; ++r) {
+    const LinearEpilogue<T> row(problem, problem.m.Advance(args.at, r));
+    const float* sums = args.products[0] + r * args.stride;
+    for (int64_t col = 0; col < cols; ++col) row.Finish(col, SumAt<T>(sums, col));
+  }
+}
+
+// At most a bias, and contiguous rows. With nothing to decide for each element, this runs on
+// vectors.
+template <typename V, typename T>
+JG_INLINE void FinishPlainRows(const Problem& problem, const FinishArgs& args) {
+  const Tensors& tensors = problem.tensors;
+  const int64_t cols = args.cols;
+  for (int64_t r = 0; r < args.rows; ++r) {
+    const Offsets at = problem.m.Advance(args.at, r);
+    const float* sums = args.products[0] + r * args.stride;
+    auto* out = reinterpret_cast<T*>(tensors.out[0].At(at[kOut]));
+    if (tensors.bias[0].present) {
+      const auto* bias = reinterpret_cast<const T*>(tensors.bias[0].At(at[kBias]));
+      for (int64_t col = 0; col < cols; ++col) out[col] = SumAt<T>(sums, col) + bias[col];
+    } else {
+      __builtin_memmove(out, sums, cols * sizeof(T));
+    }
+  }
+}
+
 template <typename V>
 void FinishLinear(const Problem& problem, const FinishArgs& args) {
-  const Tensors& t = problem.tensors;
-  // With nothing to decide for each element, the loop runs on vectors.
-  const bool is_plain = !problem.has_scalars() && !t.residual.present &&
-                        !problem.encoding.requantize && problem.n.stride[kOut] == 1 &&
-                        (!t.bias[0].present || problem.n.stride[kBias] == 1);
+  constexpr EpilogueSteps kAllButBias = kLinearEpilogueSteps.Without(EpilogueStep::kBias);
+  const bool is_plain = !problem.uses_any(kAllButBias) && !problem.formats.out.is_requantized() &&
+                        problem.n.stride[kOut] == 1 &&
+                        (!problem.tensors.bias[0].present || problem.n.stride[kBias] == 1);
   const auto finish = [&]<typename T>(T) {
-    const int64_t cols = args.cols;
-    for (int64_t r = 0; r < args.rows; ++r) {
-      const Offsets at = problem.m.Advance(args.at, r);
-      const auto* sums = reinterpret_cast<const std::byte*>(args.products[0] + r * args.stride);
-      const auto sum = [&](int64_t col) JG_LAMBDA {
-        T value;
-        __builtin_memcpy(&value, sums + col * sizeof value, sizeof value);
-        return value;
-      };
-      auto* out = reinterpret_cast<T*>(t.out[0].At(at[kOut]));
-      if (!is_plain) {
-        const LinearEpilogue<T> row(problem, at);
-        for (int64_t col = 0; col < cols; ++col) row.Finish(col, sum(col));
-      } else if (t.bias[0].present) {
-        const auto* bias = reinterpret_cast<const T*>(t.bias[0].At(at[kBias]));
-        for (int64_t col = 0; col < cols; ++col) out[col] = sum(col) + bias[col];
-      } else {
-        __builtin_memmove(out, sums, cols * sizeof(T));
-      }
-    }
+    is_plain ? FinishPlainRows<V, T>(problem, args) : FinishElements<V, T>(problem, args);
   };
-  problem.is_wide() ? WithWideType(problem.tensors.a.dtype, finish) : finish(Wrapping{});
+  problem.is_wide() ? WithWideType(problem.formats.a.element, finish) : finish(Wrapping{});
 }
 
 }  // namespace jax_gemm::cpu

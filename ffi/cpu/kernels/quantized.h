@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/quantize.h"
-#include "cpu/isa/vector.h"
-#include "cpu/kernels.h"
+#include "cpu/arguments.h"
+#include "cpu/kernels/vector.h"
 
 namespace jax_gemm::cpu {
 
@@ -27,15 +27,16 @@ JG_INLINE void WidenRow(const T* __restrict from, int64_t stride, int64_t steps,
   }
 }
 
+// Packs rows of int8 or uint8 as int16, less their zero points.
 template <typename V>
-void WidenRows(const WidenArgs& args) {
+void WidenRows(const PackArgs& args) {
   const auto widen = [&]<typename T>(const T* first) JG_LAMBDA {
     for (int64_t row = 0; row < args.rows; ++row) {
       const T* from = first + row * args.source.row_stride;
       const int32_t zero = args.zero_point ? args.zero_point[row * args.zero_point_stride] : 0;
       float* to = args.packed + row * args.row_stride;
-      args.source.col_stride == 1 ? WidenRow<V>(from, 1, args.steps, zero, to)
-                                  : WidenRow<V>(from, args.source.col_stride, args.steps, zero, to);
+      args.source.col_stride == 1 ? WidenRow<V>(from, 1, args.cols, zero, to)
+                                  : WidenRow<V>(from, args.source.col_stride, args.cols, zero, to);
     }
   };
   args.source.dtype == DType::kS8 ? widen(reinterpret_cast<const int8_t*>(args.source.data))
@@ -91,16 +92,17 @@ RowQuantizer QuantizeRow(const std::byte* from, DType dtype, int64_t size, int8_
 template <typename V>
 void Rescale(const Problem& problem, const FinishArgs& args) {
   using F = typename V::F;
-  const Tensors& t = problem.tensors;
+  const Tensors& tensors = problem.tensors;
   const bool is_integer = problem.is_integer();
-  const bool scales_cols = t.b_scale[0].present && !problem.dequantizes_b();
+  const bool scales_cols = problem.formats.b.has_scale() && !problem.dequantizes_b();
   const int64_t stride = problem.n.stride[kBParams];
   for (int64_t r = 0; r < args.rows; ++r) {
     const Offsets row = problem.m.Advance(args.at, r);
-    const float row_scale = t.a_scale.present ? t.a_scale.Get<float>(row[kAParams]) : 1;
+    const float row_scale =
+        problem.formats.a.has_scale() ? tensors.a_scale.Get<float>(row[kAParams]) : 1;
     for (int part = 0; part < problem.products(); ++part) {
       float* sums = args.products[part] + r * args.stride;
-      const std::byte* scales = scales_cols ? t.b_scale[part].At(row[kBParams]) : nullptr;
+      const std::byte* scales = scales_cols ? tensors.b_scale[part].At(row[kBParams]) : nullptr;
       for (int64_t col = 0; col < args.cols; col += V::kLanes) {
         F x = V::Load(sums + col);
         if (is_integer) x = __builtin_convertvector(typename V::S(x), F);

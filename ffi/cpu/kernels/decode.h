@@ -3,8 +3,8 @@
 // A word is 32 bits of one column: as many consecutive steps of K as fit, the first one lowest.
 #pragma once
 
-#include "cpu/isa/vector.h"
-#include "cpu/kernels.h"
+#include "cpu/arguments.h"
+#include "cpu/kernels/vector.h"
 
 namespace jax_gemm::cpu {
 
@@ -159,8 +159,8 @@ template <typename V, typename D>
 [[gnu::noinline]] void DecodeAs(const DecodeArgs args) {
   const Encoded& b = args.b;
   // Memory delivers b fastest along its contiguous axis, so [K,N] is swept a few rows at a time.
-  const int64_t sweep = !b.packed && b.col_stride == 1 ? 16 : kMaxChunkSteps;
-  typename V::U gathered[kMaxChunkSteps / 4];
+  const int64_t sweep = !b.packed && b.col_stride == 1 ? 16 : kMaxIntegerChunk;
+  typename V::U gathered[kMaxIntegerChunk / 4];
   for (int64_t first = 0; first < args.depth; first += sweep) {
     const int64_t end = Min(first + sweep, args.depth);
     const Blocks first_blocks(b, first);
@@ -193,6 +193,12 @@ template <typename V, typename D>
 template <typename V>
 void Decode(const DecodeArgs& args) {
   WithDecoder<V>(args.b, [&]<typename D>() { DecodeAs<V, D>(args); });
+}
+
+// For an arithmetic whose b has only this dtype, and no parameters.
+template <typename V, DType kType>
+void DecodeOnly(const DecodeArgs& args) {
+  DecodeAs<V, Decoder<V, kType, false>>(args);
 }
 
 }  // namespace jax_gemm::cpu

@@ -1,16 +1,16 @@
 // What the kernels that multiply bytes need before and after the micro-kernels.
 #pragma once
 
-#include "cpu/isa/vector.h"
-#include "cpu/kernels.h"
+#include "cpu/arguments.h"
+#include "cpu/kernels/vector.h"
 
 namespace jax_gemm::cpu {
 
 // Bytes of the other signedness are moved by 128. The last word of a row is padded with 0.
 template <typename V>
-void CopyByteRows(const WidenArgs& args) {
+void CopyByteRows(const PackArgs& args) {
   const auto flip = static_cast<uint8_t>(args.source.dtype == V::kByteOfA ? 0 : 0x80);
-  const int64_t steps = args.steps;
+  const int64_t steps = args.cols;
   for (int64_t row = 0; row < args.rows; ++row) {
     const auto* __restrict from =
         reinterpret_cast<const uint8_t*>(args.source.data) + row * args.source.row_stride;
@@ -21,6 +21,13 @@ void CopyByteRows(const WidenArgs& args) {
     args.source.col_stride == 1 ? copy(1) : copy(args.source.col_stride);
     for (int64_t step = steps; step % 4 != 0; ++step) to[step] = 0;
   }
+}
+
+// A row of A that is all ones, padded like any other.
+template <typename V>
+void FillByteOnes(float* packed_row, int64_t steps) {
+  packed_row[steps / 4] = 0;
+  __builtin_memset(packed_row, 1, steps);
 }
 
 template <typename V>

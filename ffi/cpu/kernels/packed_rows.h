@@ -1,7 +1,7 @@
 // Products of few rows with a packed b, which is read once and decoded in registers.
 #pragma once
 
-#include "cpu/isa/decode.h"
+#include "cpu/kernels/decode.h"
 
 namespace jax_gemm::cpu {
 

@@ -4,7 +4,7 @@
 // the processor's units busy, and changes no element's bits.
 #pragma once
 
-#include "cpu/isa/vector.h"
+#include "cpu/kernels/vector.h"
 
 namespace jax_gemm::cpu {
 

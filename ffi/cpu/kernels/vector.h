@@ -11,6 +11,8 @@
 // - WidenBytes(p): kLanes bytes from memory, with their signs extended.
 // - DotPairs(x, y, z): z plus both products of the int16 in each lane, wrapping.
 // - Optionally DotBytes(x, y, z): likewise for four bytes, kByteOfA in x and int8 in y.
+// - Optionally DotBf16(x, y, z): z plus both products of the bfloat16 in each lane. With it come
+//   JoinRows(args) and JoinPanels(args), which put two steps in a lane as that instruction wants.
 // - SplatDouble(x), FmaDoubles(x, y, z): on D, a vector of doubles as wide as F.
 // - LoadF16(p), StoreF16(p, x), SplitF16(u, even, odd).
 // - Transpose(line, out): word w of the 16 bytes at line(i) goes to lane i of out[w].
@@ -212,6 +214,14 @@ struct Vector : Isa {
       }
     }
   }
+};
+
+// Makes the micro-kernel multiply two bfloat16 in each lane.
+template <typename Isa>
+struct Bf16PairVector : Vector<Isa> {
+  using F = typename Isa::F;
+
+  static JG_INLINE F Fma(F x, F y, F z) { return Isa::DotBf16(x, y, z); }
 };
 
 // Makes the same kernels multiply integers, which their floats then only carry.

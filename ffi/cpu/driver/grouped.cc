@@ -1,4 +1,4 @@
-#include "cpu/grouped.h"
+#include "cpu/driver/grouped.h"
 
 #include <algorithm>
 #include <cstring>
@@ -6,8 +6,8 @@
 #include <tuple>
 #include <vector>
 
+#include "cpu/driver/worker.h"
 #include "cpu/system/scratch.h"
-#include "cpu/worker.h"
 
 namespace jax_gemm::cpu {
 namespace {
@@ -38,32 +38,16 @@ struct Task {
 
 constexpr int64_t kAllTiles = -1;
 
-void Shift(Tensor& tensor, int64_t offset) {
-  if (tensor.data != nullptr) tensor.data = tensor.At(offset);
-}
-
-void Shift(Tensors& t, const Offsets& at) {
-  Shift(t.a, at[kA]);
-  Shift(t.residual, at[kResidual]);
-  for (Tensor* params : {&t.a_scale, &t.a_zero_point}) Shift(*params, at[kAParams]);
-  for (Tensor* params : {&t.multiplier, &t.exponent, &t.out_zero_point})
-    Shift(*params, at[kBParams]);
-  for (int part = 0; part < 2; ++part) {
-    Shift(t.b_scale[part], at[kBParams]);
-    Shift(t.b_zero_point[part], at[kBParams]);
-    Shift(t.b[part], at[kB]);
-    Shift(t.bias[part], at[kBias]);
-    Shift(t.z[part], at[kZ]);
-    Shift(t.out[part], at[kOut]);
-    Shift(t.aux[part], at[kOut]);
-    Shift(t.sum[part], at[kSum]);
-  }
+void Shift(Tensors& tensors, const Offsets& at) {
+  ForEachStrided(tensors, [&](Tensor& tensor, Slot slot) {
+    if (tensor.data != nullptr) tensor.data = tensor.At(at[slot]);
+  });
 }
 
 void Zero(const Problem& rows) {
-  const Tensors& t = rows.tensors;
+  const Tensors& tensors = rows.tensors;
   const int64_t run = rows.n.stride[kOut] == 1 ? rows.n.size : 1;
-  for (const Tensor& tensor : {t.out[0], t.out[1], t.aux[0], t.aux[1]}) {
+  for (const Tensor& tensor : {tensors.out[0], tensors.out[1], tensors.aux[0], tensors.aux[1]}) {
     for (int64_t m = 0; tensor.present && m < rows.m.size; ++m) {
       for (int64_t n = 0; n < rows.n.size; n += run) {
         std::memset(tensor.At(m * rows.m.stride[kOut] + n * rows.n.stride[kOut]), 0,
@@ -79,6 +63,7 @@ class Queue {
         const ThreadPool& pool)
       : problem_(problem),
         kernels_(kernels),
+        arithmetic_(ChooseArithmetic(problem, Path::kBlocked, kernels)),
         resources_(resources),
         pool_(pool),
         tile_(ChooseGroupTile(problem, kernels, resources.l2_bytes)) {}
@@ -87,9 +72,9 @@ class Queue {
     const int64_t at = problem_.batch.Offset(kSizes, batch);
     int64_t row = problem_.GroupsBegin(at);
     AddZeros(batch, 0, row);
-    for (int64_t g = 0; g < problem_.groups.axis.size; ++g) {
-      const int64_t end = problem_.GroupEnd(at, g, row);
-      if (end > row) Add({batch, g, row, end - row, Cost(end - row, problem_.depth())});
+    for (int64_t index = 0; index < problem_.groups.axis.size; ++index) {
+      const int64_t end = problem_.GroupEnd(at, index, row);
+      if (end > row) Add({batch, index, row, end - row, Cost(end - row, problem_.depth())});
       row = end;
     }
     AddZeros(batch, row, problem_.m.size);
@@ -102,11 +87,11 @@ class Queue {
     for (int64_t i = 0; i < std::ssize(rows); ++i) {
       rows[i] = problem_.GroupsBegin(matrix + outer.Offset(kSizes, i));
     }
-    for (int64_t g = 0; g < problem_.groups.axis.size; ++g) {
-      Group group{batch, g, has_runs() || rows.empty() ? std::ssize(runs_) : rows[0], 0, 0};
+    for (int64_t index = 0; index < problem_.groups.axis.size; ++index) {
+      Group group{batch, index, has_runs() || rows.empty() ? std::ssize(runs_) : rows[0], 0, 0};
       for (int64_t i = 0; i < std::ssize(rows); ++i) {
         const int64_t size =
-            problem_.GroupEnd(matrix + outer.Offset(kSizes, i), g, rows[i]) - rows[i];
+            problem_.GroupEnd(matrix + outer.Offset(kSizes, i), index, rows[i]) - rows[i];
         const Offsets at = problem_.k.Advance(outer.Advance({}, i), rows[i]);
         if (has_runs() && size > 0) runs_.push_back({at[kA], at[kB], size});
         group.size += size;
@@ -132,7 +117,7 @@ class Queue {
   bool has_runs() const { return problem_.ragged == Ragged::kK && problem_.outer_k.rank > 0; }
 
   double Cost(int64_t rows, int64_t depth) const {
-    return Cycles(problem_, kernels_, rows, problem_.n.size, depth);
+    return Cycles(problem_, arithmetic_, rows, problem_.n.size, depth);
   }
 
   void Add(const Group& group) {
@@ -176,12 +161,13 @@ class Queue {
     return problem_.ragged == Ragged::kM && group.size <= tile_.few_rows;
   }
 
-  // Those go first, then the largest groups. Tiles shrink as the work runs out, so that the workers
-  // finish together without packing much twice.
+  // Groups of few rows go first, then the largest groups. Tiles shrink as the work runs out, so
+  // that the workers finish together without packing much twice.
   std::vector<Task> MakeTasks(int64_t workers, double cycles) {
     if (workers == 1) return {{0, groups_.size(), kAllTiles, cycles}};
-    std::ranges::sort(groups_, {},
-                      [&](const Group& g) { return std::tuple(!IsFew(g), -g.cycles, g.index); });
+    std::ranges::sort(groups_, {}, [&](const Group& group) {
+      return std::tuple(!IsFew(group), -group.cycles, group.index);
+    });
     const auto share = [&](double work) { return work / static_cast<double>(workers); };
     const double whole_share = share(cycles);
     const double least = Max(whole_share / 8, kCyclesPerTask);
@@ -226,6 +212,7 @@ class Queue {
 
   const Problem& problem_;
   const Kernels& kernels_;
+  const Arithmetic& arithmetic_;  // For estimating costs. Each group chooses its own.
   const Resources& resources_;
   const ThreadPool& pool_;
   const GroupTile tile_;

@@ -1,8 +1,8 @@
 // The register-tiled product of a few rows of A with packed panels of B.
 #pragma once
 
-#include "cpu/isa/vector.h"
-#include "cpu/kernels.h"
+#include "cpu/arguments.h"
+#include "cpu/kernels/vector.h"
 
 namespace jax_gemm::cpu {
 

@@ -1,12 +1,16 @@
 // Dynamic quantisation: a's rows as int8, each with a scale and a zero point of its own.
+//
+// A row's scale depends on all of its elements, and a packer sees only one chunk of them. So the
+// rows are quantised before the product starts. From then on, the problem is one whose a came
+// quantised.
 #pragma once
 
 #include <cstdint>
 #include <memory>
 
 #include "core/problem.h"
-#include "cpu/kernels.h"
-#include "cpu/schedule.h"
+#include "cpu/arithmetic.h"
+#include "cpu/driver/schedule.h"
 #include "cpu/system/parallel.h"
 
 namespace jax_gemm::cpu {

@@ -1,12 +1,16 @@
-// Brings one worker's parts of A and B into the form that the micro-kernels read.
+// Brings one worker's parts of A and B into the form that the micro-kernel reads.
+//
+// An operand that already has that form is read in place. Any other goes through the arithmetic's
+// packers into the worker's scratch, which absorbs its strides, its dtype and its format. A packer
+// takes one strided matrix, so a K that is not evenly strided is packed in several runs.
 #pragma once
 
 #include <cstdint>
 #include <span>
 
 #include "core/problem.h"
-#include "cpu/kernels.h"
-#include "cpu/schedule.h"
+#include "cpu/arithmetic.h"
+#include "cpu/driver/schedule.h"
 
 namespace jax_gemm::cpu {
 
@@ -32,19 +36,19 @@ struct Lines {
 class Operands {
  public:
   // If there are `runs`, K consists of them, and not of the problem's own loops.
-  Operands(const Problem& problem, const Schedule& schedule, const Kernels& kernels, float* scratch,
+  Operands(const Problem& problem, const Schedule& schedule, float* scratch,
            std::span<const RunOfK> runs)
       : problem_(problem),
         schedule_(schedule),
-        kernels_(kernels),
-        a_(scratch),
-        b_(scratch + schedule.worker.a),
+        arithmetic_(*schedule.arithmetic),
+        packed_a_(scratch),
+        packed_b_(scratch + schedule.worker.a),
         runs_(runs) {}
 
   Lines LoadA(const Offsets& at, int64_t rows, Steps steps) const;
 
-  // Fills one row of the packed A with ones as bytes, and returns it.
-  const float* LoadByteOnes(int64_t row, Steps steps) const;
+  // Fills one row of the packed A with ones, for Arithmetic::zero_points, and returns it.
+  const float* LoadOnes(int64_t row, Steps steps) const;
 
   void PackB(const Offsets& at, int64_t cols, Steps steps) const;
 
@@ -65,9 +69,9 @@ class Operands {
 
   const Problem& problem_;
   const Schedule& schedule_;
-  const Kernels& kernels_;
-  float* a_;
-  float* b_;
+  const Arithmetic& arithmetic_;
+  float* packed_a_;
+  float* packed_b_;
   std::span<const RunOfK> runs_;
 };
 

@@ -1,8 +1,8 @@
 // Packing, which absorbs an operand's strides and dtype so that the micro-kernel sees neither.
 #pragma once
 
-#include "cpu/isa/vector.h"
-#include "cpu/kernels.h"
+#include "cpu/arguments.h"
+#include "cpu/kernels/vector.h"
 
 namespace jax_gemm::cpu {
 
@@ -100,15 +100,18 @@ void PackTransposed(const PackArgs args) {
   }
 }
 
+template <typename V, DType kType>
+void PackAs(const PackArgs& args) {
+  if (args.source.row_stride == 1 && args.source.col_stride != 1) {
+    PackTransposed<V, kType>(args);
+  } else {
+    PackStraight<V, kType>(args);
+  }
+}
+
 template <typename V>
 void Pack(const PackArgs& args) {
-  const auto pack = [&]<DType kType>() {
-    if (args.source.row_stride == 1 && args.source.col_stride != 1) {
-      PackTransposed<V, kType>(args);
-    } else {
-      PackStraight<V, kType>(args);
-    }
-  };
+  const auto pack = [&]<DType kType>() { PackAs<V, kType>(args); };
   if (args.source.dtype == DType::kE4M3) return pack.template operator()<DType::kE4M3>();
   if (args.source.dtype == DType::kE5M2) return pack.template operator()<DType::kE5M2>();
   WithDType(args.source.dtype, pack);

@@ -1,23 +1,19 @@
 // Cuts a problem into independent tasks that fit the caches and the threads.
+//
+// The result is cut into tiles, and a task is one tile or a bunch of tiny ones. K is cut into
+// chunks. The scheduler starts from the block sizes of the arithmetic, cuts the tiles further until
+// a rough model of their cycles says that the threads finish together, and then shrinks them if the
+// scratch would be too large. It only computes sizes, and touches no data. The length of a chunk
+// depends on nothing but the problem and the arithmetic, so the threads never change a result.
 #pragma once
 
 #include <cstdint>
 
 #include "core/problem.h"
-#include "cpu/kernels.h"
+#include "cpu/arithmetic.h"
+#include "cpu/driver/choice.h"
 
 namespace jax_gemm::cpu {
-
-enum class Path : uint8_t {
-  kBlocked,  // B is packed a block at a time, and strips of A pass over it.
-  kFewRows,  // B is read in place.
-};
-
-// What each 32 bits of the micro-kernel's operands hold.
-enum class Lane : uint8_t { kFloat, kTwoBf16, kTwoInt16, kFourBytes };
-
-Lane LaneOf(const Problem& problem, Path path, const Kernels& kernels);
-const Arithmetic& ArithmeticOf(Lane lane, const Kernels& kernels);
 
 // The floats that one worker needs.
 struct WorkerScratch {
@@ -33,7 +29,7 @@ struct WorkerScratch {
 // A rectangle of one batch index's output. Rows count through Problem::folded, then m.
 struct Tile {
   int64_t batch;
-  int64_t row_group;
+  int64_t row_tile;
   int64_t k_part;
   int64_t row_begin;
   int64_t row_end;
@@ -41,30 +37,22 @@ struct Tile {
   int64_t col_end;
 };
 
-// The floats that one element of a product takes.
-inline int64_t ElementFloats(const Problem& problem) {
-  return problem.is_wide() ? SizeOf(problem.tensors.a.dtype) / SizeOf(DType::kF32) : 1;
-}
-
 struct Schedule {
   Path path;
-  int64_t chunk;  // Steps of K that are summed from zero. Only this affects the product's bits.
-  int64_t span;   // Steps of K per pass: a chunk when blocked, several for few rows.
-  int64_t width;  // ElementFloats.
-  Lane lane;
-  int64_t tile_rows;
-  bool is_complex;
-  bool packs_a;         // Otherwise A is read in place.
-  bool sums_columns;    // Of B, for ByteKernels::subtract_zero_points.
+  const Arithmetic* arithmetic;
+  int64_t chunk;      // Steps of K that are summed from zero. Only this affects the product's bits.
+  int64_t span;       // Steps of K per pass: a chunk when blocked, several for few rows.
+  bool packs_a;       // Otherwise A is read in place.
+  bool sums_columns;  // Of B, for Arithmetic::zero_points.
   bool sums_in_output;  // The chunks are added up in the result itself, not in scratch.
 
   int64_t rows;
   int64_t cols;
-  int64_t group_rows;  // A tile's height.
-  int64_t group_cols;  // A tile's width.
-  int64_t pass_rows;   // Rows that share one packing of B.
-  int64_t slab_rows;   // Rows of A that are packed at once.
-  int64_t k_parts;     // Above 1, each chunk is a tile of its own, and a second phase adds them up.
+  int64_t tile_height;
+  int64_t tile_width;
+  int64_t pass_rows;  // Rows that share one packing of B.
+  int64_t slab_rows;  // Rows of A that are packed at once.
+  int64_t k_parts;    // Above 1, each chunk is a tile of its own, and a second phase adds them up.
 
   int64_t workers;
   int64_t tiles;
@@ -73,27 +61,22 @@ struct Schedule {
   int64_t tail_cols;
 
   WorkerScratch worker;
-  // Each row group's share of a sum of the output, or each part of K's share of the product.
+  // Each row of tiles' share of a sum of the output, or each part of K's share of the product.
   int64_t shared_floats;
 
-  int64_t row_groups() const { return CeilDiv(rows, group_rows); }
-  int64_t col_groups() const { return CeilDiv(cols, group_cols); }
+  int64_t row_tiles() const { return CeilDiv(rows, tile_height); }
+  int64_t col_tiles() const { return CeilDiv(cols, tile_width); }
   int64_t head_tasks() const { return CeilDiv(tiles - tail_tiles, tiles_per_task); }
-  int64_t tail_parts() const { return CeilDiv(group_cols, tail_cols); }
+  int64_t tail_parts() const { return CeilDiv(tile_width, tail_cols); }
   int64_t tasks() const { return head_tasks() + tail_tiles * tail_parts(); }
-
-  // What so many steps of K take: floats in a packed row of A, and rows in a panel of B.
-  int64_t Floats(int64_t steps) const {
-    if (lane == Lane::kFourBytes) return CeilDiv(steps, 4);
-    return lane == Lane::kTwoInt16 ? 2 * CeilDiv(steps, 4) : steps * width;
-  }
-  int64_t PanelRows(int64_t steps) const { return Floats(steps) / width * (is_complex ? 2 : 1); }
 
   // Strides of the scratch arrays. Their extra line keeps power-of-two sizes from crowding into a
   // few cache sets.
-  int64_t a_stride() const { return RoundUp(Floats(span), kPanel) + kPanel; }
-  int64_t panel_stride() const { return (RoundUp(PanelRows(chunk), 8) + 1) * kPanel; }
-  int64_t product_stride() const { return group_cols * width + kPanel; }
+  int64_t a_stride() const { return RoundUp(arithmetic->layout.FloatsOfA(span), kPanel) + kPanel; }
+  int64_t panel_stride() const {
+    return (RoundUp(arithmetic->layout.RowsOfB(chunk), 8) + 1) * kPanel;
+  }
+  int64_t product_stride() const { return tile_width * arithmetic->sum_floats + kPanel; }
   int64_t share_stride() const { return RoundUp(cols, kPanel) + kPanel; }
 
   Tile TileAt(int64_t index) const;
@@ -120,11 +103,8 @@ struct Resources {
   int64_t l2_bytes;
 };
 
-// Transposes a problem with few columns into one with few rows, and returns the path that it takes.
-Path ChoosePath(Problem& problem);
-
 // A rough count of the processor cycles that `rows` x `cols` of a product of this depth take.
-double Cycles(const Problem& problem, const Kernels& kernels, int64_t rows, int64_t cols,
+double Cycles(const Problem& problem, const Arithmetic& arithmetic, int64_t rows, int64_t cols,
               int64_t depth);
 
 // Tasks are at least about this long, so that claiming one costs little.

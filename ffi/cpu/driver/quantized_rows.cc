@@ -1,4 +1,4 @@
-#include "cpu/quantized_rows.h"
+#include "cpu/driver/quantized_rows.h"
 
 namespace jax_gemm::cpu {
 namespace {
@@ -28,12 +28,12 @@ QuantizedRows::QuantizedRows(Problem& problem, const Kernels& kernels, const Res
   values_ = std::make_unique_for_overwrite<int8_t[]>(rows * size);
   scales_ = std::make_unique_for_overwrite<float[]>(rows);
   zero_points_ = std::make_unique_for_overwrite<int32_t[]>(rows);
-  Tensors& t = problem.tensors;
+  Tensors& tensors = problem.tensors;
   const int64_t per_task = CeilDiv(kElementsPerTask, Max<int64_t>(size, 1));
   const auto run = [&](int64_t task) {
     for (int64_t row = task * per_task; row < Min((task + 1) * per_task, rows); ++row) {
-      const RowQuantizer params =
-          kernels.quantize_row(t.a.At(row * size), t.a.dtype, size, values_.get() + row * size);
+      const RowQuantizer params = kernels.quantize_row(tensors.a.At(row * size), tensors.a.dtype,
+                                                       size, values_.get() + row * size);
       scales_[row] = params.scale;
       zero_points_[row] = params.zero_point;
     }
@@ -42,9 +42,11 @@ QuantizedRows::QuantizedRows(Problem& problem, const Kernels& kernels, const Res
   const int64_t workers = Workers(problem, resources, static_cast<double>(rows * size));
   pool.ParallelFor(Min(workers, tasks), tasks, std::cref(run));
 
-  t.a = TensorOf(values_, DType::kS8);
-  t.a_scale = TensorOf(scales_, DType::kF32);
-  t.a_zero_point = TensorOf(zero_points_, DType::kS32);
+  tensors.a = TensorOf(values_, DType::kS8);
+  tensors.a_scale = TensorOf(scales_, DType::kF32);
+  tensors.a_zero_point = TensorOf(zero_points_, DType::kS32);
+  problem.formats.a.scaling = Scaling::kGiven;
+  problem.formats.a.has_zero_point = true;
 }
 
 }  // namespace jax_gemm::cpu

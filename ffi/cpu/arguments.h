@@ -1,0 +1,147 @@
+// What the driver hands to each kind of kernel.
+//
+// A packed B is a sequence of [depth][kPanel] panels, of which wide kernels read several at once.
+// All scratch is typed as floats, and all its sizes and strides count floats, whatever the lanes
+// hold: two bfloat16, two int16, four bytes, an int32 sum, or half of a double.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/problem.h"
+
+namespace jax_gemm::cpu {
+
+// A strip of A this deep stays in the first-level cache while the panels of B stream past it.
+inline constexpr int64_t kMaxChunk = 512;
+inline constexpr int64_t kMaxIntegerChunk = 2 * kMaxChunk;
+
+// A strided matrix. Strides are in elements.
+struct Matrix {
+  const std::byte* data;
+  DType dtype;
+  int64_t row_stride;
+  int64_t col_stride;
+};
+
+// Copies `source` into the lanes of an arithmetic. `rows` and `cols` count elements. For floats,
+// (row, col) goes to row * row_stride + col / kPanel * panel_stride + col % kPanel, and the last
+// panel is padded with 0.
+struct PackArgs {
+  Matrix source;
+  int64_t rows;
+  int64_t cols;
+  float* packed;
+  int64_t row_stride;
+  int64_t panel_stride;
+  // One for each row of an integer A. It may be null.
+  const int32_t* zero_point = nullptr;
+  int64_t zero_point_stride = 0;
+};
+
+// c[rows][cols] (+)= a[rows][depth] * b, for one chunk of K and at most Arithmetic::register_rows
+// rows. `cols` and `depth` count floats.
+struct StripArgs {
+  int64_t rows;
+  int64_t cols;
+  int64_t depth;
+  const float* a;
+  int64_t a_stride;
+  const float* b;
+  int64_t panel_stride;
+  float* c;
+  int64_t c_stride;
+  bool accumulate;
+  // How many rows further on the lines of a and of c are prefetched.
+  int64_t a_ahead = 0;
+  int64_t c_ahead = 0;
+};
+
+// The same product with b read in place, over any number of chunks. b is contiguous along one axis,
+// and the rows of c and `partial` are padded to whole panels.
+struct FewRowsArgs {
+  int64_t rows;
+  int64_t cols;
+  int64_t depth;
+  int64_t chunk;
+  const float* a;
+  int64_t a_stride;
+  Matrix b;
+  float* c;
+  int64_t c_stride;
+  float* partial;  // Holds a chunk's sum while it grows.
+  int64_t partial_stride;
+  bool accumulate;
+};
+
+// A quantised or packed b, from the start of a word on and, if packed, from that of a panel.
+struct Encoded {
+  const std::byte* data;
+  DType dtype;
+  bool packed;
+  int64_t step_stride;
+  int64_t col_stride;  // If packed, the words in a column.
+  // What applies to each element. Either may be null.
+  const float* scale;
+  const int32_t* zero_point;
+  bool packed_params;
+  int64_t params_stride;  // Along the columns, or if packed the blocks in one.
+  int64_t block;
+  int64_t block_stride;
+  int64_t first_step;  // The parameters start at step 0, and `data` at this one.
+};
+
+// Like PackArgs, for one chunk. It writes whole words and whole vectors.
+struct DecodeArgs {
+  Encoded b;
+  int64_t depth;
+  int64_t cols;
+  float* packed;
+  int64_t panel_stride;
+};
+
+// Like FewRowsArgs. The rows of a are padded with 0 to whole words of b.
+struct PackedRowsArgs {
+  int64_t rows;
+  int64_t cols;
+  int64_t depth;
+  int64_t chunk;
+  const float* a;
+  int64_t a_stride;
+  Encoded b;
+  float* c;
+  int64_t c_stride;
+  bool accumulate;
+};
+
+// Bytes keep their zero points, so afterwards each row of c loses its own times the sums of b.
+struct ZeroPointArgs {
+  int64_t rows;
+  int64_t cols;
+  DType a_dtype;
+  const int32_t* zero_point;  // May be null.
+  int64_t zero_point_stride;
+  const float* column_sums;
+  float* c;
+  int64_t c_stride;
+};
+
+// Packed rows of A or panels of B whose floats are all bfloat16. Each two steps become one word.
+struct JoinArgs {
+  float* data;
+  int64_t lines;
+  int64_t stride;
+  int64_t steps;
+};
+
+// Applies the problem's epilogue to the finished products of a tile whose corner is at `at`.
+struct FinishArgs {
+  int64_t rows;
+  int64_t cols;
+  float* products[2];
+  int64_t stride;
+  Offsets at;
+  float* sums[2];  // For SumOf::kOutput: contiguous running sums, added to row by row.
+};
+
+}  // namespace jax_gemm::cpu

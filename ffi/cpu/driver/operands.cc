@@ -1,0 +1,131 @@
+#include "cpu/driver/operands.h"
+
+namespace jax_gemm::cpu {
+namespace {
+
+template <typename T>
+const T* IfPresent(const Tensor& tensor, int64_t offset) {
+  return tensor.present ? reinterpret_cast<const T*>(tensor.At(offset)) : nullptr;
+}
+
+}  // namespace
+
+// Calls visit(at, done, size) for each evenly strided run of the steps, after `done` of them.
+template <typename Visit>
+void Operands::ForEachRun(const Offsets& at, Steps steps, const Visit& visit) const {
+  const Axis& k = problem_.k;
+  int64_t done = 0;
+  int64_t before = 0;
+  for (auto run = runs_.begin(); run != runs_.end() && done < steps.size; before += run++->size) {
+    const int64_t skip = steps.begin + done - before;
+    if (skip >= run->size) continue;
+    Offsets first = k.Advance(at, skip);
+    first.of[kA] += run->a;
+    first.of[kB] += run->b;
+    const int64_t size = Min(steps.size - done, run->size - skip);
+    visit(first, done, size);
+    done += size;
+  }
+  while (done < steps.size) {
+    const int64_t index = steps.begin + done;
+    const int64_t size = Min(steps.size - done, k.size - index % k.size);
+    visit(k.Advance(problem_.outer_k.Advance(at, index / k.size), index % k.size), done, size);
+    done += size;
+  }
+}
+
+Encoded Operands::EncodedB(const Offsets& at, Steps steps, int part) const {
+  const Tensors& tensors = problem_.tensors;
+  const OperandFormat& format = problem_.formats.b;
+  const int64_t params = at[kBParams];
+  return {
+      .data = tensors.b[part].At(problem_.k.Advance(at, steps.begin)[kB]),
+      .dtype = format.element,
+      .packed = format.is_packed(),
+      .step_stride = problem_.k.stride[kB],
+      .col_stride = problem_.n.stride[kB],
+      .scale = problem_.dequantizes_b() ? IfPresent<float>(tensors.b_scale[part], params) : nullptr,
+      .zero_point = IfPresent<int32_t>(tensors.b_zero_point[part], params),
+      .packed_params = format.has_packed_params(),
+      .params_stride = problem_.n.stride[kBParams],
+      .block = format.has_blocks() ? format.block : problem_.k.size,
+      .block_stride = format.block_stride,
+      .first_step = steps.begin};
+}
+
+Lines Operands::LoadA(const Offsets& at, int64_t rows, Steps steps) const {
+  const Tensor& a = problem_.tensors.a;
+  if (!schedule_.packs_a) {
+    return {IfPresent<float>(a, at[kA] + steps.begin),
+            problem_.m.stride[kA] * arithmetic_.sum_floats};
+  }
+  const int64_t stride = schedule_.a_stride();
+  // Each run overwrites the padding of the one before it.
+  ForEachRun(at, steps, [&](const Offsets& run, int64_t done, int64_t size) {
+    arithmetic_.pack_a(
+        {.source = {a.At(run[kA]), a.dtype, problem_.m.stride[kA], problem_.k.stride[kA]},
+         .rows = rows,
+         .cols = size,
+         .packed = packed_a_ + arithmetic_.layout.FloatsOfA(done),
+         .row_stride = stride,
+         .panel_stride = kPanel,
+         .zero_point = ZeroPointsOfA(at),
+         .zero_point_stride = problem_.m.stride[kAParams]});
+  });
+  if (arithmetic_.join_a != nullptr) arithmetic_.join_a({packed_a_, rows, stride, steps.size});
+  return {packed_a_, stride};
+}
+
+const float* Operands::LoadOnes(int64_t row, Steps steps) const {
+  float* ones = packed_a_ + row * schedule_.a_stride();
+  arithmetic_.zero_points->fill_ones(ones, steps.size);
+  return ones;
+}
+
+void Operands::PackB(const Offsets& at, int64_t cols, Steps steps) const {
+  if (ReadsBInPlace() || steps.size == 0) return;
+  for (int part = 0; part < problem_.products(); ++part) {
+    if (problem_.is_encoded()) {
+      arithmetic_.decode_b({.b = EncodedB(at, steps, part),
+                            .depth = steps.size,
+                            .cols = cols,
+                            .packed = PackedB(part),
+                            .panel_stride = schedule_.panel_stride()});
+    } else {
+      const Tensor& b = problem_.tensors.b[part];
+      ForEachRun(at, steps, [&](const Offsets& run, int64_t done, int64_t size) {
+        arithmetic_.pack_b(
+            {.source = {b.At(run[kB]), b.dtype, problem_.k.stride[kB], problem_.n.stride[kB]},
+             .rows = size,
+             .cols = cols,
+             .packed = PackedB(part) + arithmetic_.layout.RowsOfB(done) * kPanel,
+             .row_stride = kPanel,
+             .panel_stride = schedule_.panel_stride()});
+      });
+    }
+    if (arithmetic_.join_b != nullptr) {
+      arithmetic_.join_b(
+          {PackedB(part), CeilDiv(cols, kPanel), schedule_.panel_stride(), steps.size});
+    }
+  }
+}
+
+Lines Operands::Panels(const Offsets& at, Steps steps, int part) const {
+  if (!ReadsBInPlace()) return {PackedB(part), schedule_.panel_stride()};
+  return {IfPresent<float>(problem_.tensors.b[part], at[kB] + steps.begin * kPanel),
+          kPanel * problem_.n.stride[kB]};
+}
+
+const int32_t* Operands::ZeroPointsOfA(const Offsets& at) const {
+  return IfPresent<int32_t>(problem_.tensors.a_zero_point, at[kAParams]);
+}
+
+// Packed float32 is already what the micro-kernel reads.
+bool Operands::ReadsBInPlace() const {
+  const OperandFormat& format = problem_.formats.b;
+  return format.is_packed() && format.element == arithmetic_.accumulator && problem_.k.size > 0;
+}
+
+float* Operands::PackedB(int part) const { return packed_b_ + part * (schedule_.worker.b / 2); }
+
+}  // namespace jax_gemm::cpu

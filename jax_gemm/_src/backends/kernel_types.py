@@ -67,8 +67,7 @@ def objection(spec: GemmSpec, avals: Sequence[Shaped]) -> str:
 
 def lacks_epilogue(spec: GemmSpec, avals: Sequence[Shaped]) -> bool:
     """With doubles, complex numbers and plain integers, the kernels fuse only what is linear."""
-    is_linear = not (spec.nonlinear or spec.aux or spec.derivative or spec.sum is not None)
-    return not is_linear and not spec.is_encoded and _wide(spec, avals) != np.float32
+    return not (spec.only_adds or spec.is_encoded) and _wide(spec, avals) != np.float32
 
 
 def for_kernels(

@@ -251,7 +251,11 @@ class GemmSpec:
 
     @property
     def fused(self) -> tuple[str, ...]:
-        """The steps of the epilogue, by the names that `explain` reports."""
+        """The steps of the epilogue, by the names that `explain` reports.
+
+        A rule that keeps a call fused lists the names that it knows. So a new step, once it is
+        named here, takes each rule's unfused path.
+        """
         steps = (
             self.formats.a.is_dynamic and "quantize",
             self.scales_sums and "scale",
@@ -265,6 +269,11 @@ class GemmSpec:
             self.formats.out.is_requantized and "requantize",
         )
         return tuple(step for step in steps if isinstance(step, str))
+
+    @property
+    def only_adds(self) -> bool:
+        """Whether its tensors are plain, and its epilogue at most a bias and a residual."""
+        return not self.is_encoded and set(self.fused) <= {"bias", "residual"}
 
     def product(self, **changes: Any) -> "GemmSpec":
         """The same product of plain arrays and with no epilogue, and then the changes."""

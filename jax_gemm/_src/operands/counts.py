@@ -45,10 +45,8 @@ def to_int32(x: IntegerArray) -> IntegerArray:
 
 
 def _at_least_bytes(value: Integers) -> Integers:
-    if isinstance(value, jax.Array | np.ndarray | np.generic) and value.dtype in (
-        jnp.int4,
-        jnp.uint4,
-    ):
+    nibbles = (jnp.int4, jnp.uint4)
+    if isinstance(value, jax.Array | np.ndarray | np.generic) and value.dtype in nibbles:
         return value.astype(np.int8)
     return value
 

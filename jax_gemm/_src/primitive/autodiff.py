@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jax_gemm._src.core.activation import Fused
+from jax_gemm._src.core.activation import NAMES, Fused
 from jax_gemm._src.core.axes import Axes, align_to, cast_like
 from jax_gemm._src.core.dtypes import accumulator
 from jax_gemm._src.core.formats import PLAIN
@@ -28,6 +28,19 @@ T = TypeVar("T")
 Tangent = jax.Array | None
 # A tangent or a cotangent as JAX hands it to a rule.
 MaybeZero = jax.Array | ad.Zero
+
+# A call with any other step is differentiated through its unfused definition.
+_KNOWN_STEPS = {
+    "quantize",
+    "scale",
+    "bias",
+    "aux",
+    *NAMES,
+    "clamp",
+    "gated",
+    "residual",
+    "requantize",
+}
 
 
 def nonzero(tangents: Sequence[Any]) -> list[Tangent]:
@@ -147,7 +160,7 @@ def _encoded_tangents(
 def _jvp(
     flat: Sequence[jax.Array], flat_tangents: Sequence[MaybeZero], *, spec: GemmSpec
 ) -> tuple[Sequence[jax.Array], Sequence[MaybeZero]]:
-    if spec.derivative or spec.sum is not None:
+    if not set(spec.fused) <= _KNOWN_STEPS:
         return jvp_through(functools.partial(unfused, spec=spec), flat, flat_tangents)
 
     primals, tangents = spec.operands(flat), spec.operands(nonzero(flat_tangents))

@@ -108,7 +108,7 @@ def cotangents(cts: Sequence[MaybeZero], *flat: MaybeLinear, spec: GemmSpec) -> 
     given = [ct for ct in nonzero(cts) if ct is not None]
     if not given:
         return [None] * len(flat)
-    if spec.nonlinear or spec.derivative or spec.is_encoded or len(cts) > 1:
+    if not spec.only_adds:
         whole = _on_decoded if spec.is_encoded else unfused
         return transpose_through(functools.partial(whole, spec=spec), cts, flat)
 

@@ -9,7 +9,6 @@ import os
 import platform
 import tempfile
 
-import jax
 import pytest
 from absl.testing import parameterized
 
@@ -26,6 +25,9 @@ os.environ["XLA_FLAGS"] = " ".join(
         "--xla_force_host_platform_device_count=8",
     )
 )
+# The oracles' products are small, and BLAS's idle threads would spin on the other workers' cores.
+# NumPy reads this when it is imported, so this file imports JAX only inside its functions.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -41,6 +43,8 @@ def pytest_configure(config):
 
     Every process has a new folder, because JAX does not write the cache's entries atomically.
     """
+    import jax
+
     folder = tempfile.TemporaryDirectory(prefix="jax_gemm_tests_")
     config.add_cleanup(folder.cleanup)
     jax.config.update("jax_compilation_cache_dir", folder.name)
@@ -57,5 +61,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True, scope="module")
 def unload_programs():
     """Each loaded program holds memory mappings, and Linux limits how many a process may have."""
+    import jax
+
     yield
     jax.clear_caches()

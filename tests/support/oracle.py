@@ -46,7 +46,7 @@ def parts(x):
 
 
 def transposed(w):
-    return jax.tree.map(lambda part: np.ascontiguousarray(np.swapaxes(part, -1, -2)), w)
+    return jax.tree.map(lambda part: np.ascontiguousarray(np.asarray(part).mT), w)
 
 
 @np.errstate(all="ignore")

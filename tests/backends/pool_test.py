@@ -32,7 +32,7 @@ for _ in range(10):
 class PoolTest(absltest.TestCase):
     def test_many_independent_calls_on_four_devices_do_not_stall(self):
         result = backends.run_python(
-            CROWDED, JAX_PLATFORMS="cpu", XLA_FLAGS="--xla_force_host_platform_device_count=4"
+            CROWDED, JAX_PLATFORMS="cpu", XLA_FLAGS=backends.flags_for_devices(4)
         )
         self.assertEqual(result.stdout.strip(), str(24 * 4 * 5), result.stderr)
 

@@ -47,7 +47,8 @@ class InstallTest(parameterized.TestCase):
         self.assertEqual(len(re.findall(r"\bok\b", report)), 4, report)
 
     def test_check_finds_just_the_fault_that_is_planted(self):
-        result = run_python(CHECK, "check", JAX_PLATFORMS="cpu", XLA_FLAGS="")
+        flags = backends.flags_for_devices(1)
+        result = run_python(CHECK, "check", JAX_PLATFORMS="cpu", XLA_FLAGS=flags)
         self.assertEqual(result.returncode, 1, result.stderr)
         isas = backends.cpu_module.supported_isas()
         self.assertRegex(result.stdout, " +".join((*isas, "xla")))

@@ -178,7 +178,7 @@ class HostsTest(parameterized.TestCase):
             backends.run_python,
             HOST,
             address,
-            XLA_FLAGS="--xla_force_host_platform_device_count=2",
+            XLA_FLAGS=backends.flags_for_devices(2),
             JAX_PLATFORMS="cpu",
             no_proxy="127.0.0.1",
         )

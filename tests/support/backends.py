@@ -78,6 +78,11 @@ def gpu():
         return None
 
 
+def flags_for_devices(count):
+    """The suite's XLA_FLAGS with another number of CPU devices. The last of two flags wins."""
+    return f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count={count}"
+
+
 def run_python(code, *args, **environment):
     return subprocess.run(
         [sys.executable, "-c", code, *args],

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import pathlib
 import re
+import types
 import warnings
 from typing import Any
 
@@ -58,8 +59,8 @@ def load(name: str, platform: str, module_name: str) -> Library:
         return missing("is not part of this build")
     except ImportError as error:
         return missing(f"does not load ({error})")
-    lacks_token = name == "cpu" and not hasattr(module, "token_handler")
-    if module.SCHEMA_VERSION != SCHEMA_VERSION or lacks_token:
+    is_older = name == "cpu" and not hasattr(module, "known_isas")
+    if module.SCHEMA_VERSION != SCHEMA_VERSION or is_older:
         return missing("belongs to another version of jax_gemm")
     # XLA refuses a handler newer than itself only when it starts, and then all of JAX fails.
     if _jaxlib_ffi_version() < module.FFI_VERSION:
@@ -78,14 +79,7 @@ def load(name: str, platform: str, module_name: str) -> Library:
     return library
 
 
-def _known_isas(module: Any) -> tuple[str, ...]:
-    if module is None:
-        return ()
-    # The library of release 0.1.0 names only those that this processor can run.
-    return tuple(getattr(module, "known_isas", module.supported_isas)())
-
-
-def _cap_isa(module: Any, cap: str) -> None:
+def _cap_isa(module: types.ModuleType, cap: str) -> None:
     if cap not in ISAS:
         raise ValueError(f"JAX_GEMM_ISA is {cap!r}. Set it to one of {ISAS}, or unset it.")
     allowed = ISAS[: ISAS.index(cap) + 1]
@@ -96,7 +90,9 @@ LIBRARIES = {name: load(name, name, name) for name in ("cpu", "cuda")}
 
 # The instruction sets of every architecture, each after those that it is preferred to. The list is
 # in ffi/cpu/isa/list.cc, so without the CPU library there are none.
-ISAS = _known_isas(LIBRARIES["cpu"].module)
+ISAS: tuple[str, ...] = tuple(
+    LIBRARIES["cpu"].module.known_isas() if LIBRARIES["cpu"].module else ()
+)
 
 if LIBRARIES["cpu"].module and (_cap := os.environ.get("JAX_GEMM_ISA")):
     _cap_isa(LIBRARIES["cpu"].module, _cap.lower())

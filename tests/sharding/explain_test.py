@@ -54,8 +54,10 @@ class ExplainTest(parameterized.TestCase):
         is_native = manual == "dt" or name == "grouped"
         self.assertEqual(entry.backend, "cpu" if is_native else "xla")
 
-    def test_under_the_old_partitioner(self):
+    def test_with_the_flag_for_the_old_partitioner(self):
         if not hasattr(jax.config, "jax_use_shardy_partitioner"):
-            self.skipTest("this JAX has no other partitioner than Shardy")
+            self.skipTest("this JAX has no such flag")
         with old_partitioner():
-            self.assertEqual(self.check(PRODUCTS["layer"], "aa").backend, "xla")
+            entry = self.check(PRODUCTS["layer"], "aa")
+        is_ignored = jax.__version_info__ >= (0, 12, 1)
+        self.assertEqual(entry.backend, "cpu" if is_ignored else "xla")

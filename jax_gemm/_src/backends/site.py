@@ -10,8 +10,10 @@ from jax_gemm._src.core.aliases import Aval
 
 
 def _has_shardy() -> bool:
-    """XLA's old partitioner would need other callbacks than ours."""
-    return bool(getattr(jax.config, "jax_use_shardy_partitioner", True))
+    """XLA's old partitioner would need other callbacks. From JAX 0.12.1 on, its flag is ignored."""
+    return jax.__version_info__ >= (0, 12, 1) or bool(
+        jax.config.values["jax_use_shardy_partitioner"]
+    )
 
 
 class Site(NamedTuple):

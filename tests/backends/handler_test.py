@@ -103,7 +103,8 @@ MALFORMED = {
     "mistyped_axes": ({"a_axes": np.array([0, 1], np.int64)}, "a_axes: Wrong array data type"),
     "mistyped_flag": ({"split_accumulator": "yes"}, "split_accumulator: Wrong attribute type"),
     "mistyped_enum": (epilogue(activation=1), "activation: Wrong scalar data type"),
-    "flat_epilogue": ({"epilogue": np.int32(0)}, "epilogue: expected a dictionary"),
+    # JAX's caches may compare this with another call's dictionary, which a NumPy scalar cannot do.
+    "flat_epilogue": ({"epilogue": 0}, "epilogue: expected a dictionary"),
     "unknown_field": (epilogue(scale=np.float32(2)), "unknown attribute"),
     "sm_count": ({"sm_count": np.int32(-3)}, "sm_count must be positive"),
     "activation": (epilogue(activation=np.int32(6)), "unknown activation"),

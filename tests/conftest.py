@@ -5,6 +5,7 @@ most of its cost.
 """
 
 import ctypes
+import gc
 import os
 import platform
 import tempfile
@@ -49,6 +50,14 @@ def pytest_configure(config):
     config.add_cleanup(folder.cleanup)
     jax.config.update("jax_compilation_cache_dir", folder.name)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # Otherwise lowering records pytest's deep stack for each operation.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each full collection would visit all that was imported."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20)
 
 
 # It comes before `-k`, so that selecting tests does not change the sample.

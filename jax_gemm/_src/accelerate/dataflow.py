@@ -11,9 +11,9 @@ from typing import NamedTuple
 from jax.extend.core import Jaxpr, Literal, Var
 
 from jax_gemm._src.accelerate import formulas as formulas_lib
-from jax_gemm._src.accelerate.atoms import type_of
 from jax_gemm._src.core.activation import Fused
 from jax_gemm._src.core.aliases import Atom, Equation
+from jax_gemm._src.core.jaxprs import type_of
 
 
 class FoundActivation(NamedTuple):

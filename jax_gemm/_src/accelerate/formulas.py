@@ -16,10 +16,9 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
 from numpy.typing import ArrayLike
 
-from jax_gemm._src.accelerate.atoms import type_of
 from jax_gemm._src.core.activation import Clamp, Fused
 from jax_gemm._src.core.aliases import Atom, DType, Equation
-from jax_gemm._src.core.jaxprs import open_jaxpr
+from jax_gemm._src.core.jaxprs import open_jaxpr, type_of
 
 _ACTIVATIONS: tuple[tuple[Fused, Callable[[jax.Array], jax.Array]], ...] = (
     ("relu", jax.nn.relu),

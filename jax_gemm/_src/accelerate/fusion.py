@@ -15,13 +15,13 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal, Primitive, Var
 
-from jax_gemm._src.accelerate.atoms import type_of
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.backends import scopes
 from jax_gemm._src.core.aliases import Atom, Aval, Equation
 from jax_gemm._src.core.axes import Axes, explicit_sharding, positions, select, select_type
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import FLOATS, WIDE
+from jax_gemm._src.core.jaxprs import type_of
 from jax_gemm._src.core.spec import GemmSpec, Ragged
 from jax_gemm._src.ops import dot_general
 from jax_gemm._src.ops import ragged as ragged_lib

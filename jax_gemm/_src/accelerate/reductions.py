@@ -16,10 +16,9 @@ from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, Literal, Var
 
-from jax_gemm._src.accelerate.atoms import elements
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.core.aliases import Atom, Equation
-from jax_gemm._src.core.jaxprs import open_jaxpr
+from jax_gemm._src.core.jaxprs import elements, open_jaxpr
 
 _REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
 _ARITHMETIC = (

@@ -12,13 +12,12 @@ from typing import NamedTuple
 
 import jax
 
-from jax_gemm._src.accelerate.atoms import elements, type_of
 from jax_gemm._src.accelerate.fusion import Fusion
 from jax_gemm._src.accelerate.reductions import Reductions
 from jax_gemm._src.backends import kernel_types, native
 from jax_gemm._src.backends.reasons import Reason
 from jax_gemm._src.core.aliases import Atom, Aval, Equation
-from jax_gemm._src.core.jaxprs import open_jaxpr
+from jax_gemm._src.core.jaxprs import elements, open_jaxpr, type_of
 from jax_gemm._src.core.spec import GemmSpec
 
 # On a CPU, XLA is at least as fast when N or K is shorter than this. If it has to convert 16-bit

@@ -43,9 +43,8 @@ class Nested:
     """The call is made of other calls, each of which gets a decision of its own."""
 
     run: Run
-    mesh: jax.sharding.AbstractMesh | None = (
-        None  # The one under which `run` must be traced, if any.
-    )
+    # The mesh under which `run` must be traced, if any.
+    mesh: jax.sharding.AbstractMesh | None = None
 
 
 Decision = Choice | Nested

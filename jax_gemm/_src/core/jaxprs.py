@@ -1,5 +1,6 @@
 """Helpers for the code that edits jaxprs."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -7,6 +8,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Var
 
 from jax_gemm._src.core.aliases import Atom, Aval, Equation
+from jax_gemm._src.core.spec import typical_size
 
 # JAX's own products, which `accelerate` can take and `explain` lists.
 PRODUCTS = ("dot_general", "ragged_dot_general")
@@ -20,9 +22,17 @@ def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
     return cast(Jaxpr, getattr(jaxpr, "jaxpr", jaxpr))
 
 
+def type_of(atom: Atom) -> Aval:
+    """The type of a variable or literal that is known to be an array, not a token or a ref."""
+    return cast(Aval, atom.aval)
+
+
 def types_of(atoms: Sequence[Atom]) -> list[Aval]:
-    """For operands and results that are all arrays."""
-    return [cast(Aval, atom.aval) for atom in atoms]
+    return list(map(type_of, atoms))
+
+
+def elements(atom: Atom) -> int:
+    return math.prod(map(typical_size, type_of(atom).shape))
 
 
 def traced_equation(

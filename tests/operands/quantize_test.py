@@ -190,7 +190,6 @@ BAD_TYPES = {
     "integer_x": (lambda: jg.matmul(A, jg.quantize(W)), "integer_matmul"),
     "packed_x": (lambda: jg.matmul(jg.pack(X), W), "x cannot be a Packed"),
     "gated_w_out": (lambda: jg.mlp(X, W, None, jg.pack(jg.Gated(W.T, W.T)), None), "Gated"),
-    "dact": (lambda: jg.matmul_dact(X, jg.pack(W.T), X, activation="relu"), "unpack"),
     "float_a": (lambda: jg.integer_matmul(X, B), "use matmul"),
     "scaled_b": (lambda: jg.integer_matmul(A, jg.pack(jg.quantize(W))), "without a scale"),
     "float_bias": (lambda: jg.integer_matmul(A, B, W[0]), "must hold integers"),

@@ -317,7 +317,7 @@ ERRORS = {
     "integer_gelu": (lambda: jg.gemm(INTS, INTS, activation="gelu"), TypeError, "only activation"),
     "int16": (lambda: jg.gemm(INTS, np.int16(INTS)), TypeError, "float64, complex64.*int8"),
     "floats_to_int32": (lambda: jg.gemm(A, A, preferred_element_type="int32"), TypeError, "int8"),
-    "packed": (lambda: jg.gemm(A, jg.pack(A)), TypeError, "use matmul"),
+    "packed": (lambda: jg.gemm(jg.pack(A), A), TypeError, "a cannot be a Packed"),
     "gated": (lambda: jg.gemm(A, A, bias=jg.Gated(A[0], A[0])), TypeError, "cannot be Gated"),
     "view_in_matmul": (lambda: jg.matmul(OUT, A), TypeError, "Only gemm"),
     "float_function": (lambda: jg.gemm(INTS, INTS, activation=jnp.tanh), TypeError, "cannot hold"),

@@ -67,7 +67,7 @@ class Blas(NamedTuple):
 blas_p = make_gemm_primitive("jax_gemm_blas")
 
 
-def _unread(scalar: jax.Array, x: jax.Array) -> jax.Array:
+def unread(scalar: jax.Array, x: jax.Array) -> jax.Array:
     """x, which a scalar of 0 then turns into 0 whatever it holds."""
     return jnp.where((scalar == 0) & ~jnp.isfinite(x), 0, x)
 
@@ -89,7 +89,7 @@ def expanded(
     def scaled(name: str, x: jax.Array) -> jax.Array:
         scalar: jax.Array = getattr(args, name)
         if linear_in is None:
-            return scalar * _unread(scalar, x)
+            return scalar * unread(scalar, x)
         return scalar * x if name in linear_in else jnp.where(scalar == 0, 0, scalar * x)
 
     views = {name: layout for name, layout in blas.views().items() if name != "out"}
@@ -100,7 +100,7 @@ def expanded(
     if args.alpha is None:
         (y,) = gemm(spec, args.operands(), function).out
     else:
-        factors = (_unread(args.alpha, x) if linear_in is None else x for x in (args.a, args.b))
+        factors = (unread(args.alpha, x) if linear_in is None else x for x in (args.a, args.b))
         z = scaled("alpha", product(spec.product(out_dtype=wide), *factors))
         (y,) = epilogue.finish(spec, args.operands(), [z], product, function).out
     return [y if args.out is None else blas.layouts.out.write(args.out, y)]

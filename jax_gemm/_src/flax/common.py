@@ -1,7 +1,7 @@
 """What the layers for NNX and for Linen share. Importing it says how to get a missing Flax."""
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,10 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemm._src.core.activation import Activation, canonicalize, value
+from jax_gemm._src.core.dtypes import FLOATS
 from jax_gemm._src.core.promotion import readable_as
+from jax_gemm._src.operands.packed import Packed
+from jax_gemm._src.operands.qarray import QArray
 from jax_gemm._src.ops.dot_general import dot_general
 
 try:
@@ -49,6 +52,13 @@ def activate(activation: Activation, z: jax.Array, caller: str) -> jax.Array:
     known = canonicalize(activation, caller)
     y: jax.Array = known(z) if callable(known) else value(known, z)
     return y
+
+
+def stand_in(kernel: Any, param_dtype: DTypeLike) -> Any:
+    """What takes a stored kernel's place when dtypes are promoted. An array stays as it is."""
+    if not isinstance(kernel, QArray | Packed):
+        return kernel
+    return jnp.zeros((), kernel.dtype if kernel.dtype.name in FLOATS else param_dtype)
 
 
 def promote(

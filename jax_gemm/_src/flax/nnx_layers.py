@@ -8,7 +8,7 @@ them one by one.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeGuard
 
@@ -23,8 +23,10 @@ from jax_gemm._src.core.activation import Activation, canonicalize
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.gated import Gated
 from jax_gemm._src.flax import common
-from jax_gemm._src.operands.packed import Format, Packed
+from jax_gemm._src.operands.packed import Packed
+from jax_gemm._src.operands.qarray import QArray
 from jax_gemm._src.ops.arguments import OutSharding
+from jax_gemm._src.ops.contraction import is_stored
 from jax_gemm._src.ops.dense import matmul, mlp
 from jax_gemm._src.ops.moe import moe
 
@@ -52,7 +54,7 @@ class LayerOperands(NamedTuple):
     """What one layer multiplies and adds, in the dtypes that it computes in."""
 
     x: jax.Array
-    kernel: jax.Array | Packed
+    kernel: jax.Array | QArray | Packed
     bias: jax.Array | None
 
 
@@ -60,9 +62,9 @@ class _BlockOperands(NamedTuple):
     """The arrays of a block of two layers, named as in `mlp` and `moe`."""
 
     x: jax.Array
-    w_in: jax.Array | Packed | Gated
+    w_in: jax.Array | QArray | Packed | Gated
     b_in: jax.Array | Gated | None
-    w_out: jax.Array | Packed
+    w_out: jax.Array | QArray | Packed
     b_out: jax.Array | None
 
 
@@ -100,27 +102,39 @@ def _fuses(layer: object) -> bool:
     return is_known and all(x is None for x in extras)
 
 
-def _packed_format(layer: object) -> Format | None:
-    return layer.kernel._format_in_use() if _is_packed(layer) else None
+def _storage(layer: "Linear") -> Hashable:
+    """How its kernel is quantised or packed, or None for floats."""
+    if _is_packed(layer):
+        return layer.kernel._format_in_use()
+    kernel = layer.kernel[...]
+    if not is_stored(kernel):
+        return None
+    leaves, structure = jax.tree.flatten(kernel)
+    return structure, tuple((x.shape, x.dtype) for x in leaves)
 
 
 def _are_stored_alike(gate: "Linear | None", up: "Linear") -> bool:
     """Whether one product can read both kernels.
 
-    Only one of them may be packed, or one may be packed for another block that shares it.
+    Only one of them may be quantised or packed, or one may be packed for another block that shares
+    it.
     """
-    return gate is None or _packed_format(gate) == _packed_format(up)
+    return gate is None or _storage(gate) == _storage(up)
 
 
 def _operands(layer: "nnx.Linear | Experts", x: jax.Array) -> LayerOperands:
     """Reads a layer of ours, a stock one, or either of those after it has been packed."""
     if _is_packed(layer):
         return layer._packed_operands(x)
-    given = x, layer.kernel[...], value_of(layer.bias)
+    kernel = layer.kernel[...]
+    floats = common.stand_in(kernel, getattr(layer, "param_dtype", jnp.float32))
+    given = x, floats, value_of(layer.bias)
     promote = getattr(layer, "promote_dtype", promote_dtype)
     if promote is promote_dtype:
-        return LayerOperands(*common.promote(layer.dtype, *given))
-    return LayerOperands(*promote(given, dtype=layer.dtype))
+        promoted = LayerOperands(*common.promote(layer.dtype, *given))
+    else:
+        promoted = LayerOperands(*promote(given, dtype=layer.dtype))
+    return promoted._replace(kernel=kernel) if is_stored(kernel) else promoted
 
 
 def _block_operands(block: "MLP | MoE", inputs: jax.Array) -> _BlockOperands:
@@ -140,7 +154,8 @@ class Linear(nnx.Linear):
     """`flax.nnx.Linear`, with the bias and any `activation` fused into its product.
 
     It has the same arguments, parameters and initial values, so checkpoints load either way.
-    `activation` and `config` are as in `jax_gemm.matmul`.
+    `activation` and `config` are as in `jax_gemm.matmul`. The value of `kernel` may be replaced by
+    a `QArray` or a `Packed`, here and in `MLP` and `MoE`.
 
     >>> from flax import nnx
     >>> layer = jg.nnx.Linear(3, 4, activation="gelu", rngs=nnx.Rngs(0))

@@ -103,6 +103,10 @@ class QArray(Record):
     def dtype(self) -> DType:
         return self.values.dtype
 
+    def __jax_array__(self) -> jax.Array:
+        """Lets stock layers and `jax.numpy` read it. `accelerate` recognises the result."""
+        return self.dequantize()
+
     def dequantize(self) -> jax.Array:
         """The values that it stands for, in float32."""
         return codec.dequantize(self.values, self.scale, self.zero_point)

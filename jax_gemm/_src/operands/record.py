@@ -55,6 +55,16 @@ class Record:
     def tree_unflatten(cls, static: tuple[object, ...], leaves: Iterable[PyTree]) -> Self:
         return cls.unchecked(*leaves, *static)
 
+    def __getitem__(self, index: object) -> Self:
+        """An NNX layer reads its parameter as `variable[...]`."""
+        if index is not Ellipsis:
+            raise TypeError(
+                f"A {type(self).__name__} cannot be indexed. Index its leaves with jax.tree.map."
+            )
+        return self
+
+    __iter__ = None  # Otherwise Python would iterate through `__getitem__`.
+
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"{type(self).__name__} is immutable.")
 

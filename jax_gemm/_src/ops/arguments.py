@@ -39,7 +39,8 @@ Result = TypeVar("Result", covariant=True)
 
 _ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, int, float, complex)
 _MAY_BE_GATED = ("w", "bias", "z", "w_in", "b_in")
-_MAY_BE = {QArray: ("x", "w", "w_in", "w_out"), Packed: ("w", "w_in", "w_out", "b")}
+_WEIGHTS = ("w", "w_in", "w_out", "b", "lhs", "rhs")
+_MAY_BE = {QArray: ("x", "dy", "a", *_WEIGHTS), Packed: _WEIGHTS}
 
 
 def check_arrays(caller: str, **arguments: object) -> None:

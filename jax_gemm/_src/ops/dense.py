@@ -1,5 +1,7 @@
 """The public functions for dense layers."""
 
+import dataclasses
+
 import jax
 from jax import lax
 from jax.sharding import NamedSharding
@@ -12,7 +14,7 @@ from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import accumulator
 from jax_gemm._src.core.gated import Gated, join, split
 from jax_gemm._src.core.spec import GemmSpec, Operands
-from jax_gemm._src.operands.record import Record
+from jax_gemm._src.operands.packed import Packed
 from jax_gemm._src.ops.arguments import (
     Bias,
     Input,
@@ -23,7 +25,8 @@ from jax_gemm._src.ops.arguments import (
     compiled,
     make_options,
 )
-from jax_gemm._src.ops.layer import HIDDEN, Argument, K, Layers, N, Options
+from jax_gemm._src.ops.contraction import as_array, is_stored, result_dtype
+from jax_gemm._src.ops.layer import HIDDEN, Argument, K, Layers, N, Options, check_transposition
 from jax_gemm._src.primitive.primitive import gemm
 from jax_gemm._src.primitive.two_layers import two_layers
 
@@ -141,7 +144,11 @@ def matmul_aux(
 def _matmul_dact(
     options: Options, function: Unfused | None, dy: jax.Array, w: jax.Array, z: Argument
 ) -> tuple[jax.Array | Gated, jax.Array | Gated]:
-    layers = Layers(options, dy=dy, w=w)
+    if is_stored(w) and options.dtype is None:
+        options = dataclasses.replace(options, dtype=result_dtype(dy, w))
+    # This product sums over the layer's N, along which stored weights share no parameters. So they
+    # are decoded, as in the backward pass of `matmul`.
+    layers = Layers(options, dy=as_array(dy), w=as_array(w))
     rows = layers.input("dy")
     weight = layers.weight("w", rows, K, N, not options.transpose_b)
     spec, operands = layers.layer(rows, weight, activation=options.activation)
@@ -153,8 +160,8 @@ def _matmul_dact(
 
 
 def matmul_dact(
-    dy: ArrayLike,
-    w: ArrayLike,
+    dy: Input,
+    w: Matrix,
     z: Bias,
     *,
     activation: Activation,
@@ -168,7 +175,8 @@ def matmul_dact(
 
     Args:
       dy: `[..., M, N]`, the gradient of that layer's result.
-      w: that layer's weights, `[..., H, N]`, or `[..., N, H]` with `transpose_b`.
+      w: that layer's weights, `[..., H, N]`, or `[..., N, H]` with `transpose_b`. A `QArray` or a
+        `Packed` is decoded for the call.
       z: `[..., M, H]`, the pre-activation that `matmul_aux` returned for the layer before.
 
     Returns:
@@ -181,10 +189,11 @@ def matmul_dact(
     ([[0.0, 3.0], [3.0, 3.0]], [3.0, 6.0])
     """
     check_arrays("matmul_dact", dy=dy, w=w, z=z)
-    if isinstance(w, Record):
-        raise TypeError("matmul_dact: w must be an array. Pass its dequantize() or unpack().")
-    if isinstance(w, Gated):
+    if isinstance(w.panels_v1 if isinstance(w, Packed) else w, Gated):
         raise TypeError("matmul_dact: w is the next layer's weight, and cannot be Gated. z can.")
+    if isinstance(w, Packed):
+        check_transposition("matmul_dact", "w", w.format, transpose_b)
+        transpose_b = w.format.transposed
     options, function = make_options(
         "matmul_dact",
         activation,

@@ -9,15 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from jax_gemm._src.core.aliases import DType, Precision, Shape, Shaped
 from jax_gemm._src.core.axes import Axes
 from jax_gemm._src.core.compat import weakly_typed
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import accumulator
-from jax_gemm._src.core.spec import GemmSpec
-from jax_gemm._src.ops.arguments import OutSharding, check_arrays, compiled, make_options
+from jax_gemm._src.core.spec import GemmSpec, Operands
+from jax_gemm._src.ops.arguments import Matrix, OutSharding, check_arrays, compiled, make_options
+from jax_gemm._src.ops.contraction import as_array, contract, is_stored, result_dtype
 from jax_gemm._src.primitive.primitive import product
 
 
@@ -61,6 +62,18 @@ def stock_type(
     return _stock_type(stock, static, jax.config.read("jax_enable_x64"), *types)
 
 
+def factor_types(lhs: Any, rhs: Any) -> list[Shaped]:
+    """Their types for `stock_type`. Stored weights count as floats of the result's dtype."""
+    if not (is_stored(lhs) or is_stored(rhs)):
+        return [jax.typeof(lhs), jax.typeof(rhs)]
+    return [jax.ShapeDtypeStruct(np.shape(x), result_dtype(lhs, rhs)) for x in (lhs, rhs)]
+
+
+def for_lax(lhs: Any, rhs: Any) -> list[Any]:
+    """The factors, with any stored one as an array of the result's dtype."""
+    return [as_array(x).astype(result_dtype(lhs, rhs)) if is_stored(x) else x for x in (lhs, rhs)]
+
+
 def require_xla(caller: str, config: Config) -> None:
     if config.backend not in (None, "xla"):
         raise ValueError(f"{caller}: only XLA has a reduction_order. Use backend=None.")
@@ -79,12 +92,14 @@ def _indices(axes: Any) -> Axes:
 
 @compiled
 def _dot_general(spec: GemmSpec, _: None, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    if is_stored(lhs) or is_stored(rhs):
+        return contract("dot_general", spec, Operands((lhs,), (rhs,)))
     return product(spec, *factors(spec, lhs, rhs))
 
 
 def dot_general(
-    lhs: ArrayLike,
-    rhs: ArrayLike,
+    lhs: Matrix,
+    rhs: Matrix,
     dimension_numbers: lax.DotDimensionNumbers,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -98,6 +113,9 @@ def dot_general(
     The kernels read the operands where they lie, whatever the dimension numbers. Dtypes and dot
     algorithms that no kernel serves go to XLA, as does a `reduction_order`.
 
+    Either operand may be a `QArray`, or a `Packed` whose K is contracted and whose N is free. The
+    result then has the dtype of the other operand, or float32 if both are stored.
+
     >>> x = jnp.arange(6.0).reshape(2, 3)
     >>> jg.dot_general(x, x, (((1,), (1,)), ((), ()))).tolist()
     [[5.0, 14.0], [14.0, 50.0]]
@@ -110,14 +128,14 @@ def dot_general(
     if reduction_order is not None:
         require_xla(caller, options.config)
         stock: Callable[..., jax.Array] = lax.dot_general
-        args = (lhs, rhs, dimension_numbers, precision, preferred_element_type)
+        args = (*for_lax(lhs, rhs), dimension_numbers, precision, preferred_element_type)
         return stock(*args, out_sharding=out_sharding, reduction_order=reduction_order)
 
     summed, batch = ((_indices(of_lhs), _indices(of_rhs)) for of_lhs, of_rhs in dimension_numbers)
     numbers = (summed, batch)
-    types = [jax.typeof(x) for x in (lhs, rhs)]
+    types = factor_types(lhs, rhs)
     result = stock_type(lax.dot_general, types, numbers, options.precision, preferred_element_type)
-    a, b, out = label(numbers, types[0].ndim, types[1].ndim)
+    a, b, out = label(numbers, len(types[0].shape), len(types[1].shape))
     spec = GemmSpec(
         a, b, out, result.dtype, options.precision, options.config, options.out_sharding
     )

@@ -1,6 +1,7 @@
 """The public function in the manner of BLAS."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,18 +9,28 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_gemm._src.backends.blas import Arguments, Blas, blas_p, expanded
+from jax_gemm._src.backends.blas import Arguments, Blas, blas_p, expanded, unread
 from jax_gemm._src.core.activation import Activation, Unfused
 from jax_gemm._src.core.aliases import DType
 from jax_gemm._src.core.axes import explicit_sharding, unsplit, vary_alike
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import accumulator, describe
+from jax_gemm._src.core.formats import ALL_PLAIN
 from jax_gemm._src.core.promotion import as_addend, check_dtype
-from jax_gemm._src.operands.record import Record
+from jax_gemm._src.core.spec import GemmSpec, Operands
 from jax_gemm._src.operands.view import View, view
-from jax_gemm._src.ops.arguments import OutSharding, check_arrays, compiled, make_options
+from jax_gemm._src.ops.arguments import (
+    Input,
+    Matrix,
+    OutSharding,
+    check_arrays,
+    compiled,
+    make_options,
+)
+from jax_gemm._src.ops.contraction import is_stored
 from jax_gemm._src.ops.layer import K, Layers, N, Options
 from jax_gemm._src.primitive import primitive
+from jax_gemm._src.reference import epilogue
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +55,35 @@ def _checked_again(x: object) -> object:
     return view(unsplit(x.buffer), *x.layout) if isinstance(x, View) else x
 
 
+def _read(x: Any) -> Any:
+    return x.layout.read(x.buffer) if isinstance(x, View) else x
+
+
+def _encoded(
+    spec: GemmSpec, operands: Operands, args: Arguments, function: Unfused | None
+) -> jax.Array:
+    """The kernels take no alpha, beta or views with stored weights, so JAX applies those."""
+    wide = accumulator(spec.out_dtype)
+    if args.beta is not None:
+        c = operands.residual[0].astype(wide)
+        operands = operands._replace(residual=(args.beta * unread(args.beta, c),))
+    if args.alpha is None:
+        y = primitive.gemm(spec, operands, function).y
+    else:
+        a = operands.a if spec.formats.a.has_scale else (unread(args.alpha, operands.a[0]),)
+        factors = operands._replace(a=a, bias=(), residual=())
+        z = primitive.gemm(spec.product(out_dtype=wide, formats=spec.formats), factors).y
+        scaled = [args.alpha * unread(args.alpha, z)]
+        steps = spec.replace(formats=ALL_PLAIN)
+        y = epilogue.finish(steps, operands, scaled, primitive.product, function).y
+    return y if args.out is None else args.out.layout.write(args.out.buffer, y)
+
+
 @compiled
 def _gemm(options: _Options, function: Unfused | None, arguments: Arguments) -> jax.Array:
     a, b, bias, c, alpha, beta, out = Arguments(*map(_checked_again, arguments))
+    if is_stored(a) or is_stored(b):
+        a, b, c = map(_read, (a, b, c))
     layers = Layers(options, a=a, b=b)
     rows = layers.input("a", options.transpose_a)
     weight = layers.weight("b", rows, K, N, options.transpose_b)
@@ -60,11 +97,14 @@ def _gemm(options: _Options, function: Unfused | None, arguments: Arguments) -> 
         )
     if not options.reads_c:
         spec, operands = spec.replace(residual=None), operands._replace(residual=())
-    wide = accumulator(operands.a[0].dtype, operands.b[0].dtype, spec.out_dtype)
+    factors = () if spec.is_encoded else operands.a + operands.b
+    wide = accumulator(*(x.dtype for x in factors), spec.out_dtype)
     alpha, beta = _scalar(layers, "alpha", alpha, wide), _scalar(layers, "beta", beta, wide)
     if layers.shape((K,))[0] == 0:
         alpha = None  # Whatever it is, there is no product to scale.
     args = Arguments.of(operands)._replace(alpha=alpha, beta=beta, out=out)
+    if spec.is_encoded:
+        return _encoded(spec, operands, args, function)
     layouts = Arguments(*(x.layout if isinstance(x, View) else None for x in args))
     if not any(layouts) and alpha is None and not operands.residual:
         return primitive.gemm(spec, operands, function).y
@@ -126,8 +166,8 @@ def _in_out(out: View | None, **views: object) -> tuple[str, ...]:
 
 
 def gemm(
-    a: ArrayLike | View,
-    b: ArrayLike | View,
+    a: Input | View,
+    b: Matrix | View,
     c: ArrayLike | View | None = None,
     *,
     alpha: ArrayLike = 1,
@@ -148,7 +188,8 @@ def gemm(
     dtypes are as in `matmul`. A `c` that is donated to `jax.jit` is updated in place.
 
     Args:
-      a, b, c: arrays or `view`s. `c` broadcasts to the result.
+      a, b, c: arrays or `view`s. `c` broadcasts to the result. `a` may also be a `QArray`, and `b`
+        a `QArray` or a `Packed`.
       alpha, beta: numbers or scalar arrays, which may be traced. Integers, if the product is.
         `beta` is 1 when `c` is given.
       transpose_a, transpose_b: whether that operand's last two axes are swapped.
@@ -162,9 +203,6 @@ def gemm(
     >>> jg.gemm(c, c + 1, out=jg.view(jnp.zeros(6), (2, 2), (3, 1))).tolist()
     [2.0, 1.0, 0.0, 1.0, 2.0, 0.0]
     """
-    for name, x in (("a", a), ("b", b), ("c", c)):
-        if isinstance(x, Record) and not isinstance(x, View):
-            raise TypeError(f"gemm: {name} cannot be a {type(x).__name__}. For those, use matmul.")
     plain = {name: x for name, x in (("a", a), ("b", b), ("c", c)) if not isinstance(x, View)}
     check_arrays("gemm", **plain, alpha=alpha, beta=beta, bias=bias)
     if alpha is None or (c is None and beta is not None and not _is_number(beta, 0)):

@@ -15,6 +15,7 @@ from jax_gemm._src.core.gated import Gated
 from jax_gemm._src.operands import counts
 from jax_gemm._src.operands.counts import check_range
 from jax_gemm._src.operands.packed import Packed
+from jax_gemm._src.operands.qarray import QArray
 from jax_gemm._src.operands.record import Record
 from jax_gemm._src.ops.arguments import OutSharding, check_arrays, compiled, make_options
 from jax_gemm._src.ops.layer import K, Layers, N, Options
@@ -174,11 +175,11 @@ def _integer_matmul(
 
 def _zero_point(name: str, operand: ArrayLike | Packed, value: ArrayLike) -> jax.Array | None:
     dtype = np.dtype(getattr(operand, "dtype", type(operand)))
-    has_more = isinstance(operand, Packed) and len(jax.tree.leaves(operand)) > 1
+    has_more = isinstance(operand, Packed | QArray) and len(jax.tree.leaves(operand)) > 1
     if dtype.name not in BYTES or has_more:
         raise TypeError(
             f"{_CALLER}: {name} must be one int8 or uint8 array without a scale, but is "
-            f"{'a Packed QArray or pair' if has_more else dtype.name}. For those, and for floats, "
+            f"{'a QArray or a pair' if has_more else dtype.name}. For those, and for floats, "
             "use matmul."
         )
     if isinstance(value, int) and value == 0:

@@ -22,6 +22,7 @@ from jax_gemm._src.core.formats import ALL_PLAIN
 from jax_gemm._src.core.gated import Gated, split
 from jax_gemm._src.core.promotion import as_addend, check_result, readable_as
 from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, flatten
+from jax_gemm._src.operands.packed import Format
 from jax_gemm._src.ops.stored import Stored, encode, stored_parts
 
 # Batch axes count up from BATCH, from the last one back, so that they line up as they broadcast.
@@ -42,6 +43,15 @@ class Options:
     dtype: DType | None
     out_sharding: NamedSharding | None
     config: Config
+
+
+def check_transposition(caller: str, name: str, packed: Format, transposed: bool) -> None:
+    """Packed weights need no `transpose_b`, but it may not contradict the one of `pack`."""
+    if transposed and not packed.transposed:
+        raise ValueError(
+            f"{caller}: {name} was packed from [K, N], and cannot be transposed. For weights "
+            "stored [N, K], pass transpose_b=True to pack."
+        )
 
 
 def _squeeze(parts: Parts, axes: Axes, dropped: Sequence[int]) -> tuple[Parts, Axes]:
@@ -109,11 +119,7 @@ class Layers:
     def weight(self, name: str, x: Labelled, inner: int, outer: int, transposed: bool) -> Labelled:
         first = self._matrices[name][0]
         if packed := first.format if isinstance(first, Stored) else None:
-            if transposed and not packed.transposed:
-                raise self.error(
-                    f"{name} was packed from [K, N], and cannot be transposed. For weights stored "
-                    "[N, K], pass transpose_b=True to pack."
-                )
+            check_transposition(self.options.caller, name, packed, transposed)
             transposed = True
         w = self._matrix(name, (outer, inner) if transposed else (inner, outer), inner)
         sizes = dict(zip(w.axes, w.parts[0].shape, strict=True))

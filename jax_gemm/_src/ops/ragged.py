@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from jax_gemm._src.core.activation import Activation, Unfused
 from jax_gemm._src.core.aliases import Shaped, Size
@@ -15,7 +14,7 @@ from jax_gemm._src.core.axes import Axes
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import describe
 from jax_gemm._src.core.gated import split
-from jax_gemm._src.core.spec import GemmSpec, Ragged
+from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, Ragged
 from jax_gemm._src.operands import counts
 from jax_gemm._src.operands.counts import Integers
 from jax_gemm._src.ops import dot_general
@@ -23,12 +22,14 @@ from jax_gemm._src.ops import experts as experts_lib
 from jax_gemm._src.ops.arguments import (
     Bias,
     Input,
+    Matrix,
     OutSharding,
     Weight,
     check_arrays,
     compiled,
     make_options,
 )
+from jax_gemm._src.ops.contraction import as_array, contract, is_stored
 from jax_gemm._src.ops.layer import Argument, K, N, Options
 from jax_gemm._src.primitive.primitive import gemm, product
 
@@ -144,19 +145,23 @@ def _general(
     sizes: jax.Array,
     offset: jax.Array | None,
 ) -> jax.Array:
-    lhs, rhs = dot_general.factors(spec, lhs, rhs)
-    if spec.ragged is None:
-        return product(spec, lhs, rhs)
-    experts = None if offset is None else rhs.shape[spec.b.index(spec.ragged.group)]
-    groups = counts.group_operands(sizes, offset, experts, lhs.shape[spec.ragged.axis])
-    if offset is not None:
-        spec = _among_all_groups(spec, lhs.shape[spec.ragged.axis], sizes)
-    return product(spec, lhs, rhs, *groups)
+    groups: Parts = ()
+    if spec.ragged is not None:
+        experts = None if offset is None else rhs.shape[spec.b.index(spec.ragged.group)]
+        groups = counts.group_operands(sizes, offset, experts, lhs.shape[spec.ragged.axis])
+        if offset is not None:
+            spec = _among_all_groups(spec, lhs.shape[spec.ragged.axis], sizes)
+        if not spec.ragged_m:
+            # The kernels cut K into groups only for plain arrays.
+            lhs, rhs = as_array(lhs), as_array(rhs)
+    if is_stored(lhs) or is_stored(rhs):
+        return contract("ragged_dot_general", spec, Operands((lhs,), (rhs,), groups=groups))
+    return product(spec, *dot_general.factors(spec, lhs, rhs), *groups)
 
 
 def ragged_dot_general(
-    lhs: ArrayLike,
-    rhs: ArrayLike,
+    lhs: Matrix,
+    rhs: Matrix,
     group_sizes: Integers,
     ragged_dot_dimension_numbers: lax.RaggedDotDimensionNumbers,
     precision: lax.PrecisionLike = None,
@@ -173,6 +178,9 @@ def ragged_dot_general(
     the sizes do not affect the result when the ragged dimension is a batch dimension.
     `group_offset` is for the mode in which `rhs` has the groups. A `reduction_order` goes to lax.
 
+    The operands may be stored, as in `dot_general`. If the ragged dimension is contracted, they are
+    dequantised first.
+
     >>> numbers = jax.lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
     >>> jg.ragged_dot_general(jnp.ones(5), jnp.ones(5), jnp.array([2, 0, 3]), numbers).tolist()
     [2.0, 0.0, 3.0]
@@ -185,24 +193,25 @@ def ragged_dot_general(
         dot_general.require_xla(caller, options.config)
         stock: Callable[..., jax.Array] = lax.ragged_dot_general
         rest = (precision, preferred_element_type, group_offset, out_sharding)
-        return stock(lhs, rhs, sizes, numbers, *rest, reduction_order=reduction_order)
+        arrays = dot_general.for_lax(lhs, rhs)
+        return stock(*arrays, sizes, numbers, *rest, reduction_order=reduction_order)
 
-    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
-    experts = [rhs.shape[i] for i in numbers.rhs_group_dimensions if 0 <= i < rhs.ndim]
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in dot_general.factor_types(lhs, rhs)]
+    lhs_shape, rhs_shape = (x.shape for x in types)
+    experts = [rhs_shape[i] for i in numbers.rhs_group_dimensions if 0 <= i < len(rhs_shape)]
     offset, sizes_shape = None, sizes.shape
     if group_offset is not None and not numbers.rhs_group_dimensions:
         raise NotImplementedError(f"{caller}: group_offset needs a group dimension in rhs.")
     if group_offset is not None and experts and sizes.ndim:
         offset = counts.group_offset(caller, group_offset, experts[0], sizes.shape[-1])
         sizes_shape = (*sizes.shape[:-1], experts[0])
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (lhs, rhs)]
     types.append(jax.ShapeDtypeStruct(sizes_shape, np.int32))
     dtype = dot_general.stock_type(
         lax.ragged_dot_general, types, numbers, options.precision, preferred_element_type
     ).dtype
 
-    a, b, out, ragged = label(numbers, lhs.ndim, rhs.ndim, sizes.ndim)
-    sizes = counts.group_sizes(caller, sizes, lhs.shape[numbers.lhs_ragged_dimensions[0]])
+    a, b, out, ragged = label(numbers, len(lhs_shape), len(rhs_shape), sizes.ndim)
+    sizes = counts.group_sizes(caller, sizes, lhs_shape[numbers.lhs_ragged_dimensions[0]])
     ragged = ragged and ragged._replace(has_start=offset is not None)
     spec = GemmSpec(
         a, b, out, dtype, options.precision, options.config, options.out_sharding, ragged

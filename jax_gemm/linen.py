@@ -19,7 +19,7 @@ __all__ = ["Dense"]
 
 def _kernel(layer: linen.Dense, shape: tuple[int, int]) -> Any:
     """Reads or makes the parameter. Flax would compare a stored one's leaves with `shape`."""
-    kernel = layer.get_variable("params", "kernel")
+    kernel: Any = layer.get_variable("params", "kernel")
     if isinstance(kernel, linen.Partitioned):
         # Its names are for the axes of the weights, which a stored kernel's leaves do not have.
         kernel = kernel.unbox(apply_constraint=False)

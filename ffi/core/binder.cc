@@ -11,6 +11,8 @@ namespace {
 // Keeps every product of sizes, and so every offset and work estimate, far inside 64 bits.
 constexpr double kMaxVolume = 0x1p60;
 
+constexpr char kUnequalBlocks[] = "all parameters of b must cut K into the same equal blocks";
+
 template <typename T>
 std::string ToString(std::span<const T> values) {
   std::string text;
@@ -34,6 +36,16 @@ void CheckDType(const char* name, DType dtype, Binder::DTypes allowed) {
   throw InvalidCall(name + (" must be " + names));
 }
 
+// `first` is the first part of the same tensor, and may be `part` itself.
+void SetPart(const char* name, const Buffer& buffer, Binder::DTypes dtypes, Tensor& part,
+             const Tensor& first) {
+  CheckDType(name, buffer.dtype, dtypes);
+  part = {.data = buffer.data, .dtype = buffer.dtype, .present = true};
+  if (part.dtype != first.dtype) {
+    throw InvalidCall(std::string("the parts of ") + name + " differ in dtype");
+  }
+}
+
 }  // namespace
 
 std::span<const Buffer> Binder::Take(const char* name, std::span<const Buffer>& buffers,
@@ -48,11 +60,7 @@ void Binder::Bind(const char* name, Slot slot, Labels labels, std::span<const Bu
                   std::span<Tensor> parts, DTypes dtypes) {
   for (Tensor& part : parts) {
     const Buffer& buffer = Take(name, buffers, 1).front();
-    CheckDType(name, buffer.dtype, dtypes);
-    part = {.data = buffer.data, .dtype = buffer.dtype, .present = true};
-    if (part.dtype != parts.front().dtype) {
-      throw InvalidCall(std::string("the parts of ") + name + " differ in dtype");
-    }
+    SetPart(name, buffer, dtypes, part, parts.front());
     BindAxes(name, slot, labels, buffer.shape);
   }
 }
@@ -93,31 +101,71 @@ Tensor Binder::Scalar(const char* name, std::span<const Buffer>& buffers, DType 
   return {.data = buffer.data, .dtype = dtype, .present = true};
 }
 
+void Binder::BindWords(Labels labels, std::span<const Buffer> buffers, std::span<Tensor> parts,
+                       DType element) {
+  BindPanels("b", kB, labels, buffers, parts, {DType::kU32},
+             PackedWords(element, KnownSize(labels.back())));
+  call_.axes[labels.back()].stride.of[kB] = kPanel * WordsPerUnit(element) / StepsPerUnit(element);
+}
+
+void Binder::BindPackedBlocks(const char* name, Labels labels, std::span<const Buffer>& buffers,
+                              std::span<Tensor> parts, DTypes dtypes, int64_t block) {
+  const std::span<const Buffer> own = Take(name, buffers, parts.size());
+  const std::span<const int64_t> shape = own.front().shape;
+  const int64_t k = KnownSize(labels.back());
+  Require(k > 0, "a K of 0 has no blocks");
+  OperandFormat& format = call_.formats.b;
+  if (block == 0) {
+    const int64_t blocks = shape.size() < 2 ? 1 : shape[shape.size() - 2];
+    if (blocks <= 0 || k % blocks != 0 || (format.has_blocks() && blocks != format.blocks)) {
+      throw BadShape(name, shape, labels, kUnequalBlocks);
+    }
+    block = k / blocks;
+  }
+  format.block = block;
+  format.blocks = CeilDiv(k, block);
+  BindPanels(name, kBParams, labels, own, parts, dtypes, format.blocks);
+}
+
+void Binder::BindOuterBlocks(const char* name, Labels labels, std::span<const Buffer>& buffers,
+                             std::span<Tensor> parts, DTypes dtypes, int64_t outer_block) {
+  OperandFormat& format = call_.formats.b;
+  format.outer_block = outer_block;
+  format.outer_blocks = CeilDiv(KnownSize(labels.back()), outer_block);
+  std::vector<int64_t> shape;
+  for (const int32_t label : labels.first(labels.size() - 2)) shape.push_back(KnownSize(label));
+  const int64_t panels = CeilDiv(KnownSize(labels[labels.size() - 2]), kPanel);
+  shape.insert(shape.end(), {panels, format.outer_blocks, kPanel});
+  for (Tensor& part : parts) {
+    const Buffer& buffer = Take(name, buffers, 1).front();
+    if (!std::ranges::equal(buffer.shape, shape)) {
+      throw BadShape(name, buffer.shape, labels, "packed, it must be " + ToString<int64_t>(shape));
+    }
+    SetPart(name, buffer, dtypes, part, parts.front());
+  }
+}
+
+// The buffers are [..., panels, words, kPanel], where a word of parameters is one block.
 void Binder::BindPanels(const char* name, Slot slot, Labels labels, std::span<const Buffer> buffers,
-                        std::span<Tensor> parts, DType dtype, int steps_per_word) {
+                        std::span<Tensor> parts, DTypes dtypes, int64_t words) {
   const size_t rank = labels.size();
   const int64_t n = KnownSize(labels[rank - 2]);
   const int64_t k = KnownSize(labels[rank - 1]);
-  int64_t tail[] = {CeilDiv(n, kPanel), CeilDiv(k, steps_per_word), kPanel};
-  blocked_ = slot == kB ? -1 : labels.back();
+  const int64_t tail[] = {CeilDiv(n, kPanel), words, kPanel};
   for (size_t part = 0; part < buffers.size(); ++part) {
     const Buffer& buffer = buffers[part];
-    CheckDType(name, buffer.dtype, {dtype});
-    const bool has_rank = buffer.shape.size() == rank + 1;
-    if (has_rank && slot != kB) tail[1] = buffer.shape[rank - 1];
-    if (!has_rank || !std::ranges::equal(buffer.shape.last(3), tail)) {
+    SetPart(name, buffer, dtypes, parts[part], parts.front());
+    if (buffer.shape.size() != rank + 1 || !std::ranges::equal(buffer.shape.last(3), tail)) {
       throw BadShape(name, buffer.shape, labels,
                      "packed, it must have one more axis, and end in " + ToString<int64_t>(tail));
     }
-    parts[part] = {.data = buffer.data, .dtype = dtype, .present = true};
     std::vector<int64_t> shape(buffer.shape.begin(), buffer.shape.end() - 3);
-    shape.insert(shape.end(), {n, slot == kB ? k : tail[1]});
+    shape.insert(shape.end(), {n, k});
     BindAxes(name, slot, labels, shape);
   }
-  blocked_ = -1;
-  // These strides are in words. They lead to the right one from the start of a panel and of a word.
-  const int64_t words = Max<int64_t>(tail[1], 1);
-  call_.axes[labels[rank - 1]].stride.of[slot] = kPanel / steps_per_word;
+  // These strides are in words. They lead to the right one from the start of a panel and of a unit.
+  words = Max<int64_t>(words, 1);
+  call_.axes[labels[rank - 1]].stride.of[slot] = kPanel;
   call_.axes[labels[rank - 2]].stride.of[slot] = words;
   int64_t stride = Max<int64_t>(tail[0], 1) * words * kPanel;
   for (size_t i = rank - 2; i-- > 0;) {
@@ -173,9 +221,10 @@ void Binder::BindAxes(const char* name, Slot slot, Labels labels, std::span<cons
       int64_t& block = call_.formats.b.block;
       const bool divides = shape[i] > 0 && axis.size >= shape[i] && axis.size % shape[i] == 0;
       if (!divides || (block != 0 && block != axis.size / shape[i])) {
-        throw error("all parameters of b must cut K into the same equal blocks");
+        throw error(kUnequalBlocks);
       }
       block = axis.size / shape[i];
+      call_.formats.b.blocks = shape[i];
     } else if ((sized_ & bit) == 0) {
       axis.size = shape[i];
       volume_ *= static_cast<double>(Max<int64_t>(shape[i], 1));

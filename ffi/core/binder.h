@@ -33,10 +33,18 @@ class Binder {
 
   static Tensor Scalar(const char* name, std::span<const Buffer>& buffers, DType dtype);
 
-  // For a packed b, or for its parameters, whose words are blocks. The last two labels are N and K,
-  // whose sizes must be known.
-  void BindPanels(const char* name, Slot slot, Labels labels, std::span<const Buffer> buffers,
-                  std::span<Tensor> parts, DType dtype, int steps_per_word);
+  // For a packed b. The last two labels are N and K, whose sizes must be known.
+  void BindWords(Labels labels, std::span<const Buffer> buffers, std::span<Tensor> parts,
+                 DType element);
+
+  // For the parameters of a packed b, which have its last two labels. `block` is in steps of K, or
+  // 0 for equal blocks.
+  void BindPackedBlocks(const char* name, Labels labels, std::span<const Buffer>& buffers,
+                        std::span<Tensor> parts, DTypes dtypes, int64_t block);
+
+  // For their outer parameters, which differ from them only in the number of blocks.
+  void BindOuterBlocks(const char* name, Labels labels, std::span<const Buffer>& buffers,
+                       std::span<Tensor> parts, DTypes dtypes, int64_t outer_block);
 
   // Like Bind, but along `k` these may have one entry for each of several equal blocks.
   void BindBlocks(const char* name, Labels labels, int32_t k, std::span<const Buffer>& buffers,
@@ -46,11 +54,13 @@ class Binder {
 
  private:
   void BindAxes(const char* name, Slot slot, Labels labels, std::span<const int64_t> shape);
+  void BindPanels(const char* name, Slot slot, Labels labels, std::span<const Buffer> buffers,
+                  std::span<Tensor> parts, DTypes dtypes, int64_t words);
   int64_t KnownSize(int32_t label) const;
 
   ValidCall& call_;
   LabelSet sized_ = 0;
-  int32_t blocked_ = -1;  // The label that BindBlocks or BindPanels is binding.
+  int32_t blocked_ = -1;  // The label that BindBlocks is binding.
   double volume_ = 1;
 };
 

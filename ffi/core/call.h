@@ -56,7 +56,7 @@ struct Epilogue {
 struct Encoding {
   bool a_scale;
   bool a_zero_point;
-  bool quantize_a;  // Each row of a float a is first quantised to int8.
+  bool quantize_a;  // Each row of a float a is first quantised to int8, in b's blocks if any.
   bool b_scale;
   bool b_zero_point;
   bool packed;
@@ -64,6 +64,12 @@ struct Encoding {
   bool requantize;  // With a multiplier, an exponent and a zero point, to [lo, hi].
   int32_t lo;
   int32_t hi;
+  // A call may leave out the rest, which only a packed b with blocks has.
+  bool b_offset = false;
+  bool b_outer_scale = false;
+  bool b_outer_offset = false;
+  int32_t b_block = 0;  // In steps of K. If it is 0, the parameters cut K into equal blocks.
+  int32_t b_outer_block = 0;
 };
 
 // Hints change the speed and never the meaning.

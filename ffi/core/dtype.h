@@ -28,6 +28,10 @@ enum class DType : int32_t {
   kC64 = 12,
   kC128 = 13,
   kOther = 14,  // Stands for every type that we do not know.
+  kU4 = 15,     // Only inside packed words.
+  kE2M1 = 16,   // Only inside packed words.
+  kE8M0 = 17,   // Only for parameters. The byte b stands for 2^(b - 127), and 255 for NaN.
+  kS6 = 18,     // Only inside packed words, as the element plus 32.
 };
 
 // The numbers of the dtypes lie in [0, kMaxDTypes).
@@ -37,6 +41,7 @@ enum class DTypeKind : uint8_t {
   kUnknown,
   kFloat,       // A float that any tensor may have, and whose products are summed in float32.
   kSmallFloat,  // A float that only quantised operands have.
+  kExponent,    // A power of two, which only parameters are.
   kSigned,
   kUnsigned,
   kDouble,
@@ -44,7 +49,7 @@ enum class DTypeKind : uint8_t {
 };
 
 struct DTypeTraits {
-  std::string_view name;  // As NumPy spells it.
+  std::string_view name;  // As NumPy spells it, if it has the type.
   int bits;
   DTypeKind kind;
 };
@@ -81,6 +86,14 @@ constexpr DTypeTraits TraitsOf(DType dtype) {
       return {.name = "complex64", .bits = 64, .kind = DTypeKind::kComplex};
     case DType::kC128:
       return {.name = "complex128", .bits = 128, .kind = DTypeKind::kComplex};
+    case DType::kU4:
+      return {.name = "uint4", .bits = 4, .kind = DTypeKind::kUnsigned};
+    case DType::kE2M1:
+      return {.name = "float4_e2m1fn", .bits = 4, .kind = DTypeKind::kSmallFloat};
+    case DType::kE8M0:
+      return {.name = "float8_e8m0fnu", .bits = 8, .kind = DTypeKind::kExponent};
+    case DType::kS6:
+      return {.name = "int6", .bits = 6, .kind = DTypeKind::kSigned};
     case DType::kOther:
       break;
   }
@@ -136,16 +149,18 @@ inline constexpr uint32_t kFloats = OfKind(DTypeKind::kFloat);
 inline constexpr uint32_t kComplex = OfKind(DTypeKind::kComplex);
 inline constexpr uint32_t kWide = OfKind(DTypeKind::kDouble) | kComplex;
 inline constexpr uint32_t kFp8 = OfKind(DTypeKind::kSmallFloat) & OfBits(8);
-inline constexpr uint32_t kBytes =
-    (OfKind(DTypeKind::kSigned) | OfKind(DTypeKind::kUnsigned)) & OfBits(8);
+inline constexpr uint32_t kIntegers = OfKind(DTypeKind::kSigned) | OfKind(DTypeKind::kUnsigned);
+inline constexpr uint32_t kBytes = kIntegers & OfBits(8);
 inline constexpr uint32_t kHalfBytes = OfBits(4);
+inline constexpr uint32_t kSixBits = OfBits(6);
 inline constexpr uint64_t kFirstSizeLogarithms = SizeLogarithms(0);
 inline constexpr uint64_t kLaterSizeLogarithms = SizeLogarithms(16);
 inline constexpr bool kHasLaterRows = ~OfKind(DTypeKind::kUnknown) >> 16 != 0;
 
 static_assert(TraitsOf(DType{kMaxDTypes}).kind == DTypeKind::kUnknown, "widen the columns");
-static_assert(~(OfBits(4) | OfBits(8) | OfBits(16) | OfBits(32) | OfBits(64) | OfBits(128)) == 0,
-              "SizeOf and StepsPerWord know only these widths");
+static_assert(~(OfBits(4) | OfBits(6) | OfBits(8) | OfBits(16) | OfBits(32) | OfBits(64) |
+                OfBits(128)) == 0,
+              "SizeOf and BitsOf know only these widths");
 
 JG_INLINE constexpr bool Has(uint32_t set, DType dtype) {
   return (set >> static_cast<int>(dtype) & 1U) != 0;
@@ -164,10 +179,29 @@ JG_INLINE constexpr int64_t SizeOf(DType dtype) {
   return int64_t{1} << (dtype_columns::kFirstSizeLogarithms >> 4 * number & 0xF);
 }
 
-// How many elements fit in a word of 32 bits.
+JG_INLINE constexpr int BitsOf(DType dtype) {
+  if (dtype_columns::Has(dtype_columns::kHalfBytes, dtype)) return 4;
+  if (dtype_columns::Has(dtype_columns::kSixBits, dtype)) return 6;
+  return 8 * static_cast<int>(SizeOf(dtype));
+}
+
+// How many elements fit in a word of 32 bits. Not for those of 6 bits, which share words.
 JG_INLINE constexpr int StepsPerWord(DType dtype) {
   if (dtype_columns::Has(dtype_columns::kHalfBytes, dtype)) return 8;
   return 4 / static_cast<int>(SizeOf(dtype));
+}
+
+// A unit is the fewest steps of K that fill whole words: three words for elements of 6 bits, and
+// one for all others.
+JG_INLINE constexpr int StepsPerUnit(DType dtype) {
+  return BitsOf(dtype) == 6 ? 16 : StepsPerWord(dtype);
+}
+
+JG_INLINE constexpr int WordsPerUnit(DType dtype) { return BitsOf(dtype) == 6 ? 3 : 1; }
+
+// The words that a packed column of so many steps takes.
+JG_INLINE constexpr int64_t PackedWords(DType dtype, int64_t steps) {
+  return CeilDiv(steps, StepsPerUnit(dtype)) * WordsPerUnit(dtype);
 }
 
 // Whether it is float32, bfloat16 or float16.
@@ -186,6 +220,10 @@ JG_INLINE constexpr bool IsComplex(DType dtype) {
 
 JG_INLINE constexpr bool IsFp8(DType dtype) {
   return dtype_columns::Has(dtype_columns::kFp8, dtype);
+}
+
+JG_INLINE constexpr bool IsInteger(DType dtype) {
+  return dtype_columns::Has(dtype_columns::kIntegers, dtype);
 }
 
 // Whether it is an integer of 8 bits.

@@ -125,6 +125,38 @@ Problem MakeProblem(const Call& call) {
   return problem;
 }
 
+void ShiftTensors(Problem& problem, const Offsets& at) {
+  // This stops compiling when Tensors gains a field, which then has to be shifted below.
+  auto& [a, b, bias, residual, z, out, aux, sum, a_scale, a_zero_point, b_scale, b_zero_point,
+         b_offset, b_outer_scale, b_outer_offset, multiplier, exponent, out_zero_point, alpha,
+         beta] = problem.tensors;
+  const auto shift = [](Tensor& tensor, int64_t offset) {
+    if (tensor.data != nullptr) tensor.data = tensor.At(offset);
+  };
+  const OperandFormat& format = problem.formats.b;
+  const int64_t outer_at = format.has_outer_blocks() ? format.OuterAt(at[kBParams]) : 0;
+  shift(a, at[kA]);
+  shift(residual, at[kResidual]);
+  shift(a_scale, at[kAParams]);
+  shift(a_zero_point, at[kAParams]);
+  shift(multiplier, at[kBParams]);
+  shift(exponent, at[kBParams]);
+  shift(out_zero_point, at[kBParams]);
+  for (int part = 0; part < 2; ++part) {
+    shift(b[part], at[kB]);
+    shift(b_scale[part], at[kBParams]);
+    shift(b_zero_point[part], at[kBParams]);
+    shift(b_offset[part], at[kBParams]);
+    shift(b_outer_scale[part], outer_at);
+    shift(b_outer_offset[part], outer_at);
+    shift(bias[part], at[kBias]);
+    shift(z[part], at[kZ]);
+    shift(out[part], at[kOut]);
+    shift(aux[part], at[kOut]);
+    shift(sum[part], at[kSum]);
+  }
+}
+
 bool CanTranspose(const Problem& problem) {
   return problem.products() == 1 && problem.epilogue.sum_of != SumOf::kOutput &&
          problem.ragged != Ragged::kM && !problem.is_encoded() &&

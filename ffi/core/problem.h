@@ -106,37 +106,15 @@ struct Tensors {
   Tensor a_zero_point;
   Tensor b_scale[2];
   Tensor b_zero_point[2];
+  Tensor b_offset[2];
+  Tensor b_outer_scale[2];  // OperandFormat::OuterAt finds a column in these two.
+  Tensor b_outer_offset[2];
   Tensor multiplier;
   Tensor exponent;
   Tensor out_zero_point;
   Tensor alpha;
   Tensor beta;
 };
-
-// Calls visit(tensor, slot) for each tensor that has strides, present or not.
-template <typename Visit>
-void ForEachStrided(Tensors& tensors, const Visit& visit) {
-  // This stops compiling when Tensors gains a field, which then has to be visited below.
-  auto& [a, b, bias, residual, z, out, aux, sum, a_scale, a_zero_point, b_scale, b_zero_point,
-         multiplier, exponent, out_zero_point, alpha, beta] = tensors;
-  visit(a, kA);
-  visit(residual, kResidual);
-  visit(a_scale, kAParams);
-  visit(a_zero_point, kAParams);
-  visit(multiplier, kBParams);
-  visit(exponent, kBParams);
-  visit(out_zero_point, kBParams);
-  for (int part = 0; part < 2; ++part) {
-    visit(b[part], kB);
-    visit(b_scale[part], kBParams);
-    visit(b_zero_point[part], kBParams);
-    visit(bias[part], kBias);
-    visit(z[part], kZ);
-    visit(out[part], kOut);
-    visit(aux[part], kOut);
-    visit(sum[part], kSum);
-  }
-}
 
 // Which of Problem::m and Problem::k is cut into groups.
 enum class Ragged : uint8_t { kNone, kM, kK };
@@ -207,6 +185,8 @@ struct Problem {
   }
   // Whether it multiplies and sums integers.
   JG_INLINE constexpr bool is_integer() const { return IsByte(formats.a.element); }
+  // Whether a is quantised in b's blocks. Each block's sum of integers is then scaled by itself.
+  JG_INLINE constexpr bool has_integer_blocks() const { return formats.a.has_blocks(); }
   // Whether b's scale applies to each element, and not to the finished sums.
   JG_INLINE constexpr bool dequantizes_b() const {
     return !is_integer() && (formats.b.has_blocks() || formats.b.has_zero_point);
@@ -266,6 +246,10 @@ JG_END_EXHAUSTIVE
 
 // Throws InvalidCall unless every access that the problem describes lies inside the call's buffers.
 Problem MakeProblem(const Call& call);
+
+// Moves the start of every tensor by the offset of its slot. That of packed parameters must lead to
+// the start of a panel.
+void ShiftTensors(Problem& problem, const Offsets& at);
 
 // Whether Transpose keeps the meaning. Gating, ragged m, encodings and sums of the output treat m
 // and n differently. For complex numbers, it would change the order of the sum.

@@ -17,8 +17,12 @@ constexpr Binder::DTypes kFloats = {kF32, kBF16, kF16};
 constexpr Binder::DTypes kPlainA = {kF32, kBF16, kF16, kF64, kC64, kC128};
 constexpr Binder::DTypes kEncodedA = {kF32, kBF16, kF16, kS8, kU8, kE4M3, kE5M2};
 constexpr Binder::DTypes kQuantizedB = {kS8, kU8, kE4M3, kE5M2};
-constexpr Binder::DTypes kOnlyPackedB = {kF32, kBF16, kF16, kS4};
+constexpr Binder::DTypes kOnlyPackedB = {kF32, kBF16, kF16, kS4, kU4, kE2M1, kS6};
 constexpr Binder::DTypes kRequantizedOut = {kS8, kU8, kS16};
+// Those of parameters in panels. The inner ones are scales and offsets under outer ones.
+constexpr Binder::DTypes kPackedFactors = {kF32, kBF16, kF16, kE4M3, kE8M0};
+constexpr Binder::DTypes kInnerFactors = {kS8, kU8, kE4M3};
+constexpr Binder::DTypes kPackedZeroPoints = {kS32, kS8, kU8};
 
 bool IsOneOf(DType dtype, Binder::DTypes dtypes) {
   return std::ranges::find(dtypes, dtype) != dtypes.end();
@@ -74,6 +78,25 @@ void CheckBlas(const Attributes& attributes, const Blas& blas) {
   }
 }
 
+// Checks the attributes that only parameters in panels have.
+void CheckPackedParameters(const Attributes& attributes, const Encoding& encoding, int32_t k) {
+  const bool in_panels =
+      encoding.packed && std::ranges::count(attributes.b_params_axes.value_or(Labels{}), k) > 0;
+  const bool has_outer = encoding.b_outer_scale || encoding.b_outer_offset;
+  Require(encoding.b_block >= 0 && encoding.b_outer_block >= 0,
+          "b_block and b_outer_block cannot be negative");
+  Require((in_panels && encoding.b_scale) ||
+              !(encoding.b_offset || has_outer || encoding.b_block > 0 || encoding.b_dtype == kS6),
+          "an offset, outer parameters, b_block and int6 need a packed b with scales along K");
+  Require(encoding.b_offset || !encoding.b_outer_offset, "b_outer_offset needs b_offset");
+  Require(has_outer == (encoding.b_outer_block > 0),
+          "outer parameters and b_outer_block go together");
+  Require(!has_outer || (encoding.b_block > 0 && encoding.b_outer_block % encoding.b_block == 0),
+          "b_outer_block must be a multiple of b_block");
+  Require(!encoding.b_zero_point || (encoding.b_dtype != kE2M1 && encoding.b_dtype != kS6),
+          "an fp4 or int6 b has no zero point");
+}
+
 // Returns the label of K.
 int32_t CheckEncoding(const Attributes& attributes, const Encoding& encoding) {
   const auto is_summed = [&](int32_t label) {
@@ -86,7 +109,7 @@ int32_t CheckEncoding(const Attributes& attributes, const Encoding& encoding) {
           "an encoded product takes no derivative, sum or ragged K");
   Require(IsOneOf(encoding.b_dtype, kQuantizedB) ||
               (encoding.packed && IsOneOf(encoding.b_dtype, kOnlyPackedB)),
-          "b_dtype must be a quantised type, and only packed can it be int4 or a wider float");
+          "b_dtype must be a quantised type, and only packed can it have other than 8 bits");
   Require(!encoding.packed ||
               (attributes.b_axes.size() >= 2 && attributes.b_axes.back() == k &&
                std::ranges::count(attributes.a_axes, attributes.b_axes.last(2)[0]) == 0 &&
@@ -99,6 +122,7 @@ int32_t CheckEncoding(const Attributes& attributes, const Encoding& encoding) {
   Require(!IsFloat(encoding.b_dtype) || !attributes.b_params_axes, "a float b has no parameters");
   Require(!encoding.quantize_a || (!attributes.a_params_axes && attributes.a_axes.back() == k),
           "to be quantised, a must end in K and have no parameters");
+  CheckPackedParameters(attributes, encoding, k);
   return k;
 }
 
@@ -112,7 +136,8 @@ Formats FormatsOf(const Encoding& encoding) {
   formats.b = {.element = encoding.b_dtype,
                .packing = encoding.packed ? Packing::kPanels : Packing::kNone,
                .scaling = encoding.b_scale ? Scaling::kGiven : Scaling::kNone,
-               .has_zero_point = encoding.b_zero_point};
+               .has_zero_point = encoding.b_zero_point,
+               .has_offset = encoding.b_offset};
   if (encoding.requantize) {
     formats.out = {.scaling = Scaling::kFixedPoint,
                    .has_zero_point = true,
@@ -132,7 +157,8 @@ bool IsLinear(const Attributes& attributes) {
 // Returns whether the result is an integer, as opposed to a scaled integer or a product of floats.
 bool CheckIntegers(const Attributes& attributes, const Formats& formats) {
   const auto& [a, b, out] = formats;
-  Require(!IsByte(a.element) || IsByte(b.element), "an integer a needs an int8 or uint8 b");
+  Require(!IsByte(a.element) || IsByte(b.element) || (a.is_dynamic() && IsInteger(b.element)),
+          "an integer a needs an int8 or uint8 b");
   Require(!IsFloat(a.element) || !attributes.a_params_axes, "a float a has no parameters");
   Require(!IsFp8(a.element) || !a.has_zero_point, "an fp8 a has no zero point");
   const bool is_exact =
@@ -149,7 +175,35 @@ bool CheckIntegers(const Attributes& attributes, const Formats& formats) {
 // The buffers that one tensor of this format adds to the call.
 size_t CountParameters(const OperandFormat& format) {
   return (format.has_scale() ? 1 : 0) + (format.is_requantized() ? 2 : 0) +
-         (format.has_zero_point ? 1 : 0);
+         (format.has_zero_point ? 1 : 0) + (format.has_offset ? 1 : 0);
+}
+
+size_t CountOuterParameters(const std::optional<Encoding>& encoding) {
+  if (!encoding) return 0;
+  return (encoding->b_outer_scale ? 1 : 0) + (encoding->b_outer_offset ? 1 : 0);
+}
+
+// Binds the parameters of a packed b that has blocks.
+void BindPackedParameters(Binder& binder, const Attributes& attributes, const Encoding& encoding,
+                          std::span<const Buffer>& operands, Tensors& tensors) {
+  const Labels axes = attributes.b_params_axes.value_or(Labels{});
+  Require(axes.size() >= 2 && std::ranges::equal(axes.last(2), attributes.b_axes.last(2)),
+          "the blocks of a packed b must be packed like it");
+  Require(!encoding.requantize, "requantisation takes no blocks of K");
+  const size_t parts = attributes.epilogue.gated ? 2 : 1;
+  const auto inner = [&](const char* name, Tensor* first, Binder::DTypes dtypes) {
+    binder.BindPackedBlocks(name, axes, operands, {first, parts}, dtypes, encoding.b_block);
+  };
+  const auto outer = [&](const char* name, Tensor* first) {
+    binder.BindOuterBlocks(name, axes, operands, {first, parts}, kFloats, encoding.b_outer_block);
+  };
+  if (encoding.b_scale)
+    inner("b_scale", tensors.b_scale, encoding.b_outer_scale ? kInnerFactors : kPackedFactors);
+  if (encoding.b_zero_point) inner("b_zero_point", tensors.b_zero_point, kPackedZeroPoints);
+  if (encoding.b_offset)
+    inner("b_offset", tensors.b_offset, encoding.b_outer_offset ? kInnerFactors : kPackedFactors);
+  if (encoding.b_outer_scale) outer("b_outer_scale", tensors.b_outer_scale);
+  if (encoding.b_outer_offset) outer("b_outer_offset", tensors.b_outer_offset);
 }
 
 void BindParameters(Binder& binder, const Attributes& attributes, const Formats& formats, int32_t k,
@@ -158,20 +212,17 @@ void BindParameters(Binder& binder, const Attributes& attributes, const Formats&
     binder.Bind(name, kAParams, attributes.a_params_axes.value_or(Labels{}), operands, {&tensor, 1},
                 {dtype});
   };
+  const Labels b_axes = attributes.b_params_axes.value_or(Labels{});
   const auto of_b = [&](const char* name, std::span<Tensor> parts, DType dtype) {
-    const Labels axes = attributes.b_params_axes.value_or(Labels{});
-    if (!formats.b.is_packed() || std::ranges::count(axes, k) == 0) {
-      return binder.BindBlocks(name, axes, k, operands, parts, dtype);
-    }
-    Require(axes.size() >= 2 && std::ranges::equal(axes.last(2), attributes.b_axes.last(2)),
-            "the blocks of a packed b must be packed like it");
-    binder.BindPanels(name, kBParams, axes, Binder::Take(name, operands, parts.size()), parts,
-                      dtype, 1);
+    binder.BindBlocks(name, b_axes, k, operands, parts, dtype);
   };
   const size_t parts = attributes.epilogue.gated ? 2 : 1;
   const auto& [a, b, out] = formats;
   if (a.has_scale()) of_a("a_scale", tensors.a_scale, a.scale_type);
   if (a.has_zero_point) of_a("a_zero_point", tensors.a_zero_point, kS32);
+  if (attributes.encoding && b.is_packed() && std::ranges::count(b_axes, k) > 0) {
+    return BindPackedParameters(binder, attributes, *attributes.encoding, operands, tensors);
+  }
   if (b.has_scale()) of_b("b_scale", {tensors.b_scale, parts}, b.scale_type);
   if (b.has_zero_point) of_b("b_zero_point", {tensors.b_zero_point, parts}, kS32);
   if (out.is_requantized()) {
@@ -179,6 +230,32 @@ void BindParameters(Binder& binder, const Attributes& attributes, const Formats&
     of_b("exponent", {&tensors.exponent, 1}, out.scale_type);
   }
   if (out.has_zero_point) of_b("out_zero_point", {&tensors.out_zero_point, 1}, kS32);
+}
+
+// Checks the blocks that the parameters turned out to have, and gives them to an a that is to be
+// quantised.
+void CompleteBlocks(const Tensors& tensors, int64_t depth, Formats& formats) {
+  auto& [a, b, out] = formats;
+  if (!b.has_blocks()) {
+    Require(!a.is_dynamic() || IsByte(b.element),
+            "without blocks of K, an integer a needs an int8 or uint8 b");
+    return;
+  }
+  Require(b.block % StepsPerUnit(b.element) == 0, "blocks of K must be whole words of b");
+  Require(!IsByte(a.element) || (a.is_dynamic() && b.is_packed() && b.has_scale()),
+          "blocks of K need a product of floats, or quantize_a and a packed b with scales");
+  if (b.has_scale()) b.scale_type = tensors.b_scale[0].dtype;
+
+  // A block that is longer than K means the same at any length. It is cut down to one that suits
+  // every kernel, so that none has to allow for a huge one.
+  constexpr int64_t kWholeSteps = 32;
+  const int64_t per_outer_block = Min(b.outer_block / b.block, b.blocks);
+  if (b.block > depth) b.block = RoundUp(depth, kWholeSteps);
+  b.outer_block = per_outer_block * b.block;
+  if (a.is_dynamic()) {
+    a.block = b.block;
+    a.blocks = b.blocks;
+  }
 }
 
 void CheckClamp(const OperandFormat& out) {
@@ -241,10 +318,10 @@ void BindBuffers(const Call& call, ValidCall& valid) {
   }
   if (attributes.z_axes)
     binder.Bind("z", kZ, *attributes.z_axes, operands, {tensors.z, parts}, kFloats);
-  const std::span<const Buffer> parameters =
-      Binder::Take("the parameters", operands,
-                   CountParameters(formats.a) + parts * CountParameters(formats.b) +
-                       CountParameters(formats.out));
+  const std::span<const Buffer> parameters = Binder::Take(
+      "the parameters", operands,
+      CountParameters(formats.a) + CountParameters(formats.out) +
+          parts * (CountParameters(formats.b) + CountOuterParameters(attributes.encoding)));
   if (attributes.sizes_axes)
     binder.BindGroups(*attributes.sizes_axes, attributes.start_axes.has_value(), operands);
   if (blas.alpha) tensors.alpha = Binder::Scalar("alpha", operands, accumulator);
@@ -269,14 +346,10 @@ void BindBuffers(const Call& call, ValidCall& valid) {
   if (formats.out.is_requantized()) CheckClamp(formats.out);
 
   // These need to know N, which only out tells.
-  if (formats.b.is_packed()) {
-    binder.BindPanels("b", kB, attributes.b_axes, packed, tensors.b, kU32,
-                      StepsPerWord(formats.b.element));
-  }
+  if (formats.b.is_packed())
+    binder.BindWords(attributes.b_axes, packed, tensors.b, formats.b.element);
   BindParameters(binder, attributes, formats, k, parameters, tensors);
-  Require(!formats.b.has_blocks() || (!IsByte(formats.a.element) &&
-                                      formats.b.block % StepsPerWord(formats.b.element) == 0),
-          "blocks of K need a product of floats, and must be whole words of b");
+  if (attributes.encoding) CompleteBlocks(tensors, valid.axes[k].size, formats);
 }
 
 // The kernels would read what they have already overwritten.

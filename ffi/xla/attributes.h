@@ -60,16 +60,22 @@ template <typename Source>
 std::optional<Encoding> ReadEncoding(std::optional<Source> source) {
   if (!source) return std::nullopt;
   AttributeReader reader(*std::move(source));
-  const Encoding encoding{.a_scale = reader.template Required<bool>("a_scale"),
-                          .a_zero_point = reader.template Required<bool>("a_zero_point"),
-                          .quantize_a = reader.template Required<bool>("quantize_a"),
-                          .b_scale = reader.template Required<bool>("b_scale"),
-                          .b_zero_point = reader.template Required<bool>("b_zero_point"),
-                          .packed = reader.template Required<bool>("packed"),
-                          .b_dtype = reader.template Required<DType>("b_dtype"),
-                          .requantize = reader.template Required<bool>("requantize"),
-                          .lo = reader.template Required<int32_t>("lo"),
-                          .hi = reader.template Required<int32_t>("hi")};
+  const Encoding encoding{
+      .a_scale = reader.template Required<bool>("a_scale"),
+      .a_zero_point = reader.template Required<bool>("a_zero_point"),
+      .quantize_a = reader.template Required<bool>("quantize_a"),
+      .b_scale = reader.template Required<bool>("b_scale"),
+      .b_zero_point = reader.template Required<bool>("b_zero_point"),
+      .packed = reader.template Required<bool>("packed"),
+      .b_dtype = reader.template Required<DType>("b_dtype"),
+      .requantize = reader.template Required<bool>("requantize"),
+      .lo = reader.template Required<int32_t>("lo"),
+      .hi = reader.template Required<int32_t>("hi"),
+      .b_offset = reader.template Optional<bool>("b_offset").value_or(false),
+      .b_outer_scale = reader.template Optional<bool>("b_outer_scale").value_or(false),
+      .b_outer_offset = reader.template Optional<bool>("b_outer_offset").value_or(false),
+      .b_block = reader.template Optional<int32_t>("b_block").value_or(0),
+      .b_outer_block = reader.template Optional<int32_t>("b_outer_block").value_or(0)};
   reader.Finish();
   return encoding;
 }

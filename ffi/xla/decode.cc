@@ -67,6 +67,8 @@ DType ToDType(ffi::DataType type) {
       return DType::kE4M3;
     case ffi::DataType::F8E5M2:
       return DType::kE5M2;
+    case ffi::DataType::F8E8M0FNU:
+      return DType::kE8M0;
     case ffi::DataType::S16:
       return DType::kS16;
     case ffi::DataType::U32:

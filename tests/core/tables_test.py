@@ -34,7 +34,7 @@ class DtypeTableTest(parameterized.TestCase):
         }
         self.assertEqual(in_python, in_cpp)
 
-    @parameterized.parameters(*dtypes.TRAITS)
+    @parameterized.parameters(name for name in dtypes.TRAITS if name != "int6")
     def test_a_row_agrees_with_numpy(self, name):
         traits, dtype, kind = dtypes.TRAITS[name], jnp.dtype(name), dtypes.Kind
         family = {

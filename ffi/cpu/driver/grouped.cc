@@ -38,12 +38,6 @@ struct Task {
 
 constexpr int64_t kAllTiles = -1;
 
-void Shift(Tensors& tensors, const Offsets& at) {
-  ForEachStrided(tensors, [&](Tensor& tensor, Slot slot) {
-    if (tensor.data != nullptr) tensor.data = tensor.At(at[slot]);
-  });
-}
-
 void Zero(const Problem& rows) {
   const Tensors& tensors = rows.tensors;
   const int64_t run = rows.n.stride[kOut] == 1 ? rows.n.size : 1;
@@ -139,7 +133,7 @@ class Queue {
     if (group.index != kNoGroup) at = problem_.groups.axis.Advance(at, group.index);
     if (!has_runs() && group.size > 0) at = problem_.ragged_axis().Advance(at, group.begin);
     dense.tensors = problem_.tensors;
-    Shift(dense.tensors, at);
+    ShiftTensors(dense, at);
     dense.m = problem_.m;
     dense.n = problem_.n;
     dense.k = problem_.k;

@@ -16,6 +16,7 @@ _Algorithm = lax.DotAlgorithmPreset
 class Kind(enum.Enum):
     FLOAT = enum.auto()  # Any tensor may have it, and its products are summed in float32.
     SMALL_FLOAT = enum.auto()  # A float that only quantised operands have.
+    EXPONENT = enum.auto()  # A power of two, which only parameters are.
     SIGNED = enum.auto()
     UNSIGNED = enum.auto()
     DOUBLE = enum.auto()
@@ -30,7 +31,7 @@ class Traits(NamedTuple):
     algorithm: lax.DotAlgorithmPreset | None = None
 
 
-# By NumPy's name.
+# By NumPy's name. It lacks int6, which exists only in packed words and is otherwise held in int8.
 TRAITS = {
     "float32": Traits(0, 32, Kind.FLOAT, _Algorithm.F32_F32_F32),
     "bfloat16": Traits(1, 16, Kind.FLOAT, _Algorithm.BF16_BF16_F32),
@@ -46,6 +47,10 @@ TRAITS = {
     "float64": Traits(11, 64, Kind.DOUBLE, _Algorithm.F64_F64_F64),
     "complex64": Traits(12, 64, Kind.COMPLEX),
     "complex128": Traits(13, 128, Kind.COMPLEX),
+    "uint4": Traits(15, 4, Kind.UNSIGNED),
+    "float4_e2m1fn": Traits(16, 4, Kind.SMALL_FLOAT),
+    "float8_e8m0fnu": Traits(17, 8, Kind.EXPONENT),
+    "int6": Traits(18, 6, Kind.SIGNED),
 }
 
 
@@ -60,7 +65,7 @@ BYTES = _names(Kind.SIGNED, Kind.UNSIGNED, bits=8)
 FP8 = _names(Kind.SMALL_FLOAT, bits=8)
 UNSIGNED = _names(Kind.UNSIGNED)
 # Those that a QArray may hold.
-QUANTIZED = tuple(name for name, x in TRAITS.items() if x.bits <= 8)
+QUANTIZED = ("int8", "uint8", "int4", "float8_e4m3fn", "float8_e5m2")
 
 
 def bits_of(dtype: DType) -> int:

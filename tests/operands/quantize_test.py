@@ -130,8 +130,7 @@ BAD_VALUES = {
     ),
     "scale_blocks": (lambda: jg.QArray(B, np.ones((3, 4))), "equal blocks"),
     "zero_shape": (lambda: jg.QArray(B, 1, np.ones((1, 3), int)), r"zero_point int32\[1, 3\]"),
-    "negative_scale": (lambda: jg.QArray(B, -1.0), "finite and not negative"),
-    "nan_scale": (lambda: jg.QArray(B, NAN), "finite and not negative"),
+    "nan_scale": (lambda: jg.QArray(B, NAN), "must be finite"),
     "replaced_scale": (
         lambda: jg.matmul(
             X, jax.tree.map(lambda x: x[:, :3] if x.shape[0] == 1 else x, jg.quantize(W))
@@ -141,7 +140,7 @@ BAD_VALUES = {
     "zero_range": (lambda: jg.QArray(B, 1, -1), r"zero_point.*\[0, 255\]"),
     "nan_weights": (lambda: jg.quantize(NAN), "NaN or inf"),
     "axis": (lambda: jg.quantize(W[0]), r"axis=-2.*float32\[4\]"),
-    "block": (lambda: jg.quantize(W, block=3), "block=3 must divide"),
+    "block": (lambda: jg.quantize(W, block=0), "block=0 must be a positive"),
     "w_along_k": (lambda: jg.matmul(X, per_row(W)), "each of the 8 steps of K.*axis=-2"),
     "x_along_k": (lambda: jg.matmul(jg.quantize(X), W), "each of the 8 steps of K.*axis=-1"),
     "pack_along_k": (lambda: jg.pack(jg.quantize(W.T), transpose_b=True), "axis=-1"),

@@ -219,7 +219,9 @@ class EncodedTest(backends.BackendTest):
         self.use("cpu")
         x, values = Random()(3, 24), exact.integers(Random(), "int8", 24, 40)
         for shape, backend in (((3, 2), "cpu"), ((4, 40), "xla")):
-            w = jg.QArray(values, abs(Random()(*shape)), np.ones((shape[0] // 3, 5), int))
+            zero_point = np.ones((shape[0] // 3, 5), int)
+            block = 24 // shape[0], 4 if shape[1] == 2 else 1
+            w = jg.QArray(values, abs(Random()(*shape)), zero_point, block=block)
             with jax.default_device(jax.devices("cpu")[0]):
                 assert_accurate(jg.matmul(x, w), oracle.matmul(x, dequantize(w)))
                 self.assertEqual(jg.explain(jg.matmul, x, w)[0].backend, backend)
@@ -294,7 +296,10 @@ class EncodedTransformTest(backends.BackendTest):
             scales = (abs(Random()(3, 1)) / 500 + 2e-3, abs(Random()(blocks, 5)) / 500 + 2e-3)
 
             def loss(scales, prepare=prepare):
-                x, w = jg.QArray(a, scales[0]), prepare(jg.QArray(b, scales[1]))
+                x, w = (
+                    jg.QArray(a, scales[0]),
+                    prepare(jg.QArray(b, scales[1], block=(48 // len(scales[1]), 1))),
+                )
                 return self.matmul(x, w, activation="silu").sum()
 
             def expected(row, col):

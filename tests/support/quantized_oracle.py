@@ -93,11 +93,6 @@ def random_weights(random, kind, *shape, block=24):
         else (*leading, max(k // block, 1) if "blocks" in kind else 1, n)
     )
     scale = (abs(random(*params)) + 0.1) * (0.05 if dtype == "int4" else 0.003)
-    return _qarray(values, scale, *([integers(random, dtype, *params)] if "zero" in kind else []))
-
-
-def _qarray(*arrays):
-    """`jg.QArray` without its check of the scales, which compiles several programs per shape."""
-    types, tree = jax.tree.flatten(jax.eval_shape(jg.QArray, *arrays))
-    leaves = [x.astype(like.dtype) for x, like in zip(arrays, types, strict=True)]
-    return tree.unflatten(jax.device_put(leaves))
+    zero_point = integers(random, dtype, *params) if "zero" in kind else None
+    sizes = [max(size // max(own, 1), 1) for size, own in zip(shape, params, strict=True)]
+    return jg.QArray(values, scale, zero_point, block=sizes)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jax_gemm._src.backends import dispatch, ffi, kernel_types, latency
+from jax_gemm._src.backends import dispatch, ffi, kernel_types, latency, repack
 from jax_gemm._src.backends.native import LIBRARIES, Library
 from jax_gemm._src.backends.site import Site
 from jax_gemm._src.core.aliases import Aval
@@ -91,6 +91,8 @@ def _objection(library: Library, spec: GemmSpec, avals: Sequence[Aval], platform
         return library.problem
     if objection := kernel_types.objection(spec, avals):
         return objection
+    if repack.is_needed(spec) and not repack.is_possible(spec, avals):
+        return "an offset or a partial block is packed first, for which K and N must be fixed"
     if len(spec.labels) > library.module.MAX_AXES:
         return f"it has {len(spec.labels)} axes, and the kernels take {library.module.MAX_AXES}"
     return ""
@@ -156,6 +158,11 @@ def decide(
     site: Site, operands: Sequence[Aval], results: Sequence[Aval], *, spec: GemmSpec
 ) -> Decision:
     """How a call of `gemm_p` runs."""
+    if repack.is_needed(spec):
+        library = LIBRARIES.get(spec.config.backend or site.platform)
+        if library is not None and not _objection(library, spec, operands, site.platform):
+            run = functools.partial(repack.run, spec)
+            return Nested(run, partition.explicit_mesh((*operands, *results)))
     choice = on_one_device(spec, operands, site.platform)
     choice = priced(choice, spec, choice.call, site)
     if not site.spans_devices:

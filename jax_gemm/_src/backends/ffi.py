@@ -60,16 +60,23 @@ def _epilogue(spec: GemmSpec) -> Attributes:
 def _encoding(formats: Formats) -> Attributes:
     """The three formats in the schema's flat form, from which ffi/core makes them again."""
     a, b, out = formats
-    assert b.element is not None
     lo, hi = out.clamp or (0, 0)
-    return {
+    # These are left out where they are not needed, so that such a call is the one that 0.1.0 made.
+    optional = {
+        "b_offset": b.has_offset,
+        "b_outer_scale": b.has_outer_scale,
+        "b_outer_offset": b.has_outer_offset,
+        "b_block": np.int32(b.block),
+        "b_outer_block": np.int32(b.outer_block),
+    }
+    return {name: value for name, value in optional.items() if value} | {
         "a_scale": a.has_scale,
         "a_zero_point": a.has_zero_point,
         "quantize_a": a.is_dynamic,
         "b_scale": b.has_scale,
         "b_zero_point": b.has_zero_point,
         "packed": b.is_packed,
-        "b_dtype": np.int32(TRAITS[b.element.name].number),
+        "b_dtype": np.int32(TRAITS[b.element_name].number),
         "requantize": out.is_requantized,
         "lo": np.int32(lo),
         "hi": np.int32(hi),

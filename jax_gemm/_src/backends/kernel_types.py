@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 from jax_gemm._src.core.aliases import DType, Shaped
-from jax_gemm._src.core.dtypes import BYTES, FLOATS, TRAITS, WIDE, accumulator, steps_per_word
+from jax_gemm._src.core.dtypes import BYTES, FLOATS, TRAITS, WIDE, accumulator, unit_of
 from jax_gemm._src.core.formats import Formats, OperandFormat
 from jax_gemm._src.core.spec import GemmSpec, Operands, flatten
 
@@ -34,13 +34,14 @@ def _wide(spec: GemmSpec, avals: Sequence[Shaped]) -> DType:
 
 def _formats_objection(spec: GemmSpec, avals: Sequence[Shaped]) -> str:
     operands, form = spec.operands(avals), spec.formats.b
-    assert form.element is not None
-    steps = steps_per_word(form.element)
+    steps, sizes = unit_of(form.element_name).steps, spec.sizes(avals)
     for x in operands.b_scale + operands.b_zero_point:
         for label, count in zip(form.axes, x.shape, strict=False):
             is_k = label in spec.a and label not in spec.out
-            if is_k and spec.sizes(avals)[label] // count % steps != 0:
+            if is_k and (form.block or sizes[label] // count) % steps != 0:
                 return f"the kernels take blocks that are multiples of {steps}"
+    if max(form.block, form.outer_block) >= 2**31:
+        return "the kernels take blocks of fewer than 2**31 steps"
     if _wide(spec, avals).name in WIDE:
         return f"with quantised or packed operands, the kernels take {', '.join(FLOATS)}"
     return ""

@@ -17,7 +17,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax_gemm._src.backends import ffi, kernel_types
 from jax_gemm._src.backends.site import Site
 from jax_gemm._src.core.dtypes import BYTES, FP8, HALF_FLOATS
-from jax_gemm._src.core.spec import GemmSpec, typical_size
+from jax_gemm._src.core.spec import PARAMS, GemmSpec, typical_size
 from jax_gemm._src.sharding.partition import IN_CALLBACK
 
 
@@ -59,6 +59,9 @@ def _rate(peaks: Peaks, spec: GemmSpec, call: ffi.Call) -> float:
         (x.dtype if form.element is None else form.element).name
         for form, x in zip(spec.formats[:2], call.operands, strict=False)
     )
+    if spec.formats.a.has_blocks:
+        # Every block's sums are converted and scaled, which about halves the rate of integers.
+        return peaks.sixteen_bits
     if {a, b} <= {*BYTES} or {a, b} <= {*FP8}:
         return peaks.eight_bits
     if a in (*HALF_FLOATS, *FP8):
@@ -84,7 +87,8 @@ def _nanoseconds(spec: GemmSpec, call: ffi.Call, device_kind: str) -> int:
         if spec.ragged_m and groups > 0:
             # The weights of an empty group are not read.
             rows = math.prod(sizes[x] for x in spec.ragged.rows)
-            weights = sum(map(_bytes, operands.b + operands.b_scale + operands.b_zero_point))
+            params = tuple(x for name in PARAMS["b"] for x in getattr(operands, name))
+            weights = sum(map(_bytes, operands.b + params))
             moved -= weights * max(1 - rows / (average or 1) / groups, 0)
     operations = 2 * math.prod(sizes.values()) * len(operands.b)
     picoseconds = max(operations / _rate(peaks, spec, call), moved / peaks.memory)

@@ -1,6 +1,7 @@
 """The one table of the dtypes that the kernels know, and what follows from it."""
 
 import enum
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -65,16 +66,32 @@ BYTES = _names(Kind.SIGNED, Kind.UNSIGNED, bits=8)
 FP8 = _names(Kind.SMALL_FLOAT, bits=8)
 UNSIGNED = _names(Kind.UNSIGNED)
 # Those that a QArray may hold.
-QUANTIZED = ("int8", "uint8", "int4", "float8_e4m3fn", "float8_e5m2")
+QUANTIZED = (*BYTES, *_names(Kind.SIGNED, Kind.UNSIGNED, bits=4), *_names(Kind.SMALL_FLOAT))
+# Those that its scales and offsets keep, and those that they may have under outer ones.
+FACTORS = (*FLOATS, "float8_e4m3fn", "float8_e8m0fnu")
+INNER_FACTORS = (*BYTES, "float8_e4m3fn")
 
 
 def bits_of(dtype: DType) -> int:
     return TRAITS[dtype.name].bits
 
 
-def steps_per_word(dtype: DType) -> int:
-    """How many elements fit in a word of 32 bits."""
-    return 32 // bits_of(dtype)
+def held_in(element: str) -> DType:
+    """The dtype of an array of such elements."""
+    dtype: DType = jnp.dtype("int8" if element == "int6" else element)
+    return dtype
+
+
+class Unit(NamedTuple):
+    """The fewest steps of K that fill whole words of 32 bits, and those words."""
+
+    steps: int
+    words: int
+
+
+def unit_of(element: str) -> Unit:
+    bits = TRAITS[element].bits
+    return Unit(32 // math.gcd(32, bits), bits // math.gcd(32, bits))
 
 
 def accumulator(*dtypes: DTypeLike) -> DType:

@@ -1,7 +1,7 @@
 """How a tensor's stored elements stand for its values. One description serves a, b and the result.
 
 It is the Python side of ffi/core/format.h. Like the rest of a spec it holds labels and no sizes,
-so the size of a block follows from the shapes of the parameters.
+except that of a block where the shapes of the parameters cannot tell it.
 """
 
 import enum
@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from jax_gemm._src.core.aliases import DType, Shape
 from jax_gemm._src.core.axes import Axes
-from jax_gemm._src.core.dtypes import steps_per_word
+from jax_gemm._src.core.dtypes import unit_of
 
 # The three tensors of a product.
 Role = Literal["a", "b", "out"]
@@ -17,44 +17,61 @@ Role = Literal["a", "b", "out"]
 PANEL = 16  # Packed weights are panels of so many columns.
 LANE = -3  # The label of a panel's columns, which is in no spec.
 
-# How much was added to N and to K, to fill the last panel and the last word.
+# How much was added to N and to K, to fill the last panel and the last unit of words.
 Padding = tuple[int, int]
 
 
-def unpacked_shape(shape: Shape, dtype: DType, padding: Padding) -> Shape:
+def unpacked_shape(shape: Shape, element: str, padding: Padding) -> Shape:
     """From `[..., panels, words, PANEL]` to `[..., N, K]`."""
     *leading, panels, words, _ = shape
-    return (*leading, panels * PANEL - padding[0], words * steps_per_word(dtype) - padding[1])
+    unit = unit_of(element)
+    return (*leading, panels * PANEL - padding[0], words // unit.words * unit.steps - padding[1])
 
 
 class Scaling(enum.Enum):
     """Where the factor between an element and its value comes from."""
 
     NONE = enum.auto()
-    # The call has an operand of float32 scales.
+    # The call has an operand of scales.
     GIVEN = enum.auto()
     # The array holds floats and ends in K. The call quantises each of its rows, and finds the
-    # row's scale and zero point itself.
+    # row's scale and zero point itself. With blocks, it quantises each of b's blocks symmetrically.
     DYNAMIC = enum.auto()
     # The call has three int32 operands: multipliers, exponents and zero points.
     FIXED_POINT = enum.auto()
 
 
 class OperandFormat(NamedTuple):
-    """A value is `(element - zero_point) * scale`. The default describes a plain array.
+    """A value is `(element - zero_point) * (scale * outer_scale) + offset * outer_offset`.
 
-    The scales and zero points are the tensor's parameters. They have some of its axes, and along K
-    they may have an entry for each block. So one label may have several sizes in a call.
+    Each of those five parameters may be absent, and the default describes a plain array. They have
+    some of the tensor's axes, and along K they may have an entry for each block. So one label may
+    have several sizes in a call. They are float32, and zero points int32, unless they lie in
+    panels. Only there are outer ones.
     """
 
     element: DType | None = None  # None for a plain array.
     # If it is packed. Its axes then end in N and K, but its array is [..., panels, words, PANEL].
     padding: Padding | None = None
     scaling: Scaling = Scaling.NONE
-    has_zero_point: bool = False  # Whether the call has an operand of them, which is int32.
+    has_zero_point: bool = False  # Whether the call has an operand of them.
     axes: Axes = ()  # Those of the parameters.
     has_blocks: bool = False  # Whether K is among them.
     clamp: tuple[int, int] | None = None  # With FIXED_POINT, the least and the greatest element.
+    has_offset: bool = False
+    has_outer_scale: bool = False
+    has_outer_offset: bool = False
+    # In steps of K. Without `block`, the blocks are equal.
+    block: int = 0
+    outer_block: int = 0
+    has_partial_block: bool = False  # Whether K ends inside a block or an outer block.
+    has_six_bits: bool = False  # Whether packed elements of int8 take only so many.
+
+    @property
+    def element_name(self) -> str:
+        """Its row in the table of dtypes."""
+        assert self.element is not None
+        return "int6" if self.has_six_bits else self.element.name
 
     @property
     def is_plain(self) -> bool:
@@ -98,7 +115,7 @@ class OperandFormat(NamedTuple):
         """The shape of the tensor that an array of this shape holds."""
         if self.element is None or self.padding is None:
             return tuple(shape)
-        return unpacked_shape(shape, self.element, self.padding)
+        return unpacked_shape(shape, self.element_name, self.padding)
 
     @property
     def fixed_last_axes(self) -> int:

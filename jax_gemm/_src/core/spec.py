@@ -33,6 +33,9 @@ class Operands(NamedTuple):
     a_zero_point: Parts = ()
     b_scale: Parts = ()
     b_zero_point: Parts = ()
+    b_offset: Parts = ()
+    b_outer_scale: Parts = ()
+    b_outer_offset: Parts = ()
     requantize: Parts = ()  # The multiplier, the exponent and the result's zero point.
     groups: Parts = ()  # The int32 group sizes, then the first group's first row if that is not 0.
 
@@ -82,7 +85,7 @@ class Ragged(NamedTuple):
 # The fields of Operands that hold the parameters of each tensor's format.
 PARAMS: dict[Role, tuple[str, ...]] = {
     "a": ("a_scale", "a_zero_point"),
-    "b": ("b_scale", "b_zero_point"),
+    "b": ("b_scale", "b_zero_point", "b_offset", "b_outer_scale", "b_outer_offset"),
     "out": ("requantize",),
 }
 
@@ -162,9 +165,9 @@ class GemmSpec:
 
     @property
     def is_integer(self) -> bool:
-        """Whether quantised integers are multiplied as they are, and their sums scaled."""
-        element = self.formats.a.element
-        return element is not None and element.name in BYTES
+        """Whether quantised integers are multiplied as they are, and their whole sums scaled."""
+        a = self.formats.a
+        return a.element is not None and a.element.name in BYTES and not a.has_blocks
 
     @property
     def scales_sums(self) -> bool:
@@ -189,6 +192,9 @@ class GemmSpec:
             a_zero_point=(a.params_axes,) if a.has_zero_point else (),
             b_scale=(b.params_axes,) * parts if b.has_scale else (),
             b_zero_point=(b.params_axes,) * parts if b.has_zero_point else (),
+            b_offset=(b.params_axes,) * parts if b.has_offset else (),
+            b_outer_scale=(b.params_axes,) * parts if b.has_outer_scale else (),
+            b_outer_offset=(b.params_axes,) * parts if b.has_outer_offset else (),
             requantize=(out.params_axes,) * 3 if out.is_requantized else (),
             groups=self.ragged.operand_axes if self.ragged else (),
         )
@@ -229,9 +235,11 @@ class GemmSpec:
 
     @property
     def padded(self) -> Axes:
-        """The axes that end inside a panel or a word, and so cannot be split."""
-        padding = self.formats.b.padding or ()
-        return tuple(x for x, pad in zip(self.b[-2:], padding, strict=False) if pad)
+        """The axes that end inside a panel, a word or a block, and so cannot be split."""
+        form = self.formats.b
+        padded = [x for x, pad in zip(self.b[-2:], form.padding or (), strict=False) if pad]
+        summed = [x for x in self.a if x not in self.out] if form.has_partial_block else []
+        return tuple(dict.fromkeys(padded + summed))
 
     @property
     def dimension_numbers(self) -> lax.DotDimensionNumbers:

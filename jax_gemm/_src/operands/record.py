@@ -34,6 +34,13 @@ class Record:
     def _static_from_json(cls, fields: list[Any]) -> tuple[object, ...]:
         return ()
 
+    def _leaf_names(self) -> tuple[str, ...]:
+        """A class that has gained leaves keeps them out of the structures that it had before."""
+        return self.LEAVES
+
+    def _static(self) -> tuple[object, ...]:
+        return tuple(getattr(self, name) for name in self.STATIC)
+
     def _set(self, **fields: object) -> None:
         vars(self).update(fields)
 
@@ -44,12 +51,12 @@ class Record:
         return record
 
     def tree_flatten(self) -> tuple[list[PyTree], tuple[object, ...]]:
-        fields = vars(self)
-        return [fields[name] for name in self.LEAVES], tuple(fields[name] for name in self.STATIC)
+        return [getattr(self, name) for name in self._leaf_names()], self._static()
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], tuple[object, ...]]:
         leaves, static = self.tree_flatten()
-        return list(zip(map(jax.tree_util.GetAttrKey, self.LEAVES), leaves, strict=True)), static
+        keys = map(jax.tree_util.GetAttrKey, self._leaf_names())
+        return list(zip(keys, leaves, strict=True)), static
 
     @classmethod
     def tree_unflatten(cls, static: tuple[object, ...], leaves: Iterable[PyTree]) -> Self:

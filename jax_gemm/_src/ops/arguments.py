@@ -24,7 +24,7 @@ from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.gated import Gated, split
 from jax_gemm._src.core.promotion import check_dtype
 from jax_gemm._src.core.spec import GemmSpec
-from jax_gemm._src.operands.packed import Packed
+from jax_gemm._src.operands.packed import Packed, panels_of
 from jax_gemm._src.operands.qarray import QArray
 from jax_gemm._src.operands.view import View
 from jax_gemm._src.ops.layer import Options
@@ -45,7 +45,7 @@ _MAY_BE = {QArray: ("x", "dy", "a", *_WEIGHTS), Packed: _WEIGHTS}
 
 def check_arrays(caller: str, **arguments: object) -> None:
     for name, value in arguments.items():
-        is_gated = isinstance(getattr(value, "panels_v1", value), Gated)
+        is_gated = isinstance(panels_of(value) if isinstance(value, Packed) else value, Gated)
         if is_gated and (name not in _MAY_BE_GATED or caller == "gemm"):
             raise TypeError(f"{caller}: {name} cannot be Gated. Pass an array.")
         for part in split(value):

@@ -29,7 +29,7 @@ from jax_gemm._src.core.dtypes import accumulator, describe
 from jax_gemm._src.core.promotion import check_result
 from jax_gemm._src.core.spec import GemmSpec, Operands
 from jax_gemm._src.operands import codec
-from jax_gemm._src.operands.packed import Packed
+from jax_gemm._src.operands.packed import Packed, panels_of
 from jax_gemm._src.operands.qarray import QArray
 from jax_gemm._src.ops.stored import encode, stored_parts
 from jax_gemm._src.primitive.primitive import gemm
@@ -162,7 +162,7 @@ def _with_packed(
     sharding = spec.out_sharding
     if sharding is not None:
         taken = {name for split in splits(sharding) for name in split}
-        of_b = select(splits_of(jax.typeof(b.panels_v1)), spec.b, later)
+        of_b = select(splits_of(jax.typeof(panels_of(b))), spec.b, later)
         free = [tuple(name for name in split if name not in taken) for split in of_b]
         sharding = sharding.update(spec=partition_spec([*free, *splits(sharding)]))
     each = spec.replace(

@@ -14,7 +14,7 @@ from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import accumulator
 from jax_gemm._src.core.gated import Gated, join, split
 from jax_gemm._src.core.spec import GemmSpec, Operands
-from jax_gemm._src.operands.packed import Packed
+from jax_gemm._src.operands.packed import Packed, panels_of
 from jax_gemm._src.ops.arguments import (
     Bias,
     Input,
@@ -189,7 +189,7 @@ def matmul_dact(
     ([[0.0, 3.0], [3.0, 3.0]], [3.0, 6.0])
     """
     check_arrays("matmul_dact", dy=dy, w=w, z=z)
-    if isinstance(w.panels_v1 if isinstance(w, Packed) else w, Gated):
+    if isinstance(panels_of(w) if isinstance(w, Packed) else w, Gated):
         raise TypeError("matmul_dact: w is the next layer's weight, and cannot be Gated. z can.")
     if isinstance(w, Packed):
         check_transposition("matmul_dact", "w", w.format, transpose_b)

@@ -87,7 +87,7 @@ def _mixture(
 def _hidden_axis(options: Options, w_out: Argument) -> int | None:
     """The axis of w_out's array that has the hidden units, unless that cannot be split."""
     if isinstance(w_out, Packed):
-        return None if w_out.format.padding[1] else 2
+        return None if w_out.format.uneven[1] else 2
     return 2 if options.transpose_b else 1
 
 
@@ -137,7 +137,8 @@ def _for_floats(w: object) -> object:
     """The same weights, which leave x's rows as they are."""
     if not isinstance(w, Packed):
         return w
-    return Packed.unchecked(*w.tree_flatten()[0], w.format._replace(activations=None))
+    form = w.format._replace(activations=None, quantizes_blocks=False)
+    return Packed.unchecked(*w.tree_flatten()[0], form)
 
 
 @compiled

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jax_gemm._src.core import compat
 from jax_gemm._src.core.aliases import DType, PyTree, Size, Split
 from jax_gemm._src.core.axes import partition_spec, shards, splits, splits_of, vary_alike
-from jax_gemm._src.core.spec import GemmSpec, Operands, flatten
+from jax_gemm._src.core.spec import PARAMS, GemmSpec, Operands, flatten
 
 T = TypeVar("T")
 
@@ -165,7 +165,7 @@ class ShardedRouter(Router):
 
         both = (self._TOKENS, self._EXPERTS)
         out = partition_spec((*self._leading, (), () if last else self._hidden))
-        per_expert = ("b", "bias", "b_scale", "b_zero_point")
+        per_expert = ("b", "bias", *PARAMS["b"])
         return spec.replace(
             formats=spec.formats._replace(b=spec.formats.b.with_leading_axis(self._EXPERTS)),
             a=both + spec.a,

@@ -15,9 +15,9 @@ from jax.interpreters import ad
 from jax_gemm._src.core.activation import NAMES, Fused
 from jax_gemm._src.core.axes import Axes, align_to, cast_like
 from jax_gemm._src.core.dtypes import accumulator
-from jax_gemm._src.core.formats import PLAIN
+from jax_gemm._src.core.formats import PLAIN, Role
 from jax_gemm._src.core.gated import split
-from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, flatten
+from jax_gemm._src.core.spec import PARAMS, GemmSpec, Operands, Parts, flatten
 from jax_gemm._src.operands import groups as groups_lib
 from jax_gemm._src.primitive.primitive import gemm, gemm_p, product, unfused
 from jax_gemm._src.reference import encoded, epilogue
@@ -131,8 +131,8 @@ def _encoded_tangents(
 ) -> list[Tangent]:
     """`preactivation_tangents`, with quantisation as the identity."""
 
-    def tangent_of(side: str) -> Parts:
-        names = (side, f"{side}_scale")
+    def tangent_of(side: Role) -> Parts:
+        names = (side, *PARAMS[side])
         own = [t if name in names else None for name, ts in tangents._asdict().items() for t in ts]
         if all(tangent is None for tangent in own):
             return (None,) * len(getattr(primals, side))

@@ -9,18 +9,18 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jax_gemm._src.core.aliases import Split
-from jax_gemm._src.core.axes import Axes, align
+from jax_gemm._src.core.axes import Axes, align, explicit_sharding, resharded_freely
 from jax_gemm._src.core.dtypes import HALF_FLOATS, accumulator
-from jax_gemm._src.core.formats import ALL_PLAIN, Formats, OperandFormat, Scaling
-from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, flatten
+from jax_gemm._src.core.formats import ALL_PLAIN, PLAIN, Formats, Role, Scaling
+from jax_gemm._src.core.spec import PARAMS, GemmSpec, Operands, Parts, flatten
 from jax_gemm._src.operands import codec
 
 
 def quantize_rows(
     spec: GemmSpec, operands: Operands, over: Split = ()
 ) -> tuple[GemmSpec, Operands]:
-    """The same call with any dynamic scaling of a done. `over` are the mesh axes that split K."""
-    if not spec.formats.a.is_dynamic:
+    """The same call with any scaling of whole rows done. `over` are the mesh axes that split K."""
+    if not spec.formats.a.is_dynamic or spec.formats.a.has_blocks:
         return spec, operands
     across = functools.partial(lax.pmax, axis_name=over) if over else lambda x: x
     values, scale, zero_point = codec.quantize_range(operands.a[0], (len(spec.a) - 1,), across)
@@ -28,6 +28,28 @@ def quantize_rows(
     return spec.replace(formats=spec.formats._replace(a=rows)), operands._replace(
         a=(values,), a_scale=(scale[..., 0],), a_zero_point=(zero_point[..., 0],)
     )
+
+
+def round_blocks(spec: GemmSpec, operands: Operands) -> tuple[GemmSpec, Operands]:
+    """The same product, with an a that is to be quantised in blocks replaced by what it stands for.
+
+    Every block has scales of its own, so there is no sum of integers for an epilogue to wait for.
+    """
+    if not (spec.formats.a.is_dynamic and spec.formats.a.has_blocks):
+        return spec, operands
+    (a,), axis = operands.a, len(spec.a) - 1
+    block = spec.formats.b.block or a.shape[axis] // operands.b_scale[0].shape[-2]
+
+    def run(a: jax.Array) -> jax.Array:
+        rows = codec.in_blocks(a.astype(np.float32), axis, block)
+        values, scale = codec.quantize_symmetric(rows, (axis + 1,), np.dtype(np.int8))
+        return codec.from_blocks(values.astype(np.float32) * scale, axis, a.shape[axis])
+
+    rounded = resharded_freely(run, explicit_sharding(jax.typeof(a)), a)
+    # The integers' sums are exact, which those of TF32 would not be.
+    exact = (lax.Precision.HIGHEST,) * 2
+    spec = spec.replace(formats=spec.formats._replace(a=PLAIN), precision=exact)
+    return spec, operands._replace(a=(rounded,))
 
 
 def _part(operands: Operands, index: int) -> Operands:
@@ -38,9 +60,8 @@ def _part(operands: Operands, index: int) -> Operands:
         b=operands.b[own],
         a_scale=operands.a_scale,
         a_zero_point=operands.a_zero_point,
-        b_scale=operands.b_scale[own],
-        b_zero_point=operands.b_zero_point[own],
         groups=operands.groups,
+        **{name: getattr(operands, name)[own] for name in PARAMS["b"]},
     )
 
 
@@ -58,33 +79,39 @@ def plain_products(spec: GemmSpec, operands: Operands) -> tuple[GemmSpec, list[P
     return spec.product(out_dtype=wide, formats=Formats(a, b)), parts
 
 
-def _decode(
-    form: OperandFormat, axes: Axes, values: jax.Array, params: list[Parts], dtype: DTypeLike
-) -> jax.Array:
-    """One tensor as a plain array. `params` are its scale and zero point, each if it has one."""
-    if form.element is None or form.is_dynamic:
+def _decode(spec: GemmSpec, role: Role, operands: Operands, dtype: DTypeLike) -> jax.Array:
+    """One part of a or of b as a plain array."""
+    form, axes = spec.formats.of(role), getattr(spec, role)
+    values: jax.Array = getattr(operands, role)[0]
+    if form.is_plain or form.is_dynamic:
         return values
+    given = {name.removeprefix(f"{role}_"): getattr(operands, name) for name in PARAMS[role]}
+    params = {name: parts[0] for name, parts in given.items() if parts}
     if form.padding is not None:
-        values = codec.from_panels(values, form.element, form.padding)
+        values = codec.from_panels(values, form.element_name, form.padding)
         if form.has_packed_params:
-            unpack = functools.partial(codec.params_from_panels, padding=form.padding)
-            params = jax.tree.map(unpack, params)
-    if not any(params) and values.dtype.name in HALF_FLOATS:
+            params = {name: codec.params_from_panels(x, form.padding) for name, x in params.items()}
+    if not params and values.dtype.name in HALF_FLOATS:
         return values
-    scale, zero_point = (align(x[0], form.axes, axes) if x else None for x in params)
-    return codec.dequantize(values, scale, zero_point, dtype)
+    params = {name: align(x, form.axes, axes) for name, x in params.items()}
+
+    def along_k(steps: int) -> list[int]:
+        return [steps if label in spec.a and label not in spec.out else 0 for label in axes]
+
+    for name in ("scale", "offset"):
+        if (outer := params.get(f"outer_{name}")) is not None:
+            inner_blocks = along_k(form.outer_block // form.block)
+            params[name] = codec.dequantize(params[name], outer, None, block=inner_blocks)
+    scale, zero_point, offset = map(params.get, ("scale", "zero_point", "offset"))
+    block = along_k(form.block)
+    return codec.dequantize(values, scale, zero_point, offset, block=block, dtype=dtype)
 
 
 def decode(spec: GemmSpec, operands: Operands) -> tuple[GemmSpec, Operands]:
     """The same product on plain arrays. Rows that it would quantise on the fly stay as they are."""
     dtype = np.int32 if spec.out_dtype.kind in "iu" else np.float32
-    of_a = [operands.a_scale, operands.a_zero_point]
-    a = _decode(spec.formats.a, spec.a, operands.a[0], of_a, dtype)
-    parts = (_part(operands, i) for i in range(len(operands.b)))
-    b = tuple(
-        _decode(spec.formats.b, spec.b, part.b[0], [part.b_scale, part.b_zero_point], dtype)
-        for part in parts
-    )
+    a = _decode(spec, "a", operands, dtype)
+    b = tuple(_decode(spec, "b", _part(operands, i), dtype) for i in range(len(operands.b)))
     plain = Operands((a,), b, operands.bias, operands.residual, groups=operands.groups)
     return spec.replace(formats=ALL_PLAIN), plain
 

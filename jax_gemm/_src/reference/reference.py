@@ -65,7 +65,7 @@ def lax_product(
     """
     operands = spec.operands(flat)
     if spec.is_encoded:
-        spec, operands = encoded.decode(spec, operands)
+        spec, operands = encoded.decode(*encoded.round_blocks(spec, operands))
     (a,), (b,), groups = operands.a, operands.b, operands.groups
     if groups and grouped is not None:
         return _grouped(spec, grouped, (*_factors(spec, a, b, widen), *groups))

@@ -72,7 +72,8 @@ class Placement:
             + [scales] * len(axes.a_scale)
             + [self.product] * len(axes.a_zero_point)
             + [scales] * len(axes.b_scale)
-            + [self.product] * len(axes.b_zero_point)
+            + [self.product] * len(axes.b_zero_point + axes.b_offset)
+            + [self.product] * len(axes.b_outer_scale + axes.b_outer_offset)
             + [addends] * len(axes.requantize)
             + [groups] * len(axes.groups)
         )
@@ -131,8 +132,8 @@ class _Search:
     def placements(self) -> Iterator[Placement]:
         spec, wanted = self.spec, self.tensors[self.operands].layout
         leading = spec.ragged.sizes[:-1] if spec.ragged else ()
-        # Rows that are quantised on the fly have their scales where the product is.
-        pinned = leading + (spec.a if spec.formats.a.is_dynamic else ())
+        # Whole rows that are quantised on the fly have their scales where the product is.
+        pinned = leading + (spec.a if spec.formats.a.is_dynamic and spec.is_integer else ())
         for splits in itertools.product(*map(self.splits, spec.labels)):
             if len(set(flatten(splits))) < len(flatten(splits)):
                 continue

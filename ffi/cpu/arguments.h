@@ -16,6 +16,16 @@ namespace jax_gemm::cpu {
 inline constexpr int64_t kMaxChunk = 512;
 inline constexpr int64_t kMaxIntegerChunk = 2 * kMaxChunk;
 
+// The kinds of parameter that b can have for a block of K: scales, zero points and offsets.
+inline constexpr int64_t kPlanes = 3;
+
+// The few-row kernel for floats decodes all parameters of a chunk at once, so it takes no smaller
+// blocks than this.
+inline constexpr int64_t kMinFewRowsBlock = 16;
+
+// Throws, for a kernel that meets a dtype for which it has no code.
+[[noreturn]] void RefuseDType(DType dtype);
+
 // A strided matrix. Strides are in elements.
 struct Matrix {
   const std::byte* data;
@@ -74,6 +84,12 @@ struct FewRowsArgs {
   bool accumulate;
 };
 
+// A tensor of parameters, from the first column on. If b has no such tensor, `data` is null.
+struct Parameter {
+  const std::byte* data;
+  DType dtype;
+};
+
 // A quantised or packed b, from the start of a word on and, if packed, from that of a panel.
 struct Encoded {
   const std::byte* data;
@@ -81,13 +97,19 @@ struct Encoded {
   bool packed;
   int64_t step_stride;
   int64_t col_stride;  // If packed, the words in a column.
-  // What applies to each element. Either may be null.
-  const float* scale;
-  const int32_t* zero_point;
+  // What applies to each element: (element - zero_point) * scale + offset.
+  Parameter scale;
+  Parameter zero_point;
+  Parameter offset;
   bool packed_params;
   int64_t params_stride;  // Along the columns, or if packed the blocks in one.
   int64_t block;
   int64_t block_stride;
+  // The second level, in panels, by which the scales and the offsets are multiplied.
+  Parameter outer_scale;
+  Parameter outer_offset;
+  int64_t outer_stride;  // The outer blocks in a column.
+  int64_t blocks_per_outer;
   int64_t first_step;  // The parameters start at step 0, and `data` at this one.
 };
 

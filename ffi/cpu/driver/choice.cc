@@ -27,9 +27,11 @@ bool SuitsFewRows(const Problem& problem, const Arithmetic& arithmetic, const Ax
   if (b.is_packed()) {
     // The kernels multiply a word's padding by 0, and with a zero point that can decode to
     // infinity.
-    const bool pads = problem.k.size % StepsPerWord(b.element) != 0;
+    const bool pads = problem.k.size % StepsPerUnit(b.element) != 0;
+    if (problem.dequantizes_b() && (pads || (b.has_blocks() && b.block < kMinFewRowsBlock)))
+      return false;
     return arithmetic.multiply_packed_rows != nullptr &&
-           rows.size <= MaxPackedRows(problem, arithmetic) && !(pads && problem.dequantizes_b());
+           rows.size <= MaxPackedRows(problem, arithmetic);
   }
   if (arithmetic.multiply_few_rows == nullptr) return false;
   // Of the quantised forms, that kernel reads only int8 that is scaled afterwards.

@@ -29,12 +29,7 @@ void CheckSteps(const Problem& problem) {
   if (problem.uses_any(kPerformedSteps.Others())) {
     throw InvalidCall("a step of the epilogue is not implemented on the CPU");
   }
-  const OperandFormat& b = problem.formats.b;
-  const bool has_element =
-      b.element != DType::kU4 && b.element != DType::kE2M1 && b.element != DType::kS6;
-  if (!has_element || b.has_offset || b.has_outer_blocks() || b.scale_type != DType::kF32 ||
-      problem.has_integer_blocks() || (b.has_blocks() && problem.k.size % b.block != 0) ||
-      (b.has_zero_point && problem.tensors.b_zero_point[0].dtype != DType::kS32)) {
+  if (problem.has_integer_blocks()) {
     throw InvalidCall("this format of b is not implemented on the CPU");
   }
 }

@@ -8,6 +8,10 @@ const T* IfPresent(const Tensor& tensor, int64_t offset) {
   return tensor.present ? reinterpret_cast<const T*>(tensor.At(offset)) : nullptr;
 }
 
+Parameter ParameterAt(const Tensor& tensor, int64_t offset) {
+  return {IfPresent<std::byte>(tensor, offset), tensor.dtype};
+}
+
 }  // namespace
 
 // Calls visit(at, done, size) for each evenly strided run of the steps, after `done` of them.
@@ -38,19 +42,26 @@ Encoded Operands::EncodedB(const Offsets& at, Steps steps, int part) const {
   const Tensors& tensors = problem_.tensors;
   const OperandFormat& format = problem_.formats.b;
   const int64_t params = at[kBParams];
-  return {
-      .data = tensors.b[part].At(problem_.k.Advance(at, steps.begin)[kB]),
-      .dtype = format.element,
-      .packed = format.is_packed(),
-      .step_stride = problem_.k.stride[kB],
-      .col_stride = problem_.n.stride[kB],
-      .scale = problem_.dequantizes_b() ? IfPresent<float>(tensors.b_scale[part], params) : nullptr,
-      .zero_point = IfPresent<int32_t>(tensors.b_zero_point[part], params),
-      .packed_params = format.has_packed_params(),
-      .params_stride = problem_.n.stride[kBParams],
-      .block = format.has_blocks() ? format.block : problem_.k.size,
-      .block_stride = format.block_stride,
-      .first_step = steps.begin};
+  const int64_t outer = format.has_outer_blocks() ? format.OuterAt(params) : 0;
+  // Any other scale holds for a whole column, and is applied to the finished sums.
+  const bool has_scale = problem_.dequantizes_b() || format.has_blocks();
+  return {.data = tensors.b[part].At(problem_.k.Advance(at, steps.begin)[kB]),
+          .dtype = format.element,
+          .packed = format.is_packed(),
+          .step_stride = problem_.k.stride[kB],
+          .col_stride = problem_.n.stride[kB],
+          .scale = has_scale ? ParameterAt(tensors.b_scale[part], params) : Parameter{},
+          .zero_point = ParameterAt(tensors.b_zero_point[part], params),
+          .offset = ParameterAt(tensors.b_offset[part], params),
+          .packed_params = format.has_packed_params(),
+          .params_stride = problem_.n.stride[kBParams],
+          .block = format.has_blocks() ? format.block : problem_.k.size,
+          .block_stride = format.block_stride,
+          .outer_scale = ParameterAt(tensors.b_outer_scale[part], outer),
+          .outer_offset = ParameterAt(tensors.b_outer_offset[part], outer),
+          .outer_stride = format.outer_blocks,
+          .blocks_per_outer = format.has_outer_blocks() ? format.outer_block / format.block : 1,
+          .first_step = steps.begin};
 }
 
 Lines Operands::LoadA(const Offsets& at, int64_t rows, Steps steps) const {

@@ -74,7 +74,7 @@ struct Schedule {
   // few cache sets.
   int64_t a_stride() const { return RoundUp(arithmetic->layout.FloatsOfA(span), kPanel) + kPanel; }
   int64_t panel_stride() const {
-    return (RoundUp(arithmetic->layout.RowsOfB(chunk), 8) + 1) * kPanel;
+    return (RoundUp(arithmetic->layout.RowsOfB(chunk), kPanel) + 1) * kPanel;
   }
   int64_t product_stride() const { return tile_width * arithmetic->sum_floats + kPanel; }
   int64_t share_stride() const { return RoundUp(cols, kPanel) + kPanel; }

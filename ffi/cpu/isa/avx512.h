@@ -32,6 +32,10 @@ struct Avx512 {
 #endif
   }
 
+  static JG_INLINE F LookUp(const float* table, U indices) {
+    return _mm512_permutexvar_ps(__m512i(indices), _mm512_loadu_ps(table));
+  }
+
   static JG_INLINE F LoadFirst(const void* from, int64_t count) {
     return _mm512_maskz_loadu_ps(First(count), from);
   }

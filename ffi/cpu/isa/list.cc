@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <string>
 
 #include "cpu/system/features.h"
 
@@ -95,6 +96,10 @@ Kernels Avx512() {
 #endif
 
 }  // namespace
+
+void RefuseDType(DType dtype) {
+  throw InvalidCall("the CPU has no kernel that decodes " + std::string(NameOf(dtype)) + " here");
+}
 
 const std::vector<InstructionSet>& KnownInstructionSets() {
   static const std::vector<InstructionSet> sets{

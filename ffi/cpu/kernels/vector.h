@@ -13,6 +13,7 @@
 // - Optionally DotBytes(x, y, z): likewise for four bytes, kByteOfA in x and int8 in y.
 // - Optionally DotBf16(x, y, z): z plus both products of the bfloat16 in each lane. With it come
 //   JoinRows(args) and JoinPanels(args), which put two steps in a lane as that instruction wants.
+// - Optionally LookUp(table, u): the floats of a table of 16 that the lowest 4 bits of u pick.
 // - SplatDouble(x), FmaDoubles(x, y, z): on D, a vector of doubles as wide as F.
 // - LoadF16(p), StoreF16(p, x), SplitF16(u, even, odd).
 // - Transpose(line, out): word w of the 16 bytes at line(i) goes to lane i of out[w].
@@ -24,6 +25,7 @@
 
 #include "core/call.h"
 #include "core/portability.h"
+#include "cpu/arguments.h"
 
 #define JG_LAMBDA __attribute__((always_inline))
 
@@ -56,6 +58,13 @@ JG_INLINE auto WithDType(DType dtype, const Body& body) {
   return body.template operator()<DType::kF16>();
 }
 
+// Likewise for one of these dtypes. Any other is refused.
+template <DType... kTypes, typename Body>
+JG_INLINE void WithOneOf(DType dtype, const Body& body) {
+  const bool found = ((dtype == kTypes && (body.template operator()<kTypes>(), true)) || ...);
+  if (!found) RefuseDType(dtype);
+}
+
 // Likewise for a count in [1, kMax].
 template <int kMax, typename Body>
 JG_INLINE void WithCount(int64_t count, const Body& body) {
@@ -70,6 +79,7 @@ struct Vector : Isa {
   using F = typename Isa::F;
   using U = typename Isa::U;
   using Isa::kLanes;
+  using Plain = Vector;  // For code that every arithmetic shares.
   using S [[gnu::vector_size(sizeof(F))]] = int32_t;
   using Halves [[gnu::vector_size(sizeof(F))]] = uint16_t;
   using SignedHalves [[gnu::vector_size(sizeof(F))]] = int16_t;

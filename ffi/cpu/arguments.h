@@ -49,6 +49,39 @@ struct PackArgs {
   int64_t zero_point_stride = 0;
 };
 
+// What is known of one block of a row of A, when A is quantised in b's blocks. The integers wrap.
+struct RowBlock {
+  float scale;     // NaN if the block was not finite. Its bytes are then 0.
+  uint32_t start;  // From which the products with b's bytes are summed, to make up for their bias.
+  uint32_t sum;    // Of its bytes, for b's zero points and offsets.
+};
+
+inline constexpr int64_t kRowBlockFloats = sizeof(RowBlock) / sizeof(float);
+
+// The blocks of some rows, from some step of K on. `first` is null if A has none.
+struct RowBlocks {
+  const RowBlock* first = nullptr;
+  int64_t stride = 0;
+
+  JG_INLINE RowBlocks From(int64_t row, int64_t block) const {
+    return {first == nullptr ? nullptr : first + row * stride + block, stride};
+  }
+};
+
+// So many bytes follow the values of a row that is quantised in blocks, and are set to 0.
+inline constexpr int64_t kRowPadding = 64;
+
+// Quantises a contiguous row of floats for a product with a b of this dtype.
+struct QuantizeBlocksArgs {
+  const std::byte* row;
+  DType dtype;
+  int64_t size;
+  int64_t block;
+  DType b_dtype;
+  int8_t* values;
+  RowBlock* blocks;
+};
+
 // c[rows][cols] (+)= a[rows][depth] * b, for one chunk of K and at most Arithmetic::register_rows
 // rows. `cols` and `depth` count floats.
 struct StripArgs {
@@ -65,6 +98,10 @@ struct StripArgs {
   // How many rows further on the lines of a and of c are prefetched.
   int64_t a_ahead = 0;
   int64_t c_ahead = 0;
+  // For an arithmetic in blocks: the steps of K in the chunk, and what each operand has for them.
+  int64_t steps = 0;
+  RowBlocks a_blocks{};
+  const OperandFormat* b_format = nullptr;
 };
 
 // The same product with b read in place, over any number of chunks. b is contiguous along one axis,
@@ -130,6 +167,7 @@ struct PackedRowsArgs {
   int64_t chunk;
   const float* a;
   int64_t a_stride;
+  RowBlocks a_blocks;
   Encoded b;
   float* c;
   int64_t c_stride;

@@ -1,13 +1,15 @@
 // The table of arithmetics, which is all that the driver knows about an instruction set.
 //
 // An arithmetic is one way to multiply: as floats, as pairs of bfloat16, as pairs of int16, as
-// bytes, as doubles or as complex numbers. As in BLIS, each is one entry with its packers, its
-// micro-kernel and its block sizes. driver/choice.cc picks the entry for a problem, and the rest of
-// the driver only reads its fields. kernels/entries.h fills the entries in.
+// bytes, as blocks of bytes, as doubles or as complex numbers. As in BLIS, each is one entry with
+// its packers, its micro-kernel and its block sizes. driver/choice.cc picks the entry for a
+// problem, and the rest of the driver only reads its fields. kernels/entries.h fills the entries
+// in.
 //
 // Every kernel sums a chunk of K in ascending order from zero, one multiply-add per step, and adds
 // the chunks' sums in ascending order. That shared order is why a row's bits do not depend on which
-// kernel, tile or thread computed it.
+// kernel, tile or thread computed it. Blocks of bytes have an order of their own, which
+// kernels/block_products.h describes.
 #pragma once
 
 #include <cstddef>
@@ -73,6 +75,11 @@ struct Arithmetic {
   int64_t l2_percent = 50;        // The share of the second-level cache for a block of packed B.
   int64_t max_packed_rows = 0;    // Beyond these, a packed b is better decoded once, into a block.
 
+  // If it is not null, A is quantised with this before the product starts. The kernels then apply
+  // all scales themselves, and their sums are floats.
+  void (*quantize_blocks)(const QuantizeBlocksArgs&) = nullptr;
+  int64_t b_rows_per_block = 0;  // What a block's parameters take in a panel of B.
+
   // Packers. Each is null if the arithmetic never meets such an operand.
   void (*pack_a)(const PackArgs&) = nullptr;
   void (*pack_b)(const PackArgs&) = nullptr;      // For a plain b.
@@ -102,6 +109,7 @@ struct Kernels {
   const Arithmetic* bf16_pairs;  // Null if the processor has no dot product of bfloat16.
   const Arithmetic* int16_pairs;
   const Arithmetic* bytes;  // Null if it has none of bytes.
+  const Arithmetic* byte_blocks;
   const Arithmetic* doubles;
   const Arithmetic* complex_floats;
   const Arithmetic* complex_doubles;

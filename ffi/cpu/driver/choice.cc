@@ -53,6 +53,7 @@ bool SuitsFewRows(const Problem& problem, const Arithmetic& arithmetic, const Ax
 const Arithmetic& ChooseArithmetic(const Problem& problem, Path path, const Kernels& kernels) {
   const OperandFormat& a = problem.formats.a;
   const OperandFormat& b = problem.formats.b;
+  if (problem.has_integer_blocks()) return *kernels.byte_blocks;
   if (problem.is_integer()) {
     const bool suits_bytes = b.element == DType::kS8 && !b.has_zero_point;
     return suits_bytes && kernels.bytes != nullptr ? *kernels.bytes : *kernels.int16_pairs;

@@ -29,9 +29,6 @@ void CheckSteps(const Problem& problem) {
   if (problem.uses_any(kPerformedSteps.Others())) {
     throw InvalidCall("a step of the epilogue is not implemented on the CPU");
   }
-  if (problem.has_integer_blocks()) {
-    throw InvalidCall("this format of b is not implemented on the CPU");
-  }
 }
 
 // Adds up the shares that the rows of tiles have in the sum, in order. With none, the sum is 0.

@@ -84,7 +84,7 @@ Lines Operands::LoadA(const Offsets& at, int64_t rows, Steps steps) const {
          .zero_point_stride = problem_.m.stride[kAParams]});
   });
   if (arithmetic_.join_a != nullptr) arithmetic_.join_a({packed_a_, rows, stride, steps.size});
-  return {packed_a_, stride};
+  return {packed_a_, stride, BlocksOfA(at, steps)};
 }
 
 const float* Operands::LoadOnes(int64_t row, Steps steps) const {
@@ -129,6 +129,14 @@ Lines Operands::Panels(const Offsets& at, Steps steps, int part) const {
 
 const int32_t* Operands::ZeroPointsOfA(const Offsets& at) const {
   return IfPresent<int32_t>(problem_.tensors.a_zero_point, at[kAParams]);
+}
+
+// QuantizedRows puts them in the place of a's scales.
+RowBlocks Operands::BlocksOfA(const Offsets& at, Steps steps) const {
+  const OperandFormat& format = problem_.formats.a;
+  if (!format.has_blocks()) return {};
+  return {IfPresent<RowBlock>(problem_.tensors.a_scale, at[kAParams]) + steps.begin / format.block,
+          problem_.m.stride[kAParams] / kRowBlockFloats};
 }
 
 // Packed float32 is already what the micro-kernel reads.

@@ -31,6 +31,9 @@ struct Steps {
 struct Lines {
   const float* data;
   int64_t stride;
+  RowBlocks blocks{};  // Of the rows of an A that is quantised in blocks.
+
+  Lines From(int64_t line) const { return {data + line * stride, stride, blocks.From(line, 0)}; }
 };
 
 class Operands {
@@ -61,6 +64,7 @@ class Operands {
   const int32_t* ZeroPointsOfA(const Offsets& at) const;
 
  private:
+  RowBlocks BlocksOfA(const Offsets& at, Steps steps) const;
   bool ReadsBInPlace() const;
   float* PackedB(int part) const;
 

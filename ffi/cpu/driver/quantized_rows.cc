@@ -10,43 +10,89 @@ Tensor TensorOf(const std::unique_ptr<T[]>& array, DType dtype) {
   return {reinterpret_cast<std::byte*>(array.get()), dtype, true};
 }
 
-}  // namespace
-
-QuantizedRows::QuantizedRows(Problem& problem, const Kernels& kernels, const Resources& resources,
-                             const ThreadPool& pool) {
-  // K is a's last axis, so the parameters have a's other axes.
-  const int64_t size = problem.k.size;
+// Gives a and its parameters the strides of arrays with so many elements for each row, and returns
+// the number of rows. K is a's last axis, so the parameters have a's other axes.
+int64_t LayOutRows(Problem& problem, int64_t values, int64_t parameters) {
   int64_t rows = 1;
   const auto adopt = [&](Axis& axis) {
-    axis.stride.of[kAParams] = axis.stride[kA] / Max<int64_t>(size, 1);
-    if (axis.stride[kA] != 0) rows *= axis.size;
+    const int64_t stride = axis.stride[kA] / Max<int64_t>(problem.k.size, 1);
+    axis.stride.of[kA] = stride * Max<int64_t>(values, 1);
+    axis.stride.of[kAParams] = stride * parameters;
+    if (stride != 0) rows *= axis.size;
   };
   adopt(problem.m);
   adopt(problem.n);
   for (int i = 0; i < problem.batch.rank; ++i) adopt(problem.batch.axes[i]);
+  return rows;
+}
 
-  values_ = std::make_unique_for_overwrite<int8_t[]>(rows * size);
-  scales_ = std::make_unique_for_overwrite<float[]>(rows);
-  zero_points_ = std::make_unique_for_overwrite<int32_t[]>(rows);
-  Tensors& tensors = problem.tensors;
+// Calls quantize(row) for each row, on as many threads as that is worth.
+template <typename Quantize>
+void ForEachRow(const Problem& problem, int64_t rows, const Resources& resources,
+                const ThreadPool& pool, const Quantize& quantize) {
+  const int64_t size = problem.k.size;
   const int64_t per_task = CeilDiv(kElementsPerTask, Max<int64_t>(size, 1));
   const auto run = [&](int64_t task) {
-    for (int64_t row = task * per_task; row < Min((task + 1) * per_task, rows); ++row) {
-      const RowQuantizer params = kernels.quantize_row(tensors.a.At(row * size), tensors.a.dtype,
-                                                       size, values_.get() + row * size);
-      scales_[row] = params.scale;
-      zero_points_[row] = params.zero_point;
-    }
+    for (int64_t row = task * per_task; row < Min((task + 1) * per_task, rows); ++row)
+      quantize(row);
   };
   const int64_t tasks = CeilDiv(rows, per_task);
   const int64_t workers = Workers(problem, resources, static_cast<double>(rows * size));
   pool.ParallelFor(Min(workers, tasks), tasks, std::cref(run));
+}
 
-  tensors.a = TensorOf(values_, DType::kS8);
+}  // namespace
+
+QuantizedRows::QuantizedRows(Problem& problem, const Kernels& kernels, const Resources& resources,
+                             const ThreadPool& pool) {
+  const Arithmetic& arithmetic = ChooseArithmetic(problem, Path::kBlocked, kernels);
+  if (arithmetic.quantize_blocks != nullptr) {
+    QuantizeBlocks(problem, arithmetic, resources, pool);
+  } else {
+    QuantizeWholeRows(problem, kernels, resources, pool);
+  }
+  problem.tensors.a = TensorOf(values_, DType::kS8);
+  problem.formats.a.scaling = Scaling::kGiven;
+}
+
+void QuantizedRows::QuantizeWholeRows(Problem& problem, const Kernels& kernels,
+                                      const Resources& resources, const ThreadPool& pool) {
+  const int64_t size = problem.k.size;
+  const int64_t rows = LayOutRows(problem, size, 1);
+  values_ = std::make_unique_for_overwrite<int8_t[]>(rows * size);
+  scales_ = std::make_unique_for_overwrite<float[]>(rows);
+  zero_points_ = std::make_unique_for_overwrite<int32_t[]>(rows);
+  Tensors& tensors = problem.tensors;
+  ForEachRow(problem, rows, resources, pool, [&](int64_t row) {
+    const RowQuantizer params = kernels.quantize_row(tensors.a.At(row * size), tensors.a.dtype,
+                                                     size, values_.get() + row * size);
+    scales_[row] = params.scale;
+    zero_points_[row] = params.zero_point;
+  });
   tensors.a_scale = TensorOf(scales_, DType::kF32);
   tensors.a_zero_point = TensorOf(zero_points_, DType::kS32);
-  problem.formats.a.scaling = Scaling::kGiven;
   problem.formats.a.has_zero_point = true;
+}
+
+void QuantizedRows::QuantizeBlocks(Problem& problem, const Arithmetic& arithmetic,
+                                   const Resources& resources, const ThreadPool& pool) {
+  const int64_t size = problem.k.size;
+  const int64_t stride = size + kRowPadding;
+  const int64_t blocks = problem.formats.a.blocks;
+  const int64_t rows = LayOutRows(problem, stride, blocks * kRowBlockFloats);
+  values_ = std::make_unique_for_overwrite<int8_t[]>(rows * stride);
+  blocks_ = std::make_unique_for_overwrite<RowBlock[]>(rows * blocks);
+  const Tensor& a = problem.tensors.a;
+  ForEachRow(problem, rows, resources, pool, [&](int64_t row) {
+    arithmetic.quantize_blocks({.row = a.At(row * size),
+                                .dtype = a.dtype,
+                                .size = size,
+                                .block = problem.formats.a.block,
+                                .b_dtype = problem.formats.b.element,
+                                .values = values_.get() + row * stride,
+                                .blocks = blocks_.get() + row * blocks});
+  });
+  problem.tensors.a_scale = TensorOf(blocks_, DType::kF32);
 }
 
 }  // namespace jax_gemm::cpu

@@ -1,4 +1,5 @@
-// Dynamic quantisation: a's rows as int8, each with a scale and a zero point of its own.
+// Dynamic quantisation: a's rows as int8, each with a scale and a zero point of its own, or
+// else with a scale for each of b's blocks.
 //
 // A row's scale depends on all of its elements, and a packer sees only one chunk of them. So the
 // rows are quantised before the product starts. From then on, the problem is one whose a came
@@ -22,9 +23,15 @@ class QuantizedRows {
                 const ThreadPool& pool);
 
  private:
+  void QuantizeWholeRows(Problem& problem, const Kernels& kernels, const Resources& resources,
+                         const ThreadPool& pool);
+  void QuantizeBlocks(Problem& problem, const Arithmetic& arithmetic, const Resources& resources,
+                      const ThreadPool& pool);
+
   std::unique_ptr<int8_t[]> values_;
   std::unique_ptr<float[]> scales_;
   std::unique_ptr<int32_t[]> zero_points_;
+  std::unique_ptr<RowBlock[]> blocks_;
 };
 
 }  // namespace jax_gemm::cpu

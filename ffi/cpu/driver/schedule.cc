@@ -48,8 +48,10 @@ int64_t EvenPartSize(int64_t size, int64_t limit, int64_t multiple) {
   return PartSize(size, CeilDiv(size, Max(RoundDown(limit, multiple), multiple)), multiple);
 }
 
-int64_t ChunkOf(const Arithmetic& arithmetic, int64_t depth) {
-  return Min(EvenPartSize(depth, arithmetic.max_chunk, kPanel), depth);
+// A block of A is summed in one go, however long it is.
+int64_t ChunkOf(const Problem& problem, const Arithmetic& arithmetic, int64_t depth) {
+  const int64_t multiple = problem.formats.a.has_blocks() ? problem.formats.a.block : kPanel;
+  return Min(EvenPartSize(depth, arithmetic.max_chunk, multiple), depth);
 }
 
 // How many columns of one chunk of packed B fill the arithmetic's share of the second-level cache.
@@ -123,7 +125,8 @@ class Scheduler {
     const ZeroPointCorrection* correction = arithmetic_.zero_points;
     schedule_.sums_columns =
         correction != nullptr && (a.has_zero_point || a.element != correction->a_dtype);
-    schedule_.chunk = ChunkOf(arithmetic_, depth);
+    schedule_.chunk = ChunkOf(problem_, arithmetic_, depth);
+    schedule_.chunk_blocks = a.has_blocks() ? CeilDiv(schedule_.chunk, a.block) : 0;
     const int64_t span_chunks =
         b.is_packed() ? CeilDiv(kPackedSpanRows, problem_.m.size) : kFewRowsSpanChunks;
     schedule_.span = blocked() ? schedule_.chunk : Min(schedule_.chunk * span_chunks, depth);
@@ -334,7 +337,8 @@ int64_t Workers(const Problem& problem, const Resources& resources, double cycle
 GroupTile ChooseGroupTile(const Problem& grouped, const Kernels& kernels, int64_t l2_bytes) {
   const AverageGroup average = Average(grouped);
   const Arithmetic& arithmetic = ChooseArithmetic(grouped, Path::kBlocked, kernels);
-  const int64_t block_cols = BlockCols(arithmetic, ChunkOf(arithmetic, average.k), l2_bytes);
+  const int64_t block_cols =
+      BlockCols(arithmetic, ChunkOf(grouped, arithmetic, average.k), l2_bytes);
   const bool streams = grouped.n.stride[kB] == 1 && average.m <= kMaxWideBlockRows &&
                        average.n * grouped.products() > block_cols;
   const int64_t cols = Min(block_cols * (streams ? kWideBlocks : 1), kMaxTileWidth);

@@ -40,11 +40,12 @@ struct Tile {
 struct Schedule {
   Path path;
   const Arithmetic* arithmetic;
-  int64_t chunk;      // Steps of K that are summed from zero. Only this affects the product's bits.
-  int64_t span;       // Steps of K per pass: a chunk when blocked, several for few rows.
-  bool packs_a;       // Otherwise A is read in place.
-  bool sums_columns;  // Of B, for Arithmetic::zero_points.
-  bool sums_in_output;  // The chunks are added up in the result itself, not in scratch.
+  int64_t chunk;  // Steps of K that are summed from zero. Only this affects the product's bits.
+  int64_t chunk_blocks;  // The blocks of A in a chunk, which are whole. It is 0 if A has none.
+  int64_t span;          // Steps of K per pass: a chunk when blocked, several for few rows.
+  bool packs_a;          // Otherwise A is read in place.
+  bool sums_columns;     // Of B, for Arithmetic::zero_points.
+  bool sums_in_output;   // The chunks are added up in the result itself, not in scratch.
 
   int64_t rows;
   int64_t cols;
@@ -74,7 +75,8 @@ struct Schedule {
   // few cache sets.
   int64_t a_stride() const { return RoundUp(arithmetic->layout.FloatsOfA(span), kPanel) + kPanel; }
   int64_t panel_stride() const {
-    return (RoundUp(arithmetic->layout.RowsOfB(chunk), kPanel) + 1) * kPanel;
+    const int64_t parameter_rows = chunk_blocks * arithmetic->b_rows_per_block;
+    return (RoundUp(arithmetic->layout.RowsOfB(chunk) + parameter_rows, kPanel) + 1) * kPanel;
   }
   int64_t product_stride() const { return tile_width * arithmetic->sum_floats + kPanel; }
   int64_t share_stride() const { return RoundUp(cols, kPanel) + kPanel; }

@@ -78,8 +78,7 @@ void Worker::RunChunk(const Pass& pass, Steps steps) const {
     const int64_t rows = Min(schedule_.slab_rows, pass.rows - slab);
     const Lines a = operands_.LoadA(problem_.m.Advance(pass.at, slab), rows, steps);
     for (int64_t row = 0; row < rows; row += arithmetic_.register_rows) {
-      RunStrip(pass, steps, slab + row, Min(arithmetic_.register_rows, rows - row),
-               {a.data + row * a.stride, a.stride});
+      RunStrip(pass, steps, slab + row, Min(arithmetic_.register_rows, rows - row), a.From(row));
     }
   }
 }
@@ -133,7 +132,10 @@ void Worker::Multiply(int64_t rows, int64_t cols, Steps steps, Lines a, Lines b,
                               .c_stride = stride,
                               .accumulate = steps.begin > 0,
                               .a_ahead = schedule_.packs_a ? 0 : rows,
-                              .c_ahead = is_shallow && schedule_.sums_in_output ? rows : 0});
+                              .c_ahead = is_shallow && schedule_.sums_in_output ? rows : 0,
+                              .steps = steps.size,
+                              .a_blocks = a.blocks,
+                              .b_format = &problem_.formats.b});
 }
 
 void Worker::RunFewRows(const Pass& pass) const {
@@ -161,6 +163,7 @@ void Worker::MultiplyFewRows(const Pass& pass, Steps steps, float* products, int
                                         .chunk = schedule_.chunk,
                                         .a = a.data,
                                         .a_stride = a.stride,
+                                        .a_blocks = a.blocks,
                                         .b = operands_.EncodedB(pass.at, steps, part),
                                         .c = products + part * stride,
                                         .c_stride = stride * problem_.products(),
@@ -229,7 +232,8 @@ void Worker::Finish(const Pass& part, float* products, int64_t stride) const {
     for (int i = 0; i < problem_.outputs(); ++i) args.sums[i] = Sums(i);
   }
   if (!IsFloat(problem_.formats.out.element)) return kernels_.finish_linear(problem_, args);
-  if (problem_.is_quantized()) kernels_.rescale(problem_, args);
+  const bool is_scaled = arithmetic_.quantize_blocks != nullptr;
+  if (problem_.is_quantized() && !is_scaled) kernels_.rescale(problem_, args);
   kernels_.finish(problem_, args);
 }
 

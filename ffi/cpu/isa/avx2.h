@@ -29,6 +29,21 @@ struct Avx2 {
     return z;
   }
 
+  // The instruction takes one operand unsigned, so the sign of x moves to y. The sum of two
+  // products is then at most 2 * 128 * 127, and does not saturate.
+  static JG_INLINE F DotSignedBytes(F x, F y, F z) {
+    F products;
+    asm("vpsignb %2, %4, %1\n\tvpmaddubsw %1, %3, %1\n\tvpmaddwd %5, %1, %1\n\tvpaddd %1, %0, %0"
+        : "+x"(z), "=&x"(products)
+        : "x"(x), "x"(_mm256_abs_epi8(__m256i(x))), "x"(y), "xm"(_mm256_set1_epi16(1)));
+    return z;
+  }
+  static JG_INLINE F DotNibbles(F x, F y, F z) {
+    F products;
+    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(z), "=&x"(products) : "x"(x), "x"(y));
+    return z;
+  }
+
   static JG_INLINE F LoadFirst(const void* from, int64_t count) {
     return _mm256_maskload_ps(static_cast<const float*>(from), First(count));
   }

@@ -32,6 +32,23 @@ struct Avx512 {
 #endif
   }
 
+  // As for AVX2.
+  static JG_INLINE F DotSignedBytes(F x, F y, F z) {
+    const __m512i moved =
+        _mm512_mask_sub_epi8(__m512i(y), _mm512_movepi8_mask(__m512i(x)), __m512i{}, __m512i(y));
+    return DotPairs(F(_mm512_maddubs_epi16(_mm512_abs_epi8(__m512i(x)), moved)),
+                    F(_mm512_set1_epi16(1)), z);
+  }
+  static JG_INLINE F DotNibbles(F x, F y, F z) {
+#ifdef __AVX512BW__
+    F products;
+    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(z), "=&v"(products) : "v"(x), "v"(y));
+    return z;
+#else
+    return F(_mm512_add_epi16(__m512i(z), _mm512_maddubs_epi16(__m512i(x), __m512i(y))));
+#endif
+  }
+
   static JG_INLINE F LookUp(const float* table, U indices) {
     return _mm512_permutexvar_ps(__m512i(indices), _mm512_loadu_ps(table));
   }

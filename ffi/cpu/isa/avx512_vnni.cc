@@ -20,5 +20,6 @@ struct Isa : Avx512 {
 
 extern constexpr Arithmetic kAvx512VnniInt16Pairs = kInt16Pairs<Isa>;
 extern constexpr Arithmetic kAvx512VnniBytes = kBytes<Isa>;
+extern constexpr Arithmetic kAvx512VnniByteBlocks = kByteBlocks<Isa>;
 
 }  // namespace jax_gemm::cpu

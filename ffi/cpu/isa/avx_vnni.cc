@@ -20,5 +20,6 @@ struct Isa : Avx2 {
 
 extern constexpr Arithmetic kAvxVnniInt16Pairs = kInt16Pairs<Isa>;
 extern constexpr Arithmetic kAvxVnniBytes = kBytes<Isa>;
+extern constexpr Arithmetic kAvxVnniByteBlocks = kByteBlocks<Isa>;
 
 }  // namespace jax_gemm::cpu

@@ -10,5 +10,6 @@ struct Isa : Dotprod {};
 }  // namespace
 
 extern constexpr Arithmetic kDotprodBytes = kBytes<Isa>;
+extern constexpr Arithmetic kDotprodByteBlocks = kByteBlocks<Isa>;
 
 }  // namespace jax_gemm::cpu

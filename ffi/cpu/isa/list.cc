@@ -14,13 +14,16 @@ namespace jax_gemm::cpu {
 
 extern const Kernels kPortableKernels;
 extern const Arithmetic kDotprodBytes;
+extern const Arithmetic kDotprodByteBlocks;
 extern const Arithmetic kI8mmBytes;
 extern const Kernels kAvx2Kernels;
 extern const Arithmetic kAvxVnniInt16Pairs;
 extern const Arithmetic kAvxVnniBytes;
+extern const Arithmetic kAvxVnniByteBlocks;
 extern const Kernels kAvx512Kernels;
 extern const Arithmetic kAvx512VnniInt16Pairs;
 extern const Arithmetic kAvx512VnniBytes;
+extern const Arithmetic kAvx512VnniByteBlocks;
 extern const Arithmetic kAvx512Bf16Pairs;
 
 namespace {
@@ -33,11 +36,12 @@ Kernels Portable() { return kPortableKernels; }
 Kernels Dotprod() {
   Kernels kernels = kPortableKernels;
   kernels.bytes = &kDotprodBytes;
+  kernels.byte_blocks = &kDotprodByteBlocks;
   return kernels;
 }
 
 Kernels I8mm() {
-  Kernels kernels = kPortableKernels;
+  Kernels kernels = Dotprod();
   kernels.bytes = &kI8mmBytes;
   return kernels;
 }
@@ -74,6 +78,7 @@ Kernels AvxVnni() {
   Kernels kernels = kAvx2Kernels;
   kernels.int16_pairs = &kAvxVnniInt16Pairs;
   kernels.bytes = &kAvxVnniBytes;
+  kernels.byte_blocks = &kAvxVnniByteBlocks;
   return kernels;
 }
 
@@ -83,6 +88,7 @@ Kernels Avx512() {
   if (ProcessorHas("avx512_vnni")) {
     kernels.int16_pairs = &kAvx512VnniInt16Pairs;
     kernels.bytes = &kAvx512VnniBytes;
+    kernels.byte_blocks = &kAvx512VnniByteBlocks;
   }
   // On Intel's processors the instruction is no faster than two multiply-adds.
   if (ProcessorHas("avx512_bf16") && ProcessorIsAmd() && RoundsLikeFloats(kAvx512Bf16Pairs)) {

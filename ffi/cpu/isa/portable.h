@@ -78,6 +78,21 @@ struct Portable {
     return F(U(z) + products);
   }
 
+  static JG_INLINE F DotSignedBytes(F x, F y, F z) {
+#ifdef __aarch64__
+    // The sum of two products is at most 2 * 128 * 127, which 16 bits hold.
+    const int16x8_t pairs =
+        vpaddq_s16(vmull_s8(vget_low_s8(int8x16_t(x)), vget_low_s8(int8x16_t(y))),
+                   vmull_high_s8(int8x16_t(x), int8x16_t(y)));
+    return F(vpadalq_s16(int32x4_t(z), pairs));
+#else
+    using Signed = int16_t __attribute__((vector_size(16)));
+    const auto odd = [](F bytes) { return F(Signed(bytes) >> 8); };
+    const auto even = [&](F bytes) { return odd(F(U(bytes) << 8)); };
+    return DotPairs(odd(x), odd(y), DotPairs(even(x), even(y), z));
+#endif
+  }
+
   static JG_INLINE F LoadFirst(const void* from, int64_t count) {
     float staged[kLanes] = {};
     for (int64_t i = 0; i < kLanes; ++i) {

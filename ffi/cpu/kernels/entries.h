@@ -8,6 +8,8 @@
 #include <bit>
 
 #include "cpu/arithmetic.h"
+#include "cpu/kernels/block_bytes.h"
+#include "cpu/kernels/block_products.h"
 #include "cpu/kernels/bytes.h"
 #include "cpu/kernels/decode.h"
 #include "cpu/kernels/few_rows.h"
@@ -96,6 +98,24 @@ constexpr Arithmetic kBytes = WithMicroKernel<V>({
     .zero_points = &kByteZeroPoints<V>,
 });
 
+// A lane holds four bytes, and each block of K has its scales. It takes any packed b of integers.
+template <typename Isa, typename V = Vector<Isa>>
+constexpr Arithmetic kByteBlocks{
+    .numbers_label = " integer blocks",
+    .layout = {.log2_bundle = 4, .bundle_floats = 4, .bundle_b_rows = 4},
+    .vector_floats = V::kLanes,
+    .register_rows = kBlockTileRows<V>,
+    .register_cols = int64_t{BlockTileVectors<V>(kBlockTileRows<V>)} * V::kLanes,
+    .max_chunk = kMaxIntegerChunk,
+    .max_packed_rows = 24,
+    .quantize_blocks = &QuantizeBlocks<V>,
+    .b_rows_per_block = kPlanes,
+    .pack_a = &CopyBlockRows<V>,
+    .decode_b = &DecodeBlocks<V>,
+    .multiply_strip = &MultiplyBlockStrip<V>,
+    .multiply_packed_rows = &MultiplyPackedBlocks<V>,
+};
+
 // Two lanes hold a double. A block of B takes all of the second-level cache: with half as many
 // columns, reading A twice as often would cost more.
 template <typename Isa, typename V = DoubleVector<Isa>>
@@ -145,6 +165,7 @@ constexpr Kernels kBaseKernels{
     .bf16_pairs = nullptr,
     .int16_pairs = &kInt16Pairs<Isa>,
     .bytes = nullptr,
+    .byte_blocks = &kByteBlocks<Isa>,
     .doubles = &kDoubles<Isa>,
     .complex_floats = &kComplexFloats<Isa>,
     .complex_doubles = &kComplexDoubles<Isa>,

@@ -10,6 +10,10 @@
 // - Widen(p), Narrow(p, u): between kLanes 16-bit words in memory and the low halves of a U.
 // - WidenBytes(p): kLanes bytes from memory, with their signs extended.
 // - DotPairs(x, y, z): z plus both products of the int16 in each lane, wrapping.
+// - DotSignedBytes(x, y, z): likewise for four int8, of which none in y is -128.
+// - Optionally DotNibbles(x, y, z): each int16 of z plus both products of its bytes, which are
+// below
+//   16 in x and int8 in y.
 // - Optionally DotBytes(x, y, z): likewise for four bytes, kByteOfA in x and int8 in y.
 // - Optionally DotBf16(x, y, z): z plus both products of the bfloat16 in each lane. With it come
 //   JoinRows(args) and JoinPanels(args), which put two steps in a lane as that instruction wants.

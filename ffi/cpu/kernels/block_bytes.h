@@ -1,0 +1,209 @@
+// Brings both operands of a product in blocks of integers into bytes.
+//
+// A quad is a lane of four bytes, which one dot product multiplies. Masking a word of 4-bit
+// elements gives its steps 0, 2, 4 and 6 as a quad, and after a shift its steps 1, 3, 5 and 7. So
+// for any b of fewer than 8 bits, the rows of A are stored in that order, and b is never shuffled.
+//
+// The bytes of b may differ from its elements by a bias, because some instructions take only
+// unsigned bytes and others only signed ones. A block's sum then starts from minus the bias times
+// the sum of A's bytes, which costs the kernels nothing.
+#pragma once
+
+#include "core/quantize.h"
+#include "cpu/arguments.h"
+#include "cpu/kernels/decode.h"
+#include "cpu/kernels/vector.h"
+
+namespace jax_gemm::cpu {
+
+// Whether the instruction set has a dot product of bytes, and whether b's go into it unsigned.
+template <typename V>
+inline constexpr bool kHasDotBytes = requires { V::kByteOfA; };
+template <typename V>
+inline constexpr bool kTakesUnsignedB = requires { requires V::kByteOfA == DType::kU8; };
+
+// How the bytes of b come from its elements.
+struct ByteForm {
+  uint32_t flip;  // These bits of each word are inverted.
+  int32_t bias;   // A byte is then so much more than its element.
+};
+
+// Narrow elements become small unsigned bytes, which every instruction takes.
+template <typename V>
+JG_INLINE ByteForm ByteFormOf(DType dtype) {
+  if (dtype == DType::kS4) return {0x88888888U, 8};
+  if (dtype == DType::kS6) return {0, kS6Bias};
+  if (dtype == DType::kS8 && kTakesUnsignedB<V>) return {0x80808080U, 128};
+  if (dtype == DType::kU8 && !kTakesUnsignedB<V>) return {0x80808080U, -128};
+  return {0, 0};
+}
+
+// Reads the quads of a unit of packed words, whose elements have so many bits.
+template <typename V, int kElementBits>
+struct PackedQuads {
+  using U = typename V::U;
+  static constexpr int kQuads = kElementBits == 8 ? 1 : (kElementBits == 4 ? 2 : 4);
+  static constexpr int kWords = kQuads * kElementBits / 8;
+
+  static JG_INLINE U Read(const std::byte* unit, int quad, U flip) {
+    const U word = V::Bits(V::Load(unit + quad / 2 * kWordBytes));
+    if constexpr (kElementBits == 8) {
+      return word ^ flip;
+    } else if constexpr (kElementBits == 4) {
+      return (word >> 4 * quad ^ flip) & 0x0F0F0F0FU;
+    } else {
+      const U tops = V::Bits(V::Load(unit + 2 * kWordBytes));
+      const U top = quad < 2 ? tops << (4 - 2 * quad) : tops >> (2 * quad - 4);
+      return (word >> quad % 2 * 4 & 0x0F0F0F0FU) | (top & 0x30303030U);
+    }
+  }
+};
+
+// Reads what DecodeBlocks has written.
+template <typename V>
+struct DecodedQuads {
+  using U = typename V::U;
+  static constexpr int kQuads = 1;
+  static constexpr int kWords = 1;
+
+  static JG_INLINE U Read(const std::byte* unit, int /*quad*/, U /*flip*/) {
+    return V::Bits(V::Load(unit));
+  }
+};
+
+// Calls body.template operator()<bits>() with the width of an integer b's elements.
+template <typename Body>
+JG_INLINE void WithElementBits(DType dtype, const Body& body) {
+  using enum DType;
+  WithOneOf<kS4, kU4, kS6, kS8, kU8>(
+      dtype, [&]<DType kType>() { body.template operator()<BitsOf(kType)>(); });
+}
+
+// A decoded panel has its quads, and from this float on its table of parameters.
+JG_INLINE int64_t PlaceOfTable(int64_t steps) { return RoundUp(steps, kPanel) / 4 * kPanel; }
+
+template <typename V, typename Quads>
+[[gnu::noinline]] void DecodeQuads(const DecodeArgs& args, int64_t col, float* to) {
+  const typename V::U flip = typename V::U{} + ByteFormOf<V>(args.b.dtype).flip;
+  const int64_t next_panel = args.b.col_stride * kWordBytes;
+  const std::byte* from = FirstWord(args.b, col);
+  for (int64_t left = args.depth; left > 0; left -= 4 * Quads::kQuads) {
+    JG_UNROLL
+    for (int i = 0; i < Quads::kQuads; ++i, to += kPanel) {
+      V::Store(to, V::Floats(Quads::Read(from, i, flip)));
+    }
+    JG_UNROLL
+    for (int i = 0; i < Quads::kWords; ++i, from += kWordBytes) Prefetch<kToL2>(from, next_panel);
+  }
+}
+
+// Decodes one chunk of b, which starts with a block.
+template <typename V>
+void DecodeBlocks(const DecodeArgs& args) {
+  const Encoded& b = args.b;
+  ParameterRange range{.first_block = b.first_step / b.block,
+                       .blocks = CeilDiv(args.depth, b.block),
+                       .col = 0,
+                       .ahead = b.params_stride * kPanel};
+  for (; range.col < args.cols; range.col += V::kLanes) {
+    float* to = args.packed + range.col / kPanel * args.panel_stride + range.col % kPanel;
+    WithElementBits(
+        b.dtype, [&]<int kBits>() { DecodeQuads<V, PackedQuads<V, kBits>>(args, range.col, to); });
+    DecodeParameters<V>(b, range, args.cols, to + PlaceOfTable(args.depth));
+  }
+}
+
+// Combines all lanes of x, each of which is a T, by halving the vector.
+template <typename T, typename Lanes, typename Combine>
+JG_INLINE T Reduce(Lanes x, const Combine& combine) {
+  if constexpr (sizeof x == 2 * sizeof(T)) {
+    return combine(T{x[0]}, T{x[1]});
+  } else {
+    using Half [[gnu::vector_size(sizeof x / 2)]] = T;
+    Half low;
+    Half high;
+    __builtin_memcpy(&low, &x, sizeof low);
+    __builtin_memcpy(&high, reinterpret_cast<const std::byte*>(&x) + sizeof low, sizeof high);
+    return Reduce<T>(combine(low, high), combine);
+  }
+}
+
+// Quantises one block symmetrically. It writes whole vectors, with 0 after the last element.
+template <typename V, DType kType>
+JG_INLINE RowBlock QuantizeBlock(const std::byte* from, int64_t size, int32_t bias, int8_t* to) {
+  using F = typename V::F;
+  using S = typename V::S;
+  using Bytes [[gnu::vector_size(V::kLanes)]] = int8_t;
+  const auto read = [&](int64_t at) JG_LAMBDA {
+    return V::template Gather<kType>(from + at * SizeOf(kType), 1, size - at);
+  };
+  // As integers, magnitudes keep their order, and infinity and NaN are the greatest.
+  const auto greater = [](auto x, auto y) JG_LAMBDA { return x < y ? y : x; };
+  S magnitudes{};
+  for (int64_t at = 0; at < size; at += V::kLanes) {
+    magnitudes = greater(magnitudes, S(read(at)) & 0x7FFFFFFF);
+  }
+  const auto most = Reduce<int32_t>(magnitudes, greater);
+  if (most >= 0x7F800000) {
+    __builtin_memset(to, 0, size);
+    return {.scale = RowQuantizer::kNaN, .start = 0, .sum = 0};
+  }
+  const float quotient = __builtin_bit_cast(float, most) / 127;
+  const float scale = quotient == 0 ? 1 : quotient;
+
+  S sums{};
+  for (int64_t at = 0; at < size; at += V::kLanes) {
+    // Added to this number, a quotient is rounded to even, and lies in its lowest bits.
+    const F rounder = V::Splat(0x1.8p23F);
+    S steps = S(read(at) / scale + rounder) - S(rounder);
+    // Only a subnormal scale is coarse enough to need this.
+    steps = greater(steps > 127 ? S{} + 127 : steps, S{} - 127);
+    sums += steps;
+    const Bytes bytes = __builtin_convertvector(steps, Bytes);
+    __builtin_memcpy(to + at, &bytes, sizeof bytes);
+  }
+  const auto sum =
+      Reduce<uint32_t>(typename V::U(sums), [](auto x, auto y) JG_LAMBDA { return x + y; });
+  return {.scale = scale, .start = sum * static_cast<uint32_t>(-bias), .sum = sum};
+}
+
+// Puts each 8 bytes into the order 0, 2, 4, 6, 1, 3, 5, 7. It reads and writes whole vectors.
+template <typename V>
+JG_INLINE void SortEvenStepsFirst(int8_t* row, int64_t size) {
+  using Eights [[gnu::vector_size(sizeof(typename V::F))]] = uint64_t;
+  const auto exchange = [](Eights x, uint64_t lower, int distance) JG_LAMBDA {
+    const Eights difference = (x ^ x >> distance) & lower;
+    return x ^ difference ^ difference << distance;
+  };
+  for (int64_t at = 0; at < size; at += sizeof(Eights)) {
+    const Eights pairs = exchange(Eights(V::Load(row + at)), 0x0000FF000000FF00U, 8);
+    V::Store(row + at, typename V::F(exchange(pairs, 0x00000000FFFF0000U, 16)));
+  }
+}
+
+template <typename V>
+void QuantizeBlocks(const QuantizeBlocksArgs& args) {
+  const int32_t bias = ByteFormOf<V>(args.b_dtype).bias;
+  const int64_t size = args.size;
+  const int64_t block = args.block;
+  __builtin_memset(args.values + size, 0, kRowPadding);
+  WithDType(args.dtype, [&]<DType kType>() {
+    RowBlock* to = args.blocks;
+    for (int64_t at = 0; at < size; at += block) {
+      *to++ = QuantizeBlock<V, kType>(args.row + at * SizeOf(kType), Min(block, size - at), bias,
+                                      args.values + at);
+    }
+  });
+  if (BitsOf(args.b_dtype) < 8) SortEvenStepsFirst<V>(args.values, size);
+}
+
+// The steps of a partial last unit are out of order, so its padding is copied too.
+template <typename V>
+void CopyBlockRows(const PackArgs& args) {
+  for (int64_t row = 0; row < args.rows; ++row) {
+    __builtin_memcpy(args.packed + row * args.row_stride,
+                     args.source.data + row * args.source.row_stride, RoundUp(args.cols, kPanel));
+  }
+}
+
+}  // namespace jax_gemm::cpu

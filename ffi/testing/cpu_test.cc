@@ -6,23 +6,24 @@
 #include <complex>
 #include <cstdio>
 #include <cstring>
-#include <mutex>
 #include <random>
 #include <set>
 #include <string>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "cpu/driver/gemm.h"
 #include "cpu/driver/schedule.h"
 #include "cpu/isa/list.h"
+#include "testing/block_formats.h"
 #include "testing/guarded.h"
+#include "testing/run_on_threads.h"
 
 namespace jax_gemm {
 namespace {
 
 using testing::Guarded;
+using testing::RunOnThreads;
 
 constexpr int32_t kM = 0;
 constexpr int32_t kK = 1;
@@ -73,19 +74,6 @@ struct Case {
   int64_t threads;
   bool backward;  // (a b) * silu'(z) and its column sums, or else silu(a b + bias).
 };
-
-void RunOnThreads(const Problem& problem, const cpu::Kernels& kernels, int64_t pool_size) {
-  std::mutex mutex;
-  std::vector<std::jthread> threads;
-  const cpu::ThreadPool pool(pool_size, [&](const std::function<void()>& task) {
-    const std::scoped_lock lock(mutex);
-    threads.emplace_back(task);
-  });
-  cpu::Gemm(problem, kernels, pool);
-  static int calls = 0;
-  // The period shares no factor with those of the variants.
-  testing::guards_the_start = ++calls % 7 < 2;
-}
 
 // Returns whether the threads' scratch stays within the bound that the manual gives.
 bool Run(const Call& call, const cpu::Kernels& kernels, int64_t pool_size) {
@@ -312,8 +300,7 @@ std::string NameOf(const cpu::Kernels& kernels) {
 // Fails unless the `required` kernels are among those that ran.
 int RunAll(std::set<std::string> required) {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
-  int passed = 0;
-  int failed = 0;
+  auto [passed, failed] = testing::TestBlockFormats(random);
   const int64_t shapes[][3] = {{1, 1, 1},      {7, 9, 17},    {13, 33, 71},   {1, 1100, 403},
                                {6, 1030, 150}, {530, 40, 90}, {37, 530, 131}, {700, 600, 2},
                                {8, 9000, 20},  {200, 520, 70}};

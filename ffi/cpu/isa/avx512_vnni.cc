@@ -12,7 +12,13 @@ struct Isa : Avx512 {
     return F(_mm512_dpwssd_epi32(__m512i(z), __m512i(x), __m512i(y)));
   }
   static JG_INLINE F DotBytes(F x, F y, F z) {
+#ifdef __AVX512VNNI__
+    // With the intrinsic, GCC keeps each sum both as integers and as floats, and so in memory.
+    asm("vpdpbusd %2, %1, %0" : "+v"(z) : "v"(x), "v"(y));
+    return z;
+#else  // The intrinsics are emulated.
     return F(_mm512_dpbusd_epi32(__m512i(z), __m512i(x), __m512i(y)));
+#endif
   }
 };
 

@@ -12,7 +12,12 @@ struct Isa : Avx2 {
     return F(_mm256_dpwssd_avx_epi32(__m256i(z), __m256i(x), __m256i(y)));
   }
   static JG_INLINE F DotBytes(F x, F y, F z) {
+#ifdef __AVXVNNI__
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(z) : "x"(x), "x"(y));  // As for AVX-512.
+    return z;
+#else  // The intrinsics are emulated.
     return F(_mm256_dpbusd_avx_epi32(__m256i(z), __m256i(x), __m256i(y)));
+#endif
   }
 };
 

@@ -9,7 +9,9 @@ struct Dotprod : Portable {
   static constexpr DType kByteOfA = DType::kS8;
 
   static JG_INLINE F DotBytes(F x, F y, F z) {
-    return F(vdotq_s32(int32x4_t(z), int8x16_t(x), int8x16_t(y)));
+    // With the intrinsic, GCC keeps each sum both as integers and as floats, and so in memory.
+    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(z) : "w"(x), "w"(y));
+    return z;
   }
 };
 

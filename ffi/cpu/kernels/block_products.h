@@ -71,7 +71,7 @@ class BlockKernel {
     JG_UNROLL
     for (int64_t v = 0; v < kVectors; ++v) {
       const int64_t col = Min(v * V::kLanes, (tile.cols - 1) & -int64_t{V::kLanes});
-      cursor.b[v] = tile.b + col / kPanel * tile.b_panel_bytes + col % kPanel * 4;
+      cursor.b[v] = Opaque(tile.b + col / kPanel * tile.b_panel_bytes + col % kPanel * 4);
       table[v] = tile.table + col / kPanel * tile.table_panel_stride + col % kPanel;
       JG_UNROLL
       for (int r = 0; r < kRows; ++r) {
@@ -90,6 +90,7 @@ class BlockKernel {
       });
       SumBlock(tile, Min(cursor.quad + tile.block_quads, tile.quads), cursor, sums);
       AddBlock(tile, of_a, table, block * kPanel, sums, results);
+      asm("" : : "r"(results) : "memory");  // Or the compiler would try to keep them in registers.
     }
     ForEachSum([&](int r, int64_t v) JG_LAMBDA {
       if (v * V::kLanes >= tile.cols) return;
@@ -153,8 +154,8 @@ class BlockKernel {
           sums[r][v] = Dot(of_b[v], V::Splat(at.a[r][at.quad + i]), sums[r][v]);
         });
       }
-      at.word += Quads::kWords * kWordBytes;
-      at.quad += Quads::kQuads;
+      at.word = Opaque(at.word + Quads::kWords * kWordBytes);
+      at.quad = Opaque(at.quad + Quads::kQuads);
     } while (at.quad < end);
   }
 

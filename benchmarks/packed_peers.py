@@ -19,8 +19,10 @@ def ours(case: PackedCase, device: str) -> Run:
 
     arrays.start_jax(device)
     x, w, *scales = arrays.for_jax(case)
-    stored = jg.QArray(w.astype("int4") if case.weights == "int4" else w, *scales) if scales else w
-    packed = jg.pack(stored, activations="int8" if case.weights == "dynamic" else None)
+    if case.weights == "dynamic_int4":
+        scales = [scale.astype("float16") for scale in scales]
+    stored = jg.QArray(w.astype("int4") if case.is_int4 else w, *scales) if scales else w
+    packed = jg.pack(stored, activations="int8" if case.is_dynamic else None)
     layer = jg.integer_matmul if case.weights == "exact" else jg.matmul
     run = jax.jit(lambda x, w: [layer(x, w, config=jg.Config(backend="cpu"))])
     return functools.partial(run, x, packed)
@@ -42,7 +44,7 @@ def stock(case: PackedCase, device: str) -> Run:
             step = abs(x).max(-1, keepdims=True) / 127
             rows = jnp.round(x / step).astype("int8")
             return [jnp.matmul(rows, w, preferred_element_type="int32") * step * scale]
-        if case.weights == "int4":
+        if case.is_int4:
             return [x @ (w * scale.repeat(INT4_BLOCK, 0))]
         return [x @ w.astype(x.dtype) * scale]
 
@@ -79,11 +81,13 @@ def onnxruntime(case: PackedCase, device: str) -> Run | None:
     elif case.weights == "dynamic":
         operator, options = "DynamicQuantizeMatMul", {"domain": "com.microsoft"}
         constants = {"w": weights, "scale": scales[0][0], "zero": np.full(case.n, zero)}
-    elif case.weights == "int4":
+    elif case.is_int4:
         nibbles = unsigned(w.T, 8).reshape(case.n, -1, INT4_BLOCK)
         constants = {"w": nibbles[..., ::2] | nibbles[..., 1::2] << 4, "scale": scales[0].T.ravel()}
         operator = "MatMulNBits"
         options = {"domain": "com.microsoft", "K": case.k, "N": case.n, "block_size": INT4_BLOCK}
+        if case.is_dynamic:
+            options["accuracy_level"] = 4  # Quantises x to int8, in the same blocks.
     node = helper.make_node(operator, ["x", *constants], ["y"], **options)
     dtype = np.int32 if case.weights == "exact" else np.float32
     return runtimes.onnxruntime([node], {"x": x}, constants, dtype)

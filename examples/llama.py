@@ -95,6 +95,8 @@ class Llama(nnx.Module):
             size // config["num_attention_heads"],
         )
         self.theta = config["rope_theta"]
+        # What each frequency is divided by. Llama 3.1 and later slow the lowest ones down.
+        self.rope_factors: tuple[float, ...] = (1.0,)
 
     def empty_cache(self, length: int) -> Cache:
         shape = (self.heads, length, self.width)
@@ -105,6 +107,7 @@ class Llama(nnx.Module):
     ) -> tuple[jax.Array, Cache]:
         """Reads tokens from position `start` on, and predicts what follows the `last` few."""
         frequencies = self.theta ** -(jnp.arange(0, self.width, 2) / self.width)
+        frequencies /= jnp.array(self.rope_factors)
         angles = (start + jnp.arange(len(tokens)))[:, None] * frequencies
         x, new_cache = self.embed_tokens(tokens), []
         for block, old in zip(self.layers, cache, strict=True):

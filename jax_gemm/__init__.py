@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from jax_gemm import formats as formats
 from jax_gemm import pickled as pickled
 from jax_gemm._src.accelerate.accelerate import accelerate
 from jax_gemm._src.backends.explain import explain

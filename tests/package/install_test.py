@@ -134,7 +134,7 @@ print(jg.matmul(np.ones(3), np.ones(3)))
         self.assertEqual(project["version"], jg.__version__)
         self.assertIn("jax>={}.{}.{}".format(*version.OLDEST_JAX), project["dependencies"])
 
-    @parameterized.parameters("jax_gemm", "jax_gemm.nnx", "jax_gemm.linen")
+    @parameterized.parameters("jax_gemm", "jax_gemm.formats", "jax_gemm.nnx", "jax_gemm.linen")
     def test_examples_in_docstrings(self, module_name):
         if module_name != "jax_gemm":
             import_or_skip("flax")

@@ -1,0 +1,1 @@
+"""The quantised weights of other libraries' checkpoints, as exact `QArray`s."""

@@ -1,0 +1,73 @@
+"""The quantiser of the mode "int4"."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+
+import jax_gemm as jg
+from jax_gemm._src.operands.scale_search import quantize_searched
+from tests.support.oracle import Random, assert_same_bits, wide
+
+SHAPE = (64, 256)
+
+
+def restored(q, axis=-1):
+    values = np.asarray(q.values).astype(np.float64)
+    steps = np.arange(values.shape[axis]) // 32
+    return values * np.take(np.asarray(q.scale).astype(np.float64), steps, axis)
+
+
+def q4_0(w):
+    """Each block's element of the greatest size goes to -8."""
+    blocks = w.reshape(-1, 32)
+    scale = np.take_along_axis(blocks, abs(blocks).argmax(-1, keepdims=True), -1) / -8
+    return (np.clip(np.rint(blocks / scale), -8, 7) * scale).reshape(w.shape)
+
+
+class ScaleSearchTest(parameterized.TestCase):
+    @parameterized.parameters(1e-25, 1.0, 1e25)
+    def test_loses_less_than_q4_0_and_does_not_shrink(self, size):
+        w = Random()(*SHAPE, scale=size)
+        q, w = quantize_searched(w, -1), wide(w)
+        self.assertEqual(set(np.asarray(q.values).astype(int).flat), set(range(-8, 8)))
+        self.assertLess(np.linalg.norm(restored(q) - w), 0.96 * np.linalg.norm(q4_0(w) - w))
+        self.assertAlmostEqual((restored(q) * w).sum() / (w * w).sum(), 1, delta=5e-4)
+
+    def test_takes_four_and_a_half_bits(self):
+        w = jax.ShapeDtypeStruct(SHAPE, np.float32)
+        packed = jax.eval_shape(lambda w: jg.pack(quantize_searched(w, 0), activations="int8"), w)
+        bits = sum(8 * x.size * x.dtype.itemsize for x in jax.tree.leaves(packed))
+        self.assertEqual(bits, 4.5 * w.size)
+
+    def test_keeps_zeros_and_blocks_that_int4_can_hold(self):
+        w = Random().generator.integers(-8, 8, SHAPE).astype(np.float32)
+        w[:, ::32] = -8
+        w *= np.resize(np.float32([0.25, -3, 0]), (len(w), 1))
+        np.testing.assert_array_equal(restored(quantize_searched(w, -1)), w)
+
+    def test_any_axis_and_a_partial_block(self):
+        w = np.zeros(SHAPE, np.float32)
+        w[:, :41] = Random()(64, 41, dtype="bfloat16")
+        expected = restored(quantize_searched(w, -1))[:, :41].reshape(2, 32, 41).mT
+        q = quantize_searched(w[:, :41].reshape(2, 32, 41).mT.astype(jnp.bfloat16), 1)
+        self.assertEqual(q.scale.shape, (2, 2, 32))
+        np.testing.assert_array_equal(q.dequantize(), expected)
+
+    @parameterized.parameters(np.nan, np.inf)
+    def test_weights_that_are_not_finite(self, bad):
+        w = np.ones(SHAPE, np.float32)
+        w[3, 40] = bad
+        with self.assertRaisesRegex(ValueError, "holds NaN or inf"):
+            quantize_searched(w, -1)
+        scale = jax.jit(quantize_searched, static_argnums=1)(w, -1).scale
+        self.assertEqual(np.argwhere(np.isnan(scale)).tolist(), [[3, 1]])
+
+    @parameterized.parameters((256, "k"), (96, None))
+    def test_keeps_a_sharding_of_whole_blocks(self, k, kept):
+        w = Random()(64, k)
+        with jax.set_mesh(jax.make_mesh((2, 2), ("n", "k"), devices=jax.devices("cpu"))):
+            q = quantize_searched(jax.device_put(w, jax.P("n", "k")), -1)
+        for ours, plain in zip(*map(jax.tree.leaves, (q, quantize_searched(w, -1))), strict=True):
+            self.assertEqual(ours.sharding.spec, jax.P("n", kept))
+            assert_same_bits(ours, plain)

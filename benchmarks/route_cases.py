@@ -67,12 +67,34 @@ def _silu(z: Array) -> Array:
     return y
 
 
+def _like_q4_k(w: jax.Array) -> jg.QArray:
+    """uint4, with a byte of scale and of offset for each 32, under two float16 for each 256."""
+    k, n = w.shape
+    outer = jnp.full((max(k // 256, 1), n), jnp.abs(w).max() / 15 / 32, jnp.float16)
+    steps = (jnp.arange(k // 32)[:, None] + jnp.arange(n)) % 16
+    scale = jg.QArray((32 + steps).astype(jnp.uint8), outer)
+    offset = jg.QArray((47 - steps).astype(jnp.uint8), -8 * outer)
+    values = jnp.clip(jnp.round(w / (40 * outer[0])) + 8, 0, 15).astype(jnp.uint4)
+    return jg.QArray(values, scale, offset=offset)
+
+
 def _stored(w: jax.Array, form: str) -> tuple[Tensor, Array]:
     """The weights in that form, and the `columns` of the values that it stands for."""
     if form == "bf16":
         return w, columns(w)
-    quantized = jg.quantize(w, form, block=32 if form == "int4" else None)
+    if form == "Q4_K":
+        quantized = _like_q4_k(w)
+    elif form == "Q4_0":
+        quantized = jg.quantize(w, "int4", block=32)
+        quantized = jg.QArray(quantized.values, quantized.scale.astype(jnp.float16))
+    else:
+        quantized = jg.quantize(w, form, block=32 if form == "int4" else None)
     return jg.pack(quantized), columns(quantized.dequantize())
+
+
+def _in_int8_blocks(x: jax.Array) -> jax.Array:
+    """Whole numbers with a 127 in each block of 32, which quantising leaves as they are."""
+    return jnp.clip(jnp.round(32 * x), -127, 127).at[:, ::32].set(127) / 32
 
 
 def _layer(case: Case, activation: str | None = None) -> Program:
@@ -112,13 +134,15 @@ def _weight_gradient(case: Case) -> Program:
     return Program(gradients, (x, dy), wanted, *_operations(case))
 
 
-def _with_stored_weights(case: Case, form: str) -> Program:
+def _with_stored_weights(case: Case, form: str, *, quantizes_x: bool = False) -> Program:
     def layers(x: jax.Array, copies: list[Tensor], bias: jax.Array) -> list[jax.Array]:
         return [jg.matmul(x, w, bias, config=_CONFIG) for w in copies]
 
     normal = _normal(case)
     x, bias = normal(case.m, case.k), normal(case.n)
     w, values = _stored(normal(case.k, case.n, fan_in=case.k), form)
+    if quantizes_x:
+        x, w = _in_int8_blocks(x), jg.pack(w.unpack(), activations=jnp.int8)
     has_few_rows = case.m <= _FEW_ROWS
     copies = [jax.tree.map(jnp.copy, w) for _ in range(_COPIES if has_few_rows else 1)]
     wanted = [_wide(x) @ values + columns(bias)] * len(copies)
@@ -168,6 +192,13 @@ def _groups(m: int, k: int, n: int, groups: int, even: bool, suffix: str = "") -
 
 _GELU, _SILU = (functools.partial(_layer, activation=name) for name in ("gelu", "silu"))
 _STORED = {x: functools.partial(_with_stored_weights, form=x) for x in ("bf16", "int8", "int4")}
+_CHECKPOINTS = {
+    "Q4_0 weights": functools.partial(_with_stored_weights, form="Q4_0"),
+    "Q4_K weights": functools.partial(_with_stored_weights, form="Q4_K"),
+    "Q4_0 weights, x in int8 blocks": functools.partial(
+        _with_stored_weights, form="Q4_0", quantizes_x=True
+    ),
+}
 _GROUPED = {x: functools.partial(_grouped, form=x) for x in ("bf16", "int4")}
 _PASSES: dict[str, Callable[..., Program]] = {
     "": _GROUPED["bf16"],
@@ -177,6 +208,11 @@ _PASSES: dict[str, Callable[..., Program]] = {
 
 # Those that have never been timed come first.
 CASES = [
+    *(
+        RouteCase(_dense(rows, 4096, 14336, f" + bias, {name}"), program)
+        for rows in (1, 4096)
+        for name, program in _CHECKPOINTS.items()
+    ),
     *(
         RouteCase(_dense(rows, 4096, 14336, f" + bias, {form} weights"), program)
         for rows in (1, 16, 4096)

@@ -11,15 +11,15 @@ import numpy as np
 from absl.testing import parameterized
 
 import jax_gemm as jg
-from tests.cuda.encoded_test import FEW, MANY, SHORT, TALL, in_blocks_of_32
+from tests.cuda.encoded_test import FEW, MANY, PANEL_ROUTES, SHORT, TALL, RouteTest, in_blocks_of_32
 from tests.cuda.grouped_test import PLAIN, SUM, tensor_core
+from tests.cuda.panels_test import SHORT_PANELS, TALL_PANELS, Format, packed_weights
 from tests.ops.encoded_test import forms, pack
-from tests.support import backends
 from tests.support.oracle import Random
 from tests.support.quantized_oracle import integers
 
 
-class BankTest(backends.BackendTest):
+class BankTest(RouteTest):
     def count_on(self, backend: str, *, must_run: bool = True) -> None:
         self.use(backend, must_run=must_run)
         self.addCleanup(self.host.take_bank_record)
@@ -104,6 +104,7 @@ class BankTest(backends.BackendTest):
     )
     def test_decoding_kernels(self, kernel: str, m: int, k: int, n: int, expected: int) -> None:
         self.count_on("host-everything")
+        self.skip_routes(*PANEL_ROUTES)
         x, w = Random()(m, k, dtype="bfloat16"), in_blocks_of_32("dynamic", k, n)
         self.matmul(x, pack("dynamic", w)).block_until_ready()
         self.assert_conflicts(expected, {kernel: {"encoded_tiles.h": 5, "encoded_rows.h": 1}})
@@ -120,10 +121,25 @@ class BankTest(backends.BackendTest):
     )
     def test_16_bit_decoding_kernels(self, kernel, m, kind, form, lines) -> None:
         self.count_on("host-sm80")
+        self.skip_routes(*PANEL_ROUTES)
         w, options = list(forms(kind, in_blocks_of_32(kind, 64, 128)))[form]
         self.matmul(Random()(m, 64, dtype="bfloat16"), w, **options).block_until_ready()
         sites = {"half_stage.h": lines, "half_tile.h": 3 if kernel == SHORT else 2}
         self.assert_conflicts(0, {kernel: sites})
+
+    # Two of the four words from which a warp reads the low bits of 6-bit elements meet in a bank.
+    @parameterized.parameters(
+        (SHORT_PANELS, 16, Format("uint4", 32, "float16", has_offset=True), (10, 6), 0),
+        (SHORT_PANELS, 8, Format("int8", 32), (9, 5), 0),
+        (SHORT_PANELS, 16, Format("int6", 16, "float16"), (9, 5), 128),
+        (TALL_PANELS, 64, Format("int4", 32, "bfloat16", activations="int8"), (9, 7), 0),
+    )
+    def test_panel_kernels(self, kernel, m, form, lines, expected) -> None:
+        self.count_on("host-sm80")
+        w, _ = packed_weights(form, 256, 128)
+        self.matmul(Random()(m, 256, dtype="bfloat16"), w).block_until_ready()
+        sites = dict(zip(("panel_stage.h", "panel_tile.h"), lines, strict=True))
+        self.assert_conflicts(expected, {kernel: sites})
 
     def test_the_copy_kernel(self) -> None:
         self.count_on("host-nothing")

@@ -10,9 +10,9 @@ from absl.testing import parameterized
 
 import jax_gemm as jg
 from tests.cuda.cublaslt_test import launches
-from tests.cuda.encoded_test import FEW, MANY, SHORT, SLICES, TALL
+from tests.cuda.encoded_test import FEW, MANY, PANEL_ROUTES, SHORT, SLICES, TALL, RouteTest
 from tests.ops.encoded_test import as_seen, forms, pack
-from tests.support import backends, oracle
+from tests.support import oracle
 from tests.support import quantized_oracle as exact
 from tests.support.oracle import Random, assert_accurate, assert_same_bits
 from tests.support.quantized_oracle import dequantize, integers
@@ -29,7 +29,11 @@ def weights(kind, *shape, block=32, gated=False):
     return jg.Gated(*parts) if gated else parts[0]
 
 
-class DecodingTest(backends.BackendTest):
+class DecodingTest(RouteTest):
+    def use(self, backend, *, must_run=True):
+        super().use(backend, must_run=must_run)
+        self.skip_routes(*PANEL_ROUTES)
+
     def assert_launched(self, backend, *kernels):
         if backend != "cuda":
             self.assertCountEqual(launches(self.record()), kernels)
@@ -137,7 +141,7 @@ class SliceTest(DecodingTest):
     )
     def test_a_decode_step_fills_one_wave(self, element, dtype, m, k, n, kernel, tile_cols):
         self.use("host-sm80", must_run=False)
-        w = jax.eval_shape(lambda: jg.pack(jg.quantize(jnp.zeros((k, n)), element, block=32)))
+        w = jax.eval_shape(lambda: jg.quantize(jnp.zeros((k, n)), element, block=32))
         layer = functools.partial(self.matmul, precision="default")
         (gemm,) = jg.explain(layer, jax.ShapeDtypeStruct((m, k), jnp.dtype(dtype)), w)
         (slices,) = re.findall(rf"{kernel} on (\d+) slices of K \+ {SLICES}", gemm.kernel)

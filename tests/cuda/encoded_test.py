@@ -18,18 +18,22 @@ from tests.support.quantized_oracle import dequantize, integers
 FEW, MANY = "decoding few-row kernel", "decoding tensor-core kernel"
 SHORT, TALL = "decoding 16x128 16-bit kernel", "decoding 128x128 16-bit kernel"
 SLICES = "slice sum kernel"
+# These would take packed weights from the kernels above. They have panels_test.py.
+PANEL_ROUTES = ("panels, few rows", "panels, many rows")
 
 
 def in_blocks_of_32(kind, *shape, seed=1):
     return exact.random_weights(Random(seed), kind, *shape, block=32)
 
 
-class EncodedRouteTest(backends.BackendTest):
+class RouteTest(backends.BackendTest):
     def skip_routes(self, *routes):
         module = native.LIBRARIES["cuda"].module
         self.addCleanup(module.skip_routes, [])
         module.skip_routes(list(routes))
 
+
+class EncodedRouteTest(RouteTest):
     @parameterized.parameters(
         (3, "int8", True, "", {"lt INT8": 1}),
         (40, "int8", True, "bias", {"lt INT8": 1, "epilogue kernel": 1}),
@@ -106,7 +110,7 @@ class EncodedRouteTest(backends.BackendTest):
     @parameterized.product(backend=("host-everything", "cuda"), kind=KINDS)
     def test_the_tensor_core_tile_at_its_edges(self, backend, kind):
         self.use(backend)
-        self.skip_routes("decoding 16-bit")
+        self.skip_routes("decoding 16-bit", *PANEL_ROUTES)
         layer = functools.partial(jg.matmul, config=jg.Config("cuda", max_workspace=0))
         for m, k, n, gated in ((17, 160, 129, False), (65, 31, 67, True)):
             k = k if "blocks" not in kind else k + k % 2  # noqa: PLW2901
@@ -157,7 +161,7 @@ class EncodedRouteTest(backends.BackendTest):
     @parameterized.product(backwards=(False, True), kind=("int4 zero blocks", "dynamic"))
     def test_kernels_in_both_orders_of_threads(self, backwards, kind):
         self.use("host-nothing")
-        self.skip_routes("decoding 16-bit")
+        self.skip_routes("decoding 16-bit", *PANEL_ROUTES)
         self.host.configure(self.host.Refuse.nothing, backwards, 80)
         w = in_blocks_of_32(kind, 1056, 20)
         for m in (9, 20, 40):
@@ -170,7 +174,7 @@ class EncodedRouteTest(backends.BackendTest):
     @parameterized.product(backend=("host-sm80", "cuda"), kind=("int8 blocks", "dynamic zero"))
     def test_large_groups(self, backend, kind):
         self.use(backend)
-        self.skip_routes("decoding 16-bit")
+        self.skip_routes("decoding 16-bit", *PANEL_ROUTES)
         x, w = Random()(150, 64, dtype="bfloat16"), in_blocks_of_32(kind, 3, 64, 24)
         x[140:] = np.nan
         expected = oracle.ragged_dot(as_seen(kind, x), dequantize(w), [75, 0, 65])

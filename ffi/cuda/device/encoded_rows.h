@@ -7,8 +7,63 @@
 #include "core/linear_epilogue.h"
 #include "core/quantize.h"
 #include "cuda/device/line.h"
+#include "cuda/kernels/encoded.h"
 
 namespace jax_gemm::cuda {
+
+struct QuantizedRun {
+  Eight values;     // Integers.
+  float scales[2];  // Of each four steps, since a block may end between them.
+};
+
+// The scale of the block of a that holds step k, or NaN if the block is not finite. So many
+// neighbouring lanes, a power of two, look for it together. The whole warp must call it.
+JG_DEVICE float BlockScale(const Problem& problem, const Line& row, int64_t k, int lanes) {
+  const int64_t begin = RoundDown(k, problem.formats.a.block);
+  const int64_t end = Min(begin + problem.formats.a.block, problem.k.size);
+  // Magnitudes have the order of their bits, with NaN last.
+  uint32_t most = 0;
+  JG_NO_UNROLL
+  for (int64_t step = RoundDown(begin, kRunSteps) + int64_t{kRunSteps} * (Thread() & (lanes - 1));
+       step < end; step += int64_t{kRunSteps} * lanes) {
+    const Eight x = row.Read(problem.tensors.a.dtype, step, end);
+    JG_UNROLL
+    for (int i = 0; i < kRunSteps; ++i) {
+      if (i >= kRunSteps / 2 || step >= begin) most = Max(most, AsBits(fabsf(x.at[i])));
+    }
+  }
+  for (int bit = 1; bit < lanes; bit *= 2) most = Max(most, FromOtherLane(most, bit));
+  const float scale = AsFloat(most) / 127;
+  if (!IsFinite(scale)) return RowQuantizer::kNaN;
+  return scale == 0 ? 1 : scale;
+}
+
+// Quantises the steps from k on in a's blocks. The lanes of a warp must call it together, for
+// consecutive runs of one row that start at a multiple of all their steps.
+JG_DEVICE QuantizedRun QuantizeInBlocks(const Problem& problem, const Line& row, int64_t k) {
+  // A team of lanes has no more steps than a block, or than two of four, and so meets at most two.
+  const int64_t block = problem.formats.a.block;
+  int lanes = 1;
+  while (lanes < kWarpThreads && int64_t{2} * kRunSteps * lanes <= block) lanes *= 2;
+  const int64_t team_steps = int64_t{kRunSteps} * lanes;
+  const int64_t first = k & -team_steps;
+  const int64_t boundary = RoundDown(first, block) + block;
+  const int blocks = (block & (team_steps - 1)) == 0 ? 1 : 2;
+  QuantizedRun run{row.Read(problem.tensors.a.dtype, k, problem.k.size), {}};
+  JG_NO_UNROLL
+  for (int i = 0; i < blocks; ++i) {
+    const float scale = BlockScale(problem, row, i == 0 ? first : boundary, lanes);
+    if (i == 0 || k >= boundary) run.scales[0] = scale;
+    if (i == 0 || k + kRunSteps / 2 >= boundary) run.scales[1] = scale;
+  }
+  JG_UNROLL
+  for (int i = 0; i < kRunSteps; ++i) {
+    const float scale = run.scales[i / 4];
+    const float steps = Min(Max(run.values.at[i] / scale, -127.0F), 127.0F);
+    run.values.at[i] = IsFinite(scale) ? RoundToEven(steps) : 0;
+  }
+  return run;
+}
 
 // Lives in shared memory, and holds the parameters of a patch's rows.
 template <int kRows>
@@ -17,9 +72,10 @@ class EncodedRows {
   // All threads must call it.
   JG_DEVICE void Build(const Problem& problem, const Patch& patch) {
     const int team = kBlockThreads / patch.rows;
-    if (problem.formats.a.is_dynamic()) FindRanges(problem, patch, team);
+    const bool has_ranges = problem.formats.a.is_dynamic() && !problem.has_integer_blocks();
+    if (has_ranges) FindRanges(problem, patch, team);
     const int row = Thread();
-    if (row < patch.rows && problem.formats.a.is_dynamic()) {
+    if (row < patch.rows && has_ranges) {
       Range range{};
       for (int i = row * team; i < (row + 1) * team; ++i) range.Add(ranges_[i].lo, ranges_[i].hi);
       params_[row] = RowQuantizer::ForRange(range.lo, range.hi);
@@ -34,7 +90,8 @@ class EncodedRows {
 
   JG_DEVICE const RowQuantizer& operator[](int row) const { return params_[row]; }
 
-  // The steps from k on, less the zero point and without the scale. Past the end they are 0.
+  // The steps from k on, less the zero point and without the scale. Past the end they are 0. It is
+  // not for an a that is quantised in blocks.
   JG_DEVICE Eight Read(const Problem& problem, const Patch& patch, int row, int64_t k) const {
     Eight x = RowOfA(problem, patch, row).Read(problem.tensors.a.dtype, k, problem.k.size);
     if (!problem.is_integer()) return x;
@@ -98,8 +155,8 @@ JG_DEVICE void FinishEncoded(const Problem& problem, const Offsets& at, const ui
   float products[2];
   JG_UNROLL
   for (int part = 0; part < 2; ++part) {
-    const float sum = problem.is_integer() ? static_cast<float>(static_cast<int32_t>(sums[part]))
-                                           : AsFloat(sums[part]);
+    const float sum = SumsIntegers(problem) ? static_cast<float>(static_cast<int32_t>(sums[part]))
+                                            : AsFloat(sums[part]);
     const bool scales = t.b_scale[part].present && !problem.formats.b.has_blocks();
     products[part] = sum * row_scale * (scales ? t.b_scale[part].Get<float>(at[kBParams]) : 1);
   }

@@ -38,7 +38,8 @@ class EncodedTile {
     return {problem, patch, place / Cols(problem), Min(place % Cols(problem), patch.cols - 1)};
   }
 
-  // Replaces the stage by the steps from k on. Rows from the patch's last to `rows` are 0.
+  // Replaces the stage by the steps from k on. Rows from the patch's last to `rows` are 0. An a
+  // that is quantised in blocks is staged with its scales, which TF32 could not hold.
   template <bool kAsTf32>
   static JG_DEVICE void Stage(const Problem& problem, const Patch& patch, Shared& shared, int64_t k,
                               int rows) {
@@ -48,7 +49,14 @@ class EncodedTile {
     for (int i = Thread(); i < rows * kRuns; i += kBlockThreads) {
       const int row = i / kRuns;
       const int step = i % kRuns * kRunSteps;
-      const Eight x = row < patch.rows ? shared.rows.Read(problem, patch, row, k + step) : Eight{};
+      Eight x{};
+      if (!kAsTf32 && problem.has_integer_blocks()) {
+        const QuantizedRun run = QuantizeInBlocks(problem, RowOfA(problem, patch, row), k + step);
+        JG_UNROLL
+        for (int j = 0; j < kRunSteps; ++j) x.at[j] = run.values.at[j] * run.scales[j / 4];
+      } else if (row < patch.rows) {
+        x = shared.rows.Read(problem, patch, row, k + step);
+      }
       JG_UNROLL
       for (int half = 0; half < 2; ++half) {
         Quad quad;
@@ -97,8 +105,8 @@ class EncodedTile {
       uint32_t sums[2] = {};
       for (int share = 0; share < kShares; ++share) {
         const int first = row * kStride + share * kWidth + col;
-        sums[0] = AddSums(problem.is_integer(), sums[0], InShared(shared.words[first]));
-        sums[1] = AddSums(problem.is_integer(), sums[1],
+        sums[0] = AddSums(SumsIntegers(problem), sums[0], InShared(shared.words[first]));
+        sums[1] = AddSums(SumsIntegers(problem), sums[1],
                           InShared(shared.words[first + kWidth - Cols(problem)]));
       }
       if (problem.slices == 1) {
@@ -150,12 +158,14 @@ class FewRowsTile : public EncodedTile<kEncodedFewRows, kPanel, kEncodedFewRowsD
         words[i] = column.Load<kBits>(k + i * kRoundSteps + own, depth);
       }
       if (k % kDepth == 0) Stage<false>(problem, patch, shared, k, patch.rows);
-      JG_UNROLL
-      for (int64_t i = 0; i < kRounds; ++i) {
-        const int64_t step = k + i * kRoundSteps + own;
-        if (step >= depth) break;
+      // The words move up a place in each turn, so that the code that follows exists only once.
+      const int64_t end = Min(k + int64_t{kRounds} * kRoundSteps, depth);
+      JG_NO_UNROLL
+      for (int64_t step = k + own; step < end; step += kRoundSteps) {
         const Eight w =
-            column.Adjust(problem, step, Decode<kBits>(problem.formats.b.element, words[i]));
+            column.Adjust(problem, step, Decode<kBits>(problem.formats.b.element, words[0]));
+        JG_UNROLL
+        for (int i = 1; i < kRounds; ++i) words[i - 1] = words[i];
         JG_UNROLL
         for (int row = 0; row < kRows; ++row) {
           if (row >= patch.rows) break;
@@ -163,7 +173,7 @@ class FewRowsTile : public EncodedTile<kEncodedFewRows, kPanel, kEncodedFewRowsD
           float steps = 0;
           JG_UNROLL
           for (int j = 0; j < kRunSteps; ++j) steps = fmaf(x.at[j], w.at[j], steps);
-          sums[row] = AddSteps(problem.is_integer(), sums[row], steps);
+          sums[row] = AddSteps(SumsIntegers(problem), sums[row], steps);
         }
       }
     }
@@ -242,7 +252,8 @@ class ManyRowsTile : public EncodedTile<kEncodedManyRows, kEncodedCols, kEncoded
         }
         JG_UNROLL
         for (int i = 0; i < 4; ++i) {
-          sums[group][i] = AddSteps(problem.is_integer(), sums[group][i], steps[i] * scales[i / 2]);
+          sums[group][i] =
+              AddSteps(SumsIntegers(problem), sums[group][i], steps[i] * scales[i / 2]);
         }
       }
     }

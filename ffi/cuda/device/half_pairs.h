@@ -31,6 +31,12 @@ JG_DEVICE uint32_t SubtractPairs(uint32_t x, uint32_t y) {
   return SameBits<uint32_t>(__hsub2(SameBits<Pair>(x), SameBits<Pair>(y)));
 }
 
+template <DType kType>
+JG_DEVICE uint32_t PairOf(float x) {
+  if constexpr (kType == DType::kBF16) return SameBits<uint32_t>(__float2bfloat162_rn(x));
+  return SameBits<uint32_t>(__float2half2_rn(x));
+}
+
 // Integers of kBits become floats without a conversion, as the low bits of a power of two. That
 // adds a constant, which goes away when a zero point is given the same treatment and subtracted.
 template <DType kType, int kBits>
@@ -64,6 +70,19 @@ class IntegerPairs {
 
   uint32_t sign_;
 };
+
+// Decodes half 0 or 1 of a word of fp4 elements. Their magnitudes pick bytes from tables of eight.
+template <DType kType>
+JG_DEVICE Run<uint32_t, 2> Fp4Pairs(uint32_t word, int half) {
+  const uint32_t magnitudes = word >> 16 * half & 0x7777U;
+  const uint32_t signs = PickBytes(word << 4, word, half == 0 ? 0x5140 : 0x7362);
+  constexpr bool kIsBf16 = kType == DType::kBF16;
+  const uint32_t lower = kIsBf16 ? PickBytes(0xC0800000U, 0xC0804000U, magnitudes) : 0;
+  const uint32_t upper = MaskAndFlip(signs, 0x80808080U,
+                                     kIsBf16 ? PickBytes(0x3F3F3F00U, 0x40404040U, magnitudes)
+                                             : PickBytes(0x3E3C3800U, 0x46444240U, magnitudes));
+  return {{PickBytes(lower, upper, 0x5140), PickBytes(lower, upper, 0x7362)}};
+}
 
 // Decodes half 0 or 1 of a word of fp8 elements.
 template <DType kType, DType kElement>

@@ -13,7 +13,6 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "core/epilogue.h"
 #include "cuda/device/half_stage.h"
 
 namespace jax_gemm::cuda {
@@ -35,13 +34,8 @@ class HalfTile {
       MainLoop<DType::kF16>(problem, patch, slice, sums);
     }
     Spread(sums, ColumnScales(problem, patch));
-    if (problem.slices > 1) {
-      LeavePartials(problem, patch, slice);
-    } else if (problem.in_quads) {
-      FinishQuads(problem, patch);
-    } else {
-      FinishElements(problem, patch);
-    }
+    FinishFloatSums(problem, patch, slice,
+                    [&]<typename T>(const auto& visit) { ForEachSum<T>(problem, patch, visit); });
   }
 
  private:
@@ -214,31 +208,6 @@ class HalfTile {
          row += kBlockThreads / row_threads) {
       visit(row, col, SumAt<T>(problem, patch, row, col, 0), SumAt<T>(problem, patch, row, col, 1));
     }
-  }
-
-  static JG_DEVICE void LeavePartials(const Params& problem, const Patch& patch,
-                                      const Slice& slice) {
-    ForEachSum<Quad>(problem, patch, [&](int row, int col, Quad first, Quad second) {
-      const int64_t at = patch.at[kSum] + row * problem.m.stride[kSum] + col;
-      *reinterpret_cast<Quad*>(problem.Partials(slice.index, 0) + at) = first;
-      if (problem.products() == 2) {
-        *reinterpret_cast<Quad*>(problem.Partials(slice.index, 1) + at) = second;
-      }
-    });
-  }
-
-  static JG_DEVICE void FinishQuads(const Problem& problem, const Patch& patch) {
-    ForEachSum<Quad>(problem, patch, [&](int row, int col, Quad first, Quad second) {
-      const FourElements at{problem.n.Advance(problem.m.Advance(patch.at, row), col)};
-      ApplyEpilogue<RunMath<4>>(problem.epilogue, problem.tensors, at, {first, second});
-    });
-  }
-
-  static JG_DEVICE void FinishElements(const Problem& problem, const Patch& patch) {
-    ForEachSum<float>(problem, patch, [&](int row, int col, float first, float second) {
-      const Element at{problem.n.Advance(problem.m.Advance(patch.at, row), col)};
-      ApplyEpilogue<Math>(problem.epilogue, problem.tensors, at, {first, second});
-    });
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/epilogue.h"
 #include "cuda/device/tiling.h"
 #include "cuda/kernels/encoded.h"
 
@@ -26,6 +27,45 @@ JG_DEVICE bool WritesNotes(const SlicedProblem& problem, const Patch& patch, con
   return problem.slices > 1 && slice.index == 0 && patch.first_col == 0;
 }
 
+// Runs the epilogue on a tile's sums, or leaves them for the slice sum kernel. for_each<T>(visit)
+// must call visit(row, col, gate or only part, up) for this thread's share, as floats or as quads.
+template <typename ForEach>
+JG_DEVICE void FinishFloatSums(const SlicedProblem& problem, const Patch& patch, const Slice& slice,
+                               const ForEach& for_each) {
+  if (problem.slices > 1) {
+    for_each.template operator()<Quad>([&](int row, int col, Quad first, Quad second) {
+      const int64_t at = patch.at[kSum] + row * problem.m.stride[kSum] + col;
+      *reinterpret_cast<Quad*>(problem.Partials(slice.index, 0) + at) = first;
+      if (problem.products() == 2) {
+        *reinterpret_cast<Quad*>(problem.Partials(slice.index, 1) + at) = second;
+      }
+    });
+  } else if (problem.in_quads) {
+    for_each.template operator()<Quad>([&](int row, int col, Quad first, Quad second) {
+      const FourElements at{problem.n.Advance(problem.m.Advance(patch.at, row), col)};
+      ApplyEpilogue<RunMath<4>>(problem.epilogue, problem.tensors, at, {first, second});
+    });
+  } else {
+    for_each.template operator()<float>([&](int row, int col, float first, float second) {
+      const Element at{problem.n.Advance(problem.m.Advance(patch.at, row), col)};
+      ApplyEpilogue<Math>(problem.epilogue, problem.tensors, at, {first, second});
+    });
+  }
+}
+
+// A step of decoding has one row of tiles, and is over in microseconds. It is spared the divisions
+// of Tiling::At, for which the whole block would wait.
+template <typename Tile>
+JG_DEVICE Work FindWork(const Problem& problem, const Tiling<Tile>& tiling, const GroupIndex& index,
+                        int64_t tile) {
+  if (problem.ragged != Ragged::kNone || problem.batch.rank > 0 || problem.m.size > Tile::kRows) {
+    return tiling.At(problem, index, tile);
+  }
+  const int64_t col = tile * Tile::Cols(problem);
+  const auto cols = static_cast<int>(Min<int64_t>(problem.n.size - col, Tile::Cols(problem)));
+  return {{problem.n.Advance({}, col), static_cast<int>(problem.m.size), cols, col}, tile, 0};
+}
+
 template <typename Tile>
 __global__ void __launch_bounds__(kBlockThreads, Tile::kBlocksPerSm)
     ForEachSlice(const __grid_constant__ typename Tile::Params problem) {
@@ -37,7 +77,7 @@ __global__ void __launch_bounds__(kBlockThreads, Tile::kBlocksPerSm)
   index.Reset();
   for (int64_t item = blockIdx.x; tiling.Find(problem, index, item, problem.slices);) {
     if (Thread() == 0) {
-      work = tiling.At(problem, index, item / problem.slices);
+      work = FindWork(problem, tiling, index, item / problem.slices);
       work.item = item;
       slice.index = item % problem.slices;
       slice.begin = slice.index * problem.slice_depth;

@@ -27,6 +27,12 @@ JG_DEVICE int Fresh(int x) {
   return x;
 }
 
+// Orders a warp's accesses to shared memory. All its lanes must call it.
+JG_DEVICE void SyncWarp() { __syncwarp(); }
+
+// The x of the lane whose number differs from this one's in these bits. All lanes must call it.
+JG_DEVICE unsigned FromOtherLane(unsigned x, int bits) { return __shfl_xor_sync(~0U, x, bits); }
+
 // The block's Kernel::shared_bytes of shared memory.
 JG_DEVICE std::byte* DynamicShared() {
   extern __shared__ __align__(1024) std::byte bytes[];

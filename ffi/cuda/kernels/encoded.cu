@@ -66,7 +66,8 @@ class LineCopier {
   Column column_;
 };
 
-__global__ void __launch_bounds__(kBlockThreads)
+// Left to itself, the compiler would spill registers to fit a fourth block on an SM.
+__global__ void __launch_bounds__(kBlockThreads, 3)
     CopyLines(const __grid_constant__ CopyParams params) {
   __shared__ EncodedRows<kPanel> rows;
   __shared__ uint32_t sums[kBlockThreads];
@@ -123,7 +124,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     for (int part = 0; part < 2; ++part) {
       if (part == problem.products()) break;
       for (int64_t slice = 0; slice < problem.slices; ++slice) {
-        sums[part] = AddSums(problem.is_integer(), sums[part],
+        sums[part] = AddSums(SumsIntegers(problem), sums[part],
                              problem.Partials(slice, part)[start[kSum] + col]);
       }
     }

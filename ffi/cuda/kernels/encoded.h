@@ -18,6 +18,11 @@ inline constexpr int kEncodedManyRows = 64;
 inline constexpr int kEncodedManyRowsDepth = 128;
 inline constexpr int kEncodedRoundSteps = 32;
 
+// Whether a product's sums are int32. Those of blocks of integers are scaled, and added as floats.
+JG_INLINE bool SumsIntegers(const Problem& problem) {
+  return problem.is_integer() && !problem.has_integer_blocks();
+}
+
 // What the epilogue must know of a row whose sums lie in the workspace.
 struct RowNote {
   int64_t group;  // Negative for a row outside every group, which is already 0 in each result.

@@ -29,10 +29,13 @@ int64_t RowTiles(const Problem& problem, int tile_rows) {
 
 }  // namespace
 
+int64_t CountTiles(const Problem& problem, DecodingTile tile) {
+  return problem.batch.size() * RowTiles(problem, tile.rows) *
+         CeilDiv(problem.n.size, tile.cols / problem.products());
+}
+
 SlicePlan::SlicePlan(const Problem& problem, DecodingTile tile, int64_t workspace_bytes)
-    : tiles_(problem.batch.size() * RowTiles(problem, tile.rows) *
-             CeilDiv(problem.n.size, tile.cols / problem.products())),
-      slice_depth_(problem.k.size) {
+    : tiles_(CountTiles(problem, tile)), slice_depth_(problem.k.size) {
   const int64_t blocks =
       int64_t{kGroupedBlocksPerSm} * problem.hints.sm_count.value_or(kTypicalSms);
   if (tiles_ == 0 || tiles_ > blocks / 2) return;

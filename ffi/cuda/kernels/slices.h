@@ -16,6 +16,9 @@ struct DecodingTile {
   int depth;  // Of a stage.
 };
 
+// With groups, this is an estimate.
+int64_t CountTiles(const Problem& problem, DecodingTile tile);
+
 // It depends on the problem and its hints, and not on the device, so that results repeat.
 class SlicePlan {
  public:
@@ -40,7 +43,7 @@ class SlicePlan {
  private:
   unsigned Blocks(const Problem& problem) const;
 
-  int64_t tiles_;  // With groups, this is an estimate.
+  int64_t tiles_;
   int64_t slices_ = 1;
   int64_t slice_depth_;
   int64_t slice_bytes_ = 0;

@@ -17,6 +17,19 @@ constexpr Support kDecoding = {.forms = {Form::kEncodedDense, Form::kEncodedRagg
                                .b = kDecodedB,
                                .out = kEncodedOut};
 
+// Its sums of 32 steps get a scale, and nothing else.
+constexpr Support TensorCoreSupport() {
+  Support support = kDecoding;
+  support.b.takes_offsets = false;
+  return support;
+}
+
+constexpr Support FewRowsSupport() {
+  Support support = kDecoding;
+  support.a.takes_blocks = support.a.takes_partial_blocks = true;
+  return support;
+}
+
 constexpr DecodingTile kManyRowsTile = {
     .rows = kEncodedManyRows, .cols = kEncodedCols, .depth = kEncodedManyRowsDepth};
 constexpr DecodingTile kFewRowsTile = {
@@ -64,7 +77,7 @@ std::optional<Plan> PlanFewRows(const Problem& problem, int64_t workspace_bytes)
 
 constexpr Route kDecodingTensorCore = {
     .id = "decoding tensor-core",
-    .support = kDecoding,
+    .support = TensorCoreSupport(),
     .architectures = {.first = 80},
     .workspace = &TensorCoreWorkspace,
     .plan = &PlanTensorCore,
@@ -72,7 +85,7 @@ constexpr Route kDecodingTensorCore = {
 
 constexpr Route kDecodingFewRows = {
     .id = "decoding few-row",
-    .support = kDecoding,
+    .support = FewRowsSupport(),
     .uses_tensor_cores = false,
     .workspace = &FewRowsWorkspace,
     .plan = &PlanFewRows,

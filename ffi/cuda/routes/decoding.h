@@ -18,12 +18,19 @@ inline constexpr FormatSet kDecodedA = {
     .takes_zero_points = true,
 };
 
+inline constexpr Set<DType> kPackedOnlyTypes = {DType::kS4, DType::kU4, DType::kE2M1, DType::kS6};
+
 inline constexpr FormatSet kDecodedB = {
-    .elements = kFloatTypes.With(kByteTypes).With(kFp8Types).With({DType::kS4}),
+    .elements = kFloatTypes.With(kByteTypes).With(kFp8Types).With(kPackedOnlyTypes),
     .packings = {Packing::kNone, Packing::kPanels},
     .scalings = {Scaling::kNone, Scaling::kGiven},
+    .scale_types = kFloatTypes.With(kByteTypes).With({DType::kE4M3, DType::kE8M0}),
     .takes_zero_points = true,
+    .zero_point_types = kByteTypes.With({DType::kS32}),
+    .takes_offsets = true,
     .takes_blocks = true,
+    .takes_partial_blocks = true,
+    .takes_outer_blocks = true,
 };
 
 inline constexpr FormatSet kEncodedOut = {

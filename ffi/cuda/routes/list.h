@@ -13,6 +13,7 @@ extern const Route kLtScaledFp8Slabs, kLtFp8Slabs, kLtSlabs;        // lt_slabs.
 extern const Route kLtWidenedSlabs;                                 // lt_slabs.cc
 extern const Route kWgmmaDerivative, kWgmma;                        // wgmma.cc
 extern const Route kGroupedSplitK, kGroupedTensorCore;              // tensor_core.cc
+extern const Route kShortPanels, kTallPanels;                       // decoding_panels.cc
 extern const Route kDecodingHalf;                                   // decoding_half.cc
 extern const Route kDecodingTensorCore, kDecodingFewRows;           // decoding.cc
 extern const Route kOperandSum, kTiled, kGroupedPlain, kWideTiled;  // plain.cc
@@ -37,7 +38,11 @@ inline constexpr const Route* kRoutes[] = {
     // When cuBLASLt refuses fp8 with its scales, it may still take it without them, or as bfloat16.
     &kLtScaledFp8Slabs,
     &kLtFp8Slabs,
+
+    // With many rows, the 16-bit kernel's taller tile decodes the formats that it knows less often.
+    &kShortPanels,
     &kDecodingHalf,
+    &kTallPanels,
     &kLtSlabs,
     &kLtWidenedSlabs,
     &kDecodingTensorCore,

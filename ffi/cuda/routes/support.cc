@@ -13,14 +13,16 @@ Form FormOf(const Problem& problem) {
   return is_encoded ? Form::kEncodedDense : Form::kDense;
 }
 
-bool Contains(const FormatSet& set, const OperandFormat& format) {
+// `depth` is K.
+bool Contains(const FormatSet& set, const OperandFormat& format, int64_t depth) {
   // This stops compiling when OperandFormat gains a field, which routes then have to declare.
   const auto& [element, packing, scaling, has_zero_point, has_offset, scale_type, lo, hi, block,
                block_stride, blocks, outer_block, outer_blocks] = format;
   return set.elements.Has(element) && set.packings.Has(packing) && set.scalings.Has(scaling) &&
          (scaling == Scaling::kNone || set.scale_types.Has(scale_type)) &&
          (!has_zero_point || set.takes_zero_points) && (block == 0 || set.takes_blocks) &&
-         !has_offset && outer_block == 0;
+         (block == 0 || depth % block == 0 || set.takes_partial_blocks) &&
+         (!has_offset || set.takes_offsets) && (outer_block == 0 || set.takes_outer_blocks);
 }
 
 }  // namespace
@@ -37,13 +39,18 @@ Set<EpilogueStep> StepsOf(const Problem& problem) {
 bool TakesOperands(const Support& support, const Problem& problem) {
   const Tensors& t = problem.tensors;
   const auto& [a, b, out] = problem.formats;
-  const auto suits_epilogue = [&](const Tensor& tensor) {
-    return !tensor.present || support.out.elements.Has(tensor.dtype);
+  const auto is_among = [](const Tensor& tensor, Set<DType> dtypes) {
+    return !tensor.present || dtypes.Has(tensor.dtype);
   };
-  if (b.has_blocks() && problem.k.size % b.block != 0) return false;
-  if (b.has_zero_point && t.b_zero_point[0].dtype != DType::kS32) return false;
-  return support.forms.Has(FormOf(problem)) && Contains(support.a, a) && Contains(support.b, b) &&
-         Contains(support.out, out) && support.a.elements.Has(t.a.dtype) &&
+  const auto suits_epilogue = [&](const Tensor& tensor) {
+    return is_among(tensor, support.out.elements);
+  };
+  const int64_t depth = problem.k.size;
+  return support.forms.Has(FormOf(problem)) && Contains(support.a, a, depth) &&
+         Contains(support.b, b, depth) && Contains(support.out, out, depth) &&
+         support.a.elements.Has(t.a.dtype) &&
+         is_among(t.b_zero_point[0], support.b.zero_point_types) &&
+         is_among(t.b_offset[0], support.b.scale_types) &&
          std::ranges::all_of(std::array{t.bias[0], t.residual, t.z[0], t.aux[0], t.sum[0]},
                              suits_epilogue);
 }

@@ -54,9 +54,13 @@ struct FormatSet {
   Set<DType> elements;
   Set<Packing> packings = {Packing::kNone};
   Set<Scaling> scalings = {Scaling::kNone};
-  Set<DType> scale_types = {DType::kF32};
+  Set<DType> scale_types = {DType::kF32};  // They cover the offsets too.
   bool takes_zero_points = false;
+  Set<DType> zero_point_types = {DType::kS32};
+  bool takes_offsets = false;
   bool takes_blocks = false;
+  bool takes_partial_blocks = false;
+  bool takes_outer_blocks = false;
 };
 
 // A range of compute capabilities, in which 90 stands for sm_90.

@@ -1,5 +1,6 @@
-// The operands are small integers and the scales powers of two. Every sum is then exact in float32,
-// in any order and on any tensor core, so that a right result is the exact one, rounded once.
+// The operands are small integers and the scales powers of two or small integers. Every sum is then
+// exact in float32, in any order and on any tensor core, so that a right result is the exact one,
+// rounded once.
 #include "cuda/stages/sample_call.h"
 
 #include <utility>
@@ -10,6 +11,24 @@ namespace {
 constexpr double kIntegers[] = {-3, -2, -1, 1, 2, 3};
 constexpr double kNaturals[] = {0, 1, 2, 3};
 constexpr double kScales[] = {0.5, 1, 2};
+constexpr double kSignedScales[] = {-2, -0.5, 1, 2};
+constexpr double kUint4s[] = {0, 1, 6, 8, 15};
+constexpr double kSixBits[] = {-32, -17, -3, 5, 16, 31};
+constexpr double kFp4s[] = {-6, -3, -1.5, -0.5, 0, 1, 2, 4};
+
+std::span<const double> ChoicesOfElements(DType dtype) {
+  if (dtype == DType::kU8) return kNaturals;
+  if (dtype == DType::kU4) return kUint4s;
+  if (dtype == DType::kS6) return kSixBits;
+  if (dtype == DType::kE2M1) return kFp4s;
+  return kIntegers;
+}
+
+std::span<const double> ChoicesOfScales(DType dtype) {
+  if (IsByte(dtype)) return ChoicesOfElements(dtype);
+  if (dtype == DType::kE8M0) return kScales;
+  return kSignedScales;
+}
 
 // The groups' shares of the ragged axis, in sixteenths. One is empty, and some rows are left over.
 constexpr int64_t kShares[] = {3, 0, 11, 1};
@@ -53,8 +72,11 @@ void SampleCall::AddOperands() {
   const Axes a_axes = a_along_k ? Axes{kRowAxis, kDepthAxis} : Axes{kDepthAxis, kRowAxis};
   const Axes b_axes = b_along_k ? Axes{kColAxis, kDepthAxis} : Axes{kDepthAxis, kColAxis};
   a_ = AddOperand({"a", sample_.a, a_axes, sizes_}, kIntegers);
-  b_ = AddParts({"b", sample_.b, Grouped(Ragged::kM, b_axes), sizes_, sample_.is_packed},
-                sample_.b == DType::kU8 ? std::span<const double>(kNaturals) : kIntegers);
+  if (sample_.quantizes_a) MakeQuantizable(operands_.back());
+  const SampleLayout layout =
+      sample_.is_packed ? SampleLayout::kWordsInPanels : SampleLayout::kPlain;
+  b_ = AddParts({"b", sample_.b, Grouped(Ragged::kM, b_axes), sizes_, layout},
+                ChoicesOfElements(sample_.b));
   attributes_.a_axes = a_->axes();
   attributes_.b_axes = b_[0]->axes();
   if (epilogue == kBias || epilogue == kLayer || epilogue == kGated) {
@@ -76,16 +98,31 @@ void SampleCall::AddOperands() {
   attributes_.epilogue.derivative = epilogue == kDerivative;
 }
 
+// Gives each row, or each of its blocks, the range with which quantising it loses nothing.
+void SampleCall::MakeQuantizable(SampleTensor& a) const {
+  const bool has_blocks = sample_.scales == SampleScales::kBlocks;
+  const int64_t steps = has_blocks ? sample_.blocks.steps : sample_.k;
+  for (int64_t row = 0; row < sample_.m; ++row) {
+    for (int64_t step = 0; step < sample_.k; ++step) {
+      SampleValue& value = a[{row, 0, step, 0}];
+      if (step % steps == 0) value = -127;
+      if (step == 1 && !has_blocks) value = 128;
+      value *= kScales[(row + step / steps) % std::ssize(kScales)];
+    }
+  }
+}
+
 void SampleCall::AddParameters() {
   const bool has_scales = sample_.scales != SampleScales::kNone;
-  const bool has_blocks = sample_.scales == SampleScales::kBlocks;
   Encoding& encoding = attributes_.encoding.emplace();
   encoding.a_scale = has_scales && !IsFloat(sample_.a);
+  encoding.quantize_a = sample_.quantizes_a;
   encoding.b_scale = has_scales;
   encoding.b_zero_point = sample_.has_zero_points;
   encoding.packed = sample_.is_packed;
   encoding.b_dtype = sample_.b;
   if (!has_scales) return;
+  if (sample_.scales == SampleScales::kBlocks) return AddBlocks(encoding);
 
   std::vector<int32_t> a_axes;
   std::vector<int32_t> b_axes;
@@ -93,18 +130,46 @@ void SampleCall::AddParameters() {
     a_axes = {kRowAxis};
     b_axes = Grouped(Ragged::kM, {kColAxis});
   }
-  if (has_blocks) b_axes.assign(b_[0]->axes().begin(), b_[0]->axes().end());
   if (encoding.a_scale) {
     a_scale_ = AddOperand({"a_scale", DType::kF32, a_axes, sizes_}, kScales);
     attributes_.a_params_axes = a_scale_->axes();
   }
-  SampleIndex sizes = sizes_;
-  sizes[kDepthAxis] /= kSampleBlock;
-  const bool in_panels = has_blocks && sample_.is_packed;
-  b_scale_ = AddParts({"b_scale", DType::kF32, b_axes, sizes, in_panels}, kScales);
+  b_scale_ = AddParts({"b_scale", DType::kF32, b_axes, sizes_}, kScales);
   attributes_.b_params_axes = b_scale_[0]->axes();
   if (sample_.has_zero_points) {
-    b_zero_point_ = AddParts({"b_zero_point", DType::kS32, b_axes, sizes, in_panels}, kNaturals);
+    b_zero_point_ = AddParts({"b_zero_point", DType::kS32, b_axes, sizes_}, kNaturals);
+  }
+}
+
+void SampleCall::AddBlocks(Encoding& encoding) {
+  const SampleBlocks& blocks = sample_.blocks;
+  const auto add = [&](const char* name, DType dtype, int64_t steps,
+                       std::span<const double> choices) {
+    SampleIndex sizes = sizes_;
+    sizes[kDepthAxis] = CeilDiv(sample_.k, steps);
+    const std::vector<int32_t> axes(b_[0]->axes().begin(), b_[0]->axes().end());
+    const SampleLayout layout =
+        sample_.is_packed ? SampleLayout::kParametersInPanels : SampleLayout::kPlain;
+    return AddParts({name, dtype, axes, sizes, layout}, choices);
+  };
+  const std::span<const double> factors = ChoicesOfScales(blocks.scale_type);
+  b_scale_ = add("b_scale", blocks.scale_type, blocks.steps, factors);
+  attributes_.b_params_axes = b_scale_[0]->axes();
+  if (sample_.has_zero_points) {
+    b_zero_point_ = add("b_zero_point", blocks.zero_point_type, blocks.steps, kNaturals);
+  }
+  if (blocks.has_offsets) b_offset_ = add("b_offset", blocks.scale_type, blocks.steps, factors);
+  encoding.b_offset = blocks.has_offsets;
+  if (sample_.is_packed) encoding.b_block = blocks.steps;
+  if (!blocks.outer_type) return;
+
+  encoding.b_outer_scale = true;
+  encoding.b_outer_offset = blocks.has_offsets;
+  encoding.b_outer_block = kSampleOuterBlocks * blocks.steps;
+  b_outer_scale_ = add("b_outer_scale", *blocks.outer_type, encoding.b_outer_block, kSignedScales);
+  if (blocks.has_offsets) {
+    b_outer_offset_ =
+        add("b_outer_offset", *blocks.outer_type, encoding.b_outer_block, kSignedScales);
   }
 }
 
@@ -150,16 +215,26 @@ Call SampleCall::Describe() const {
   return {attributes_, buffers(operands_), buffers(results_)};
 }
 
+SampleValue SampleCall::Weight(int part, const SampleIndex& at) const {
+  const auto parameter = [&](const Parts& parts, int64_t steps, double if_absent) {
+    SampleIndex block = at;
+    block[kDepthAxis] /= steps;
+    return parts.empty() ? if_absent : (*parts[part])[block].real();
+  };
+  const SampleValue element = (*b_[part])[at];
+  if (b_scale_.empty()) return element;
+  const int64_t steps = sample_.blocks.steps;
+  const int64_t outer_steps = kSampleOuterBlocks * steps;
+  const double scale = parameter(b_scale_, steps, 1) * parameter(b_outer_scale_, outer_steps, 1);
+  const double offset = parameter(b_offset_, steps, 0) * parameter(b_outer_offset_, outer_steps, 1);
+  return (element - parameter(b_zero_point_, steps, 0)) * scale + offset;
+}
+
 SampleValue SampleCall::Product(int part, SampleIndex at, int64_t first_step,
                                 int64_t end_step) const {
   SampleValue sum = 0;
-  SampleIndex block = at;
   for (at[kDepthAxis] = first_step; at[kDepthAxis] < end_step; ++at[kDepthAxis]) {
-    block[kDepthAxis] = at[kDepthAxis] / kSampleBlock;
-    SampleValue b = (*b_[part])[at];
-    if (!b_zero_point_.empty()) b -= (*b_zero_point_[part])[block];
-    if (!b_scale_.empty()) b *= (*b_scale_[part])[block].real();
-    sum += (*a_)[at] * b;
+    sum += (*a_)[at] * Weight(part, at);
   }
   if (a_scale_ != nullptr) sum *= (*a_scale_)[at];
   return bias_.empty() ? sum : sum + (*bias_[part])[at];

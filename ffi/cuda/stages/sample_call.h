@@ -34,13 +34,16 @@ class SampleCall {
   using Parts = std::vector<const SampleTensor*>;
 
   void AddOperands();
+  void MakeQuantizable(SampleTensor& a) const;
   void AddParameters();
+  void AddBlocks(Encoding& encoding);
   void AddGroups();
   void AddResults();
   const SampleTensor* AddOperand(SampleTensor tensor, std::span<const double> choices);
   Parts AddParts(const SampleTensor& tensor, std::span<const double> choices);
   std::vector<int32_t> Grouped(Ragged when, std::vector<int32_t> axes) const;
 
+  SampleValue Weight(int part, const SampleIndex& at) const;
   SampleValue Product(int part, SampleIndex at, int64_t first_step, int64_t end_step) const;
   void SolveElement(const SampleIndex& at, int64_t first_step, int64_t end_step);
 
@@ -60,6 +63,9 @@ class SampleCall {
   Parts bias_;
   Parts b_scale_;
   Parts b_zero_point_;
+  Parts b_offset_;
+  Parts b_outer_scale_;
+  Parts b_outer_offset_;
   SampleTensor* out_ = nullptr;
   SampleTensor* aux_ = nullptr;
   SampleTensor* sum_ = nullptr;

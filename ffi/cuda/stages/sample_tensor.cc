@@ -4,9 +4,12 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <functional>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <ranges>
 #include <stdexcept>
@@ -34,7 +37,6 @@ void WithHostType(DType dtype, const Body& body) {
       return body(__nv_bfloat16{});
     case DType::kF16:
       return body(__half{});
-    case DType::kS4:
     case DType::kS8:
       return body(int8_t{});
     case DType::kU8:
@@ -54,26 +56,46 @@ void WithHostType(DType dtype, const Body& body) {
   }
 }
 
+// The bits of a value in one of the types that the host lacks. Returns nothing for any other.
+std::optional<uint32_t> BitsWithoutHostType(DType dtype, double value) {
+  constexpr std::array<double, 8> kFp4Magnitudes = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  switch (dtype) {
+    case DType::kS4:
+    case DType::kU4:
+      return static_cast<int>(value) & 0xF;
+    case DType::kS6:
+      return static_cast<int>(value) + 32;
+    case DType::kE2M1:
+      return std::ranges::find(kFp4Magnitudes, std::abs(value)) - kFp4Magnitudes.begin() +
+             (value < 0 ? 8 : 0);
+    case DType::kE8M0:
+      return std::ilogb(value) + 127;
+    default:
+      return std::nullopt;
+  }
+}
+
 }  // namespace
 
 SampleTensor::SampleTensor(const char* name, DType element, std::vector<int32_t> axes,
-                           const SampleIndex& sizes, bool in_panels)
-    : name_(name), element_(element), axes_(std::move(axes)), sizes_(sizes), in_panels_(in_panels) {
+                           const SampleIndex& sizes, SampleLayout layout)
+    : name_(name), element_(element), axes_(std::move(axes)), sizes_(sizes), layout_(layout) {
   int64_t count = 1;
   for (const int32_t axis : std::views::reverse(axes_)) {
     strides_[axis] = std::exchange(count, count * sizes[axis]);
   }
   values_.resize(count);
   for (const int32_t axis : axes_) buffer_shape_.push_back(sizes[axis]);
-  if (!in_panels) return;
+  if (layout == SampleLayout::kPlain) return;
+  const int64_t depth = sizes[kDepthAxis];
+  const int64_t entries =
+      layout == SampleLayout::kWordsInPanels ? PackedWords(element, depth) : depth;
   buffer_shape_.resize(axes_.size() - 2);
-  buffer_shape_.insert(buffer_shape_.end(),
-                       {CeilDiv(sizes[kColAxis], kPanel),
-                        CeilDiv(sizes[kDepthAxis], StepsPerWord(element)), kPanel});
+  buffer_shape_.insert(buffer_shape_.end(), {CeilDiv(sizes[kColAxis], kPanel), entries, kPanel});
 }
 
 DType SampleTensor::buffer_dtype() const {
-  return in_panels_ && StepsPerWord(element_) > 1 ? DType::kU32 : element_;
+  return layout_ == SampleLayout::kWordsInPanels ? DType::kU32 : element_;
 }
 
 size_t SampleTensor::buffer_bytes() const {
@@ -87,38 +109,63 @@ void SampleTensor::Fill(std::span<const double> choices, uint32_t seed) {
   for (SampleValue& value : values_) value = {draw(), IsComplex(element_) ? draw() : 0};
 }
 
-// Panels are as docs/quantization.md describes them.
-int64_t SampleTensor::BitOffset(int64_t offset) const {
-  const int bits = TraitsOf(element_).bits;
-  if (!in_panels_) return offset * bits;
-  const int64_t steps = StepsPerWord(element_);
-  const int64_t step = offset % sizes_[kDepthAxis];
+// In bytes, that of one word or parameter of the column in which this value lies. Panels are as
+// docs/quantization.md describes them.
+int64_t SampleTensor::PlaceInPanels(int64_t offset, int64_t entry) const {
   const int64_t col = offset / sizes_[kDepthAxis] % sizes_[kColAxis];
   const int64_t matrix = offset / sizes_[kDepthAxis] / sizes_[kColAxis];
   const int64_t panel = matrix * CeilDiv(sizes_[kColAxis], kPanel) + col / kPanel;
-  const int64_t word = (panel * CeilDiv(sizes_[kDepthAxis], steps) + step / steps) * kPanel;
-  return (word + col % kPanel) * 32 + step % steps * bits;
+  const int64_t entries = buffer_shape_[buffer_shape_.size() - 2];
+  return ((panel * entries + entry) * kPanel + col % kPanel) * SizeOf(buffer_dtype());
+}
+
+// For elements of whole bytes.
+void SampleTensor::Store(int64_t offset, std::span<const std::byte> element,
+                         std::span<std::byte> buffer) const {
+  const int64_t step = offset % sizes_[kDepthAxis];
+  int64_t place = offset * std::ssize(element);
+  if (layout_ == SampleLayout::kParametersInPanels) place = PlaceInPanels(offset, step);
+  if (layout_ == SampleLayout::kWordsInPanels) {
+    const int64_t byte = step * std::ssize(element);
+    place = PlaceInPanels(offset, byte / 4) + byte % 4;
+  }
+  std::ranges::copy(element, &buffer[place]);
+}
+
+// For elements of up to 8 bits.
+void SampleTensor::StoreBits(int64_t offset, uint32_t bits, std::span<std::byte> buffer) const {
+  const int64_t step = offset % sizes_[kDepthAxis];
+  const auto put = [&](int64_t word, int64_t bit, uint32_t field) {
+    buffer[PlaceInPanels(offset, word) + bit / 8] |= static_cast<std::byte>(field << bit % 8);
+  };
+  if (BitsOf(element_) == 4) {
+    put(step / 8, step % 8 * 4, bits);
+  } else if (BitsOf(element_) == 6) {
+    const int64_t half = step / 8 % 2;
+    put(step / 16 * 3 + half, step % 8 * 4, bits & 0xF);
+    put(step / 16 * 3 + 2, step % 8 / 2 * 8 + half * 4 + step % 2 * 2, bits >> 4);
+  } else {
+    Store(offset, std::array{static_cast<std::byte>(bits)}, buffer);
+  }
 }
 
 std::vector<std::byte> SampleTensor::Encode() const {
   std::vector<std::byte> buffer(buffer_bytes());
-  WithHostType(element_, [&]<typename T>(T stored) {
-    for (int64_t offset = 0; offset < std::ssize(values_); ++offset) {
-      const SampleValue value = values_[offset];
-      const int64_t bit = BitOffset(offset);
+  for (int64_t offset = 0; offset < std::ssize(values_); ++offset) {
+    const SampleValue value = values_[offset];
+    if (const std::optional<uint32_t> bits = BitsWithoutHostType(element_, value.real())) {
+      StoreBits(offset, *bits, buffer);
+      continue;
+    }
+    WithHostType(element_, [&]<typename T>(T stored) {
       if constexpr (kIsComplex<T>) {
         stored = T(value);
       } else {
         stored = T(static_cast<float>(value.real()));
       }
-      if (element_ == DType::kS4) {
-        buffer[bit / 8] |=
-            static_cast<std::byte>((static_cast<int>(value.real()) & 0xF) << bit % 8);
-      } else {
-        std::memcpy(&buffer[bit / 8], &stored, sizeof stored);
-      }
-    }
-  });
+      Store(offset, std::as_bytes(std::span(&stored, 1)), buffer);
+    });
+  }
   return buffer;
 }
 

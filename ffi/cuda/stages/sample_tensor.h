@@ -18,11 +18,14 @@ enum SampleAxis : uint8_t { kRowAxis, kColAxis, kDepthAxis, kGroupAxis, kSampleA
 using SampleIndex = std::array<int64_t, kSampleAxes>;
 using SampleValue = std::complex<double>;
 
+// In panels, a tensor's axes end in the columns and the depth.
+enum class SampleLayout : uint8_t { kPlain, kWordsInPanels, kParametersInPanels };
+
 class SampleTensor {
  public:
-  // Its values start as 0. If it is `in_panels`, its axes end in the columns and the depth.
+  // Its values start as 0.
   SampleTensor(const char* name, DType element, std::vector<int32_t> axes, const SampleIndex& sizes,
-               bool in_panels = false);
+               SampleLayout layout = SampleLayout::kPlain);
 
   const char* name() const { return name_; }
   DType element() const { return element_; }
@@ -54,14 +57,16 @@ class SampleTensor {
     return offset;
   }
 
-  int64_t BitOffset(int64_t offset) const;
+  int64_t PlaceInPanels(int64_t offset, int64_t entry) const;
+  void Store(int64_t offset, std::span<const std::byte> element, std::span<std::byte> buffer) const;
+  void StoreBits(int64_t offset, uint32_t bits, std::span<std::byte> buffer) const;
 
   const char* name_;
   DType element_;
   std::vector<int32_t> axes_;
   SampleIndex sizes_;
   SampleIndex strides_{};
-  bool in_panels_;
+  SampleLayout layout_;
   std::vector<int64_t> buffer_shape_;
   std::vector<SampleValue> values_;
 };

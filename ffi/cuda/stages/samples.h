@@ -23,10 +23,20 @@ enum class SampleScales : uint8_t {
   kNone,
   kPerTensor,  // For both operands.
   kPerLine,    // For each column of b, and for each row of a quantised a.
-  kBlocks,     // For each column of b and each kSampleBlock steps of K.
+  kBlocks,     // For each column of b and each block of K.
 };
 
-inline constexpr int64_t kSampleBlock = 32;
+// The parameters of b's blocks. Only those of a packed b may differ from these defaults.
+struct SampleBlocks {
+  int32_t steps = 32;
+  DType scale_type = DType::kF32;  // Of the offsets too.
+  DType zero_point_type = DType::kS32;
+  bool has_offsets = false;
+  std::optional<DType> outer_type = std::nullopt;  // Of a second level, if there is one.
+};
+
+// An outer block has so many blocks.
+inline constexpr int32_t kSampleOuterBlocks = 2;
 
 struct Sample {
   const char* name;
@@ -39,6 +49,8 @@ struct Sample {
   bool has_zero_points = false;  // In b.
   bool is_packed = false;
   bool b_along_k = false;
+  SampleBlocks blocks = {};
+  bool quantizes_a = false;
   // They fill no tile evenly.
   int64_t m = 72;
   int64_t n = 48;

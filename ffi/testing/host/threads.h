@@ -86,6 +86,26 @@ namespace jax_gemm::cuda {
 
 inline unsigned RereadThreadIndex() { return threadIdx.x; }
 inline int Fresh(int x) { return x; }
+inline void SyncWarp() {
+  testing::RunInWarp([](void* const(& /*operands*/)[testing::kLanes]) {}, nullptr);
+}
+
+inline unsigned FromOtherLane(unsigned x, int bits) {
+  struct Operands {
+    unsigned given;
+    int bits;
+    unsigned taken;
+  } own{x, bits, 0};
+  const testing::WarpInstruction exchange = [](void* const(&operands)[testing::kLanes]) {
+    for (unsigned lane = 0; lane < testing::kLanes; ++lane) {
+      auto& to = *static_cast<Operands*>(operands[lane]);
+      to.taken = static_cast<const Operands*>(operands[lane ^ to.bits])->given;
+    }
+  };
+  testing::RunInWarp(exchange, &own);
+  return own.taken;
+}
+
 inline std::byte* DynamicShared() { return testing::DynamicShared(); }
 
 template <typename Params, void (*kFunction)(Params)>

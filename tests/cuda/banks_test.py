@@ -13,7 +13,7 @@ from absl.testing import parameterized
 import jax_gemm as jg
 from tests.cuda.encoded_test import FEW, MANY, PANEL_ROUTES, SHORT, TALL, RouteTest, in_blocks_of_32
 from tests.cuda.grouped_test import PLAIN, SUM, tensor_core
-from tests.cuda.panels_test import SHORT_PANELS, TALL_PANELS, Format, packed_weights
+from tests.cuda.panels_test import SHORT_PANELS, TALL_PANELS, packed_weights
 from tests.ops.encoded_test import forms, pack
 from tests.support.oracle import Random
 from tests.support.quantized_oracle import integers
@@ -127,19 +127,17 @@ class BankTest(RouteTest):
         sites = {"half_stage.h": lines, "half_tile.h": 3 if kernel == SHORT else 2}
         self.assert_conflicts(0, {kernel: sites})
 
-    # Two of the four words from which a warp reads the low bits of 6-bit elements meet in a bank.
     @parameterized.parameters(
-        (SHORT_PANELS, 16, Format("uint4", 32, "float16", has_offset=True), (10, 6), 0),
-        (SHORT_PANELS, 8, Format("int8", 32), (9, 5), 0),
-        (SHORT_PANELS, 16, Format("int6", 16, "float16"), (9, 5), 128),
-        (TALL_PANELS, 64, Format("int4", 32, "bfloat16", activations="int8"), (9, 7), 0),
+        (SHORT_PANELS, 16, "q4_1", (10, 6)),
+        (SHORT_PANELS, 8, "q8_0", (9, 5)),
+        (TALL_PANELS, 64, "q4_0 int8", (9, 7)),
     )
-    def test_panel_kernels(self, kernel, m, form, lines, expected) -> None:
+    def test_panel_kernels(self, kernel, m, kind, lines) -> None:
         self.count_on("host-sm80")
-        w, _ = packed_weights(form, 256, 128)
+        w, _ = packed_weights(kind, 256, 128)
         self.matmul(Random()(m, 256, dtype="bfloat16"), w).block_until_ready()
         sites = dict(zip(("panel_stage.h", "panel_tile.h"), lines, strict=True))
-        self.assert_conflicts(expected, {kernel: sites})
+        self.assert_conflicts(0, {kernel: sites})
 
     def test_the_copy_kernel(self) -> None:
         self.count_on("host-nothing")

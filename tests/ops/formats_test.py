@@ -15,7 +15,7 @@ from tests.support.stored_formats import FORMATS, Weights, quantized_blocks
 # Each format, and with " int8" the same for activations in blocks.
 KINDS = (*FORMATS, *(f"{name} int8" for name, recipe in FORMATS.items() if recipe.is_integer))
 # The families of back ends that have kernels for them.
-FAMILIES = ("xla",)
+FAMILIES = ("xla", "host-nothing", "cuda")
 BACKENDS = [x for x in backends.ENCODED if x.startswith(FAMILIES)]
 ONE_OF_EACH = [x for x in backends.ONE_OF_EACH if x.startswith(FAMILIES)]
 

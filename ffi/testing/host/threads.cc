@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cfenv>
 #include <cstring>
 #include <list>
 #include <memory>
@@ -156,6 +157,21 @@ void RunCluster() {
   if (!cluster.background.empty()) Abandon("a block ends before its copies do");
 }
 
+// XLA's threads flush subnormal numbers to zero, and a GPU does not.
+class KeepSubnormals {
+ public:
+  KeepSubnormals() {
+    std::fegetenv(&before_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  KeepSubnormals(const KeepSubnormals&) = delete;
+  KeepSubnormals& operator=(const KeepSubnormals&) = delete;
+  ~KeepSubnormals() { std::fesetenv(&before_); }
+
+ private:
+  std::fenv_t before_{};
+};
+
 }  // namespace
 
 void Barrier(int line) {
@@ -206,6 +222,7 @@ void Fault(const char* message) { cluster.fault = message; }
 
 void RunGrid(const void* entry, const void* params, const Grid& grid) {
   if (grid.blocks % grid.cluster_blocks != 0) Abandon("the grid is not made of whole clusters");
+  const KeepSubnormals keep;
   cluster.entry = reinterpret_cast<void (*)(const void*)>(const_cast<void*>(entry));
   cluster.params = params;
   cluster.grid = grid;

@@ -13,6 +13,7 @@ from jax_gemm._src.core import version as _version
 from jax_gemm._src.core.activation import Clamp
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.gated import Gated
+from jax_gemm._src.inference.for_inference import for_inference
 from jax_gemm._src.operands.packed import Packed, pack
 from jax_gemm._src.operands.qarray import QArray, quantize
 from jax_gemm._src.operands.view import view
@@ -37,6 +38,7 @@ __all__ = [
     "disabled_checks",
     "dot_general",
     "explain",
+    "for_inference",
     "gemm",
     "gemms_saveable",
     "integer_matmul",

@@ -41,8 +41,20 @@ def is_plain(equation: Equation) -> bool:
     )
 
 
-def _label(product: Equation) -> tuple[Axes, Axes, Axes, Ragged | None]:
-    """The axes of a stock product's a, b and result, and its groups if it has any."""
+def label(product: Equation) -> tuple[Axes, Axes, Axes, Ragged | None]:
+    """The axes of a stock product's a, b and result, and its groups if it has any.
+
+    It may also be a convolution with a window of one element, which `for_inference` takes.
+    """
+    if product.primitive is lax.conv_general_dilated_p:
+        lhs, rhs, result = map(np.argsort, product.params["dimension_numbers"])
+        # These are the images, the inputs and the positions; the outputs, inputs and window.
+        rank = len(lhs)
+        of_lhs, of_rhs = range(rank), (rank, 1, *range(rank + 1, 2 * rank - 1))
+        of_result = (0, rank, *of_lhs[2:])
+        pairs = (of_lhs, lhs), (of_rhs, rhs), (of_result, result)
+        a, b, out = (tuple(labels[i] for i in order) for labels, order in pairs)
+        return a, b, out, None
     lhs_rank, rhs_rank, *sizes_rank = (type_of(atom).ndim for atom in product.invars)
     if sizes_rank:
         numbers = product.params["ragged_dot_dimension_numbers"]
@@ -72,10 +84,10 @@ class Fusion:
         self.absorbed = [index]
         # The value that the call gives so far, and new equations that prepare its operands.
         self._result = self.product.outvars[0]
-        self._preparations: list[Equation] = []
+        self.preparations: list[Equation] = []
 
         lhs, rhs, *sizes = self.product.invars
-        lhs_axes, rhs_axes, out_axes, ragged = _label(self.product)
+        lhs_axes, rhs_axes, out_axes, ragged = label(self.product)
         a, b = self._factor(_Tensor(lhs, lhs_axes)), self._factor(_Tensor(rhs, rhs_axes))
         self._factors = a, b
         self.operands = [a.read.atom, b.read.atom]
@@ -107,7 +119,7 @@ class Fusion:
         pairs = zip(wide, self.operands, strict=False)
         # An operand that differs from what the kernels read comes from a cast, so it is a variable.
         originals = {cast(Var, x): read for x, read in pairs if x is not read}
-        return [*self._preparations, widened.with_originals(call, originals)]
+        return [*self.preparations, widened.with_originals(call, originals)]
 
     def _untransposed(self, tensor: _Tensor) -> _Tensor:
         while equation := self._flow.maker(tensor.atom, "transpose"):
@@ -139,7 +151,7 @@ class Fusion:
     def _prepare(self, primitive: Primitive, operand: Atom, aval: Aval, **params: object) -> Var:
         """Adds an equation before the call, and returns its result, whose type is `aval`."""
         result = Var(aval)
-        self._preparations.append(
+        self.preparations.append(
             self.product.replace(
                 primitive=primitive, params=params, invars=[operand], outvars=[result]
             )

@@ -8,14 +8,15 @@ for the decision that lowering would act on. For each stock product it reads the
 import collections
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jax_gemm._src.backends import blas as blas_lib
-from jax_gemm._src.backends import scopes, site
+from jax_gemm._src.backends import leaf_notes, scopes, site
 from jax_gemm._src.backends.choice import Nested
 from jax_gemm._src.backends.lowering import DECIDERS
 from jax_gemm._src.backends.reasons import Reason
@@ -43,7 +44,8 @@ class Explained:
 class Explanation(tuple[Explained, ...]):
     """The GEMMs in program order. It prints as a table."""
 
-    __slots__ = ()
+    # For each matrix that a function from `for_inference` reads as floats, its path and the reason.
+    unpacked: Mapping[str, str] = types.MappingProxyType({})
 
     def __repr__(self) -> str:
         rows = [("operands", "backend", "kernel", "fused", "reason")]
@@ -51,7 +53,9 @@ class Explanation(tuple[Explained, ...]):
             (g.operands, g.backend, g.kernel, " ".join(g.fused) or "-", g.reason) for g in self
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines += [f"{path} is read unpacked: {reason}" for path, reason in self.unpacked.items()]
+        return "\n".join(lines)
 
 
 def _operands(avals: Sequence[Aval]) -> str:
@@ -145,7 +149,8 @@ def explain(
 
     Returns:
       A sequence that prints as a table. Each entry has `.backend`, `.kernel`, `.fused` and
-      `.reason`.
+      `.reason`. For a function from `for_inference`, `.unpacked` maps the path of each matrix that
+      is read as floats to the reason.
 
     >>> layer = lambda x, w, b: jg.matmul(x, w, b, activation="gelu")
     >>> x, w, b = jnp.ones((64, 8)), jnp.ones((8, 32)), jnp.ones(32)
@@ -166,4 +171,7 @@ def explain(
             raise
         jaxpr = _trace(fn, arguments, _is_array)
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return Explanation(_walk(live, platform))
+    explanation = Explanation(_walk(live, platform))
+    if unpacked := dict(leaf_notes.notes_in(jaxpr)):
+        explanation.unpacked = unpacked
+    return explanation

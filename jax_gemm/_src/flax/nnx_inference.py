@@ -9,10 +9,11 @@ for each cause.
 
 import collections
 import contextlib
+import functools
 import math
 import warnings
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -34,17 +35,14 @@ from jax_gemm._src.flax.nnx_packed import (
     features,
     has_own_call,
 )
-from jax_gemm._src.operands import qarray
-from jax_gemm._src.operands.packed import Packed, pack
+from jax_gemm._src.inference import modes
+from jax_gemm._src.inference.modes import Mode, Path, Quantize
+from jax_gemm._src.operands.packed import Packed
 
 Model = TypeVar("Model")
-Mode = Literal["int8", "int8_weights", "int4_weights", "unpacked"] | None
-Path = tuple[str | int, ...]
 # For each thing that the caller should know, the layers that it is true of.
 Remarks = dict[str, list[Path]]
 
-_MODES = (None, "int8", "int8_weights", "int4_weights", "unpacked")
-_INT4_BLOCK, _INT4_PER_WORD = 32, 8
 _PATHS_SHOWN = 4
 
 _COPIED = (
@@ -69,15 +67,6 @@ class _Packing(NamedTuple):
     shape: Shape
     dtype: DType
     mode: Mode
-
-
-def _packed(kernel: jax.Array, mode: Mode) -> Packed:
-    if mode is None:
-        return pack(kernel)
-    if mode != "int4_weights":
-        return pack(qarray.quantize(kernel), activations=jnp.int8 if mode == "int8" else None)
-    block = math.gcd(kernel.shape[-2], _INT4_BLOCK)
-    return pack(qarray.quantize(kernel, jnp.int4, block=None if block % _INT4_PER_WORD else block))
 
 
 def _ranks(layer: Packable) -> Ranks:
@@ -173,7 +162,7 @@ def _pack_kernel(
     dtype = jnp.dtype(layer.dtype) if narrows else value.dtype
 
     def run() -> Packed:
-        return _packed(value.reshape(shape).astype(dtype), mode)
+        return modes.packed_in(mode, value.reshape(shape).astype(dtype))
 
     # The two int8 modes have the same weights.
     key = _Packing(id(layer.kernel), shape, dtype, "int8_weights" if mode == "int8" else mode)
@@ -226,7 +215,7 @@ def _warn(remarks: Remarks) -> None:
 
 
 def for_inference(
-    model: Model, quantize: Mode | Callable[[Path], Mode] = None, *, subclasses: bool = False
+    model: Model, quantize: Quantize = None, *, subclasses: bool = False
 ) -> Model:
     """Returns a copy of an NNX model whose linear layers have packed, and maybe quantised, weights.
 
@@ -253,17 +242,9 @@ def for_inference(
     if not isinstance(model, nnx.Module):
         raise TypeError(
             f"for_inference: model must be an nnx.Module, but is a {type(model).__name__}. For "
-            "other weights, use jax_gemm.pack."
+            "any other model, use jax_gemm.for_inference."
         )
-
-    def mode_of(path: Path) -> Mode:
-        mode = quantize(path) if callable(quantize) else quantize
-        if mode not in _MODES:
-            raise ValueError(
-                f"for_inference: quantize gives {mode!r} for {path}. Use one of {_MODES}."
-            )
-        return mode
-
+    mode_of = functools.partial(modes.mode_at, quantize)
     model = nnx.clone(model)
     remarks: Remarks = collections.defaultdict(list)
     _pack_layers(model, _choose(model, mode_of, subclasses, remarks), remarks)

@@ -17,6 +17,7 @@ from flax.typing import LogicalRules
 from jax import lax
 
 from jax_gemm._src.core.aliases import Mesh, Split
+from jax_gemm._src.inference import modes
 from jax_gemm._src.operands.packed import Packed
 
 # These hooks convert floats. The packed values have been through them, and do not inherit them.
@@ -103,16 +104,9 @@ class Heritage:
 
     def _packed_entries(self, spec: Spec, names: _Names, array: jax.Array) -> _Entries:
         """In a packed array, N and K stay split only in whole panels, words and blocks."""
-
-        def if_even(entry: Entry, size: int, padding: int = 0) -> Entry:
-            return entry if size > 1 and not padding and size % names.shards(entry) == 0 else None
-
         stack, n, k = self._entries(spec, names)
-        n_padding, k_padding = self._packed.format.padding
-        if self._packed.format.dtype == "int4":
-            k = if_even(k, self._packed.scale.shape[-2])
-        panels, words = array.shape[-3:-1]
-        return _Entries(stack, if_even(n, panels, n_padding), if_even(k, words, k_padding))
+        keeps_n, keeps_k = modes.stays_split(self._packed, array, names.shards(n), names.shards(k))
+        return _Entries(stack, n if keeps_n else None, k if keeps_k else None)
 
     def _packed_spec(self, spec: Spec, names: _Names, array: jax.Array) -> tuple[Entry, ...]:
         """The columns of a panel, which come last, are never split."""

@@ -214,9 +214,7 @@ def _warn(remarks: Remarks) -> None:
         )
 
 
-def for_inference(
-    model: Model, quantize: Quantize = None, *, subclasses: bool = False
-) -> Model:
+def for_inference(model: Model, quantize: Quantize = None, *, subclasses: bool = False) -> Model:
     """Returns a copy of an NNX model whose linear layers have packed, and maybe quantised, weights.
 
     It packs `Linear` and `LinearGeneral`, which attention uses, and the layers of our `MLP` and

@@ -190,7 +190,9 @@ def _traced(leaf: Any, layout: Layout, mode: Mode) -> Packed:
     leaf = leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
     shardings = _packed_shardings(leaf, layout, mode)
     if (explicit := explicit_sharding(jax.typeof(leaf))) is None:
-        return run(leaf) if shardings is None else lax.with_sharding_constraint(run(leaf), shardings)
+        return (
+            run(leaf) if shardings is None else lax.with_sharding_constraint(run(leaf), shardings)
+        )
     with jax.sharding.use_abstract_mesh(explicit.mesh.abstract_mesh):
         specs = jax.tree.map(lambda x: x.spec, shardings)
         axes = explicit.mesh.explicit_axes

@@ -80,13 +80,16 @@ def _trace(
     abstract = [
         i
         for i, leaf in enumerate(leaves)
-        if i not in first and any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(leaf))
+        if i not in first
+        and any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(leaf))
     ]
     traced = [*first, *abstract]
 
     def on_arrays(*arrays: PyTree) -> list[object]:
         given = dict(zip(traced, arrays, strict=True))
-        return results.arrays_in(fn(*tree.unflatten(given.get(*x) for x in enumerate(leaves))))
+        params, *args = tree.unflatten(given.get(i, x) for i, x in enumerate(leaves))
+        # What the function stores in its other arguments, such as an NNX cache, is a result too.
+        return results.arrays_in((fn(params, *args), args))
 
     return open_jaxpr(_without_dead_code(jax.make_jaxpr(on_arrays)(*(leaves[i] for i in traced))))
 
@@ -163,16 +166,17 @@ def _on_packed(
     @functools.wraps(fn, updated=())
     def fast(packed: PyTree, /, *args: Any, **kwargs: Any) -> Result:
         paths, leaves, tree = _flatten(packed)
+        for i, path in enumerate(paths):
+            if path in findings.reasons and isinstance(leaves[i], jax.core.Tracer):
+                leaves[i] = leaf_notes.noted(leaves[i], path, findings.reasons[path])
         weights: list[Weight] = []
 
         def for_tracing(path: Path, leaf: Any) -> Any:
-            if isinstance(leaf, PackedLeaf):
-                weights.append(_weight(path, leaf))
-                aval = _type_of(leaf, findings.shardings.get(path))
-                return stand_in_p.bind(number=len(weights) - 1, aval=aval)
-            if path in findings.reasons and _is_array(leaf):
-                return leaf_notes.noted(leaf, path, findings.reasons[path])
-            return leaf
+            if not isinstance(leaf, PackedLeaf):
+                return leaf
+            weights.append(_weight(path, leaf))
+            aval = _type_of(leaf, findings.shardings.get(path))
+            return stand_in_p.bind(number=len(weights) - 1, aval=aval)
 
         def traced(*args: Any, **kwargs: Any) -> Result:
             return fn(tree.unflatten(map(for_tracing, paths, leaves)), *args, **kwargs)

@@ -124,7 +124,10 @@ class Interpreter:
     def _call(self, equation: Equation, body: bodies.Body, operands: list[Value]) -> list[Value]:
         params = equation.params
         if "prevent_cse" in params:
-            options = {"policy": params["policy"], "prevent_cse": params["prevent_cse"] is not False}
+            options = {
+                "policy": params["policy"],
+                "prevent_cse": params["prevent_cse"] is not False,
+            }
             return list(jax.checkpoint(lambda x: self.values(body.jaxpr, x), **options)(operands))
         if "in_shardings" not in params:
             return self.values(body.jaxpr, operands)

@@ -37,7 +37,9 @@ def packed_in(mode: Mode, kernel: jax.Array) -> Packed:
     return pack(qarray.quantize(kernel, jnp.int4, block=None if block % _INT4_PER_WORD else block))
 
 
-def stays_split(packed: Packed, array: jax.Array, n_shards: int, k_shards: int) -> tuple[bool, bool]:
+def stays_split(
+    packed: Packed, array: jax.Array, n_shards: int, k_shards: int
+) -> tuple[bool, bool]:
     """Whether one of the arrays of `packed` can have so many shards along N, and along K.
 
     Each shard must be whole panels, words and blocks.

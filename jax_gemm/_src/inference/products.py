@@ -89,7 +89,9 @@ def product_of(equation: Equation, is_weight: Sequence[bool]) -> Product | None:
     if may_swap and is_weight[0] and (not is_weight[1] or elements(lhs) > elements(rhs)):
         return Product(b, a, out, None, 1, (0,))
     positions = (1, 2) if is_gated else (1,)
-    return Product(a, b, out, ragged, 0, positions) if any(is_weight[i] for i in positions) else None
+    return (
+        Product(a, b, out, ragged, 0, positions) if any(is_weight[i] for i in positions) else None
+    )
 
 
 def sampled(convolution: Equation, x: jax.Array) -> jax.Array:
@@ -259,7 +261,7 @@ def _by_choice(spec: GemmSpec, tensors: _Tensors, weight: Weight) -> tuple[jax.A
     packed = jax.tree.map(lambda x: x.reshape(-1, *x.shape[-3:]), weight.packed)
     experts = (jnp.maximum(choices, 0)[:, None] * depth + jnp.arange(depth)).reshape(-1)
     x = tensors.x.to([chosen + stack, rows, layout.k])
-    x = jnp.broadcast_to(x, (len(experts), *x.shape[1:]))
+    x = jnp.broadcast_to(x, (experts.size, *x.shape[1:]))
     order = jnp.argsort(experts)
     y = ragged_dot(
         x[order].reshape(-1, x.shape[-1]),
@@ -269,8 +271,8 @@ def _by_choice(spec: GemmSpec, tensors: _Tensors, weight: Weight) -> tuple[jax.A
         preferred_element_type=spec.out_dtype,
         config=spec.config,
     )
-    y = y.reshape(len(experts), group_rows, y.shape[-1])[jnp.argsort(order)]
-    y = or_nan(y.reshape(len(choices), depth, *y.shape[1:]), choices)
+    y = y.reshape(experts.size, group_rows, y.shape[-1])[jnp.argsort(order)]
+    y = or_nan(y.reshape(choices.size, depth, *y.shape[1:]), choices)
     return y, [chosen, stack, rows, layout.n]
 
 

@@ -120,8 +120,12 @@ class _Walk:
             if product and (value := operands[position]):
                 self._multiply(index, product, value)
                 operands[position] = None
-        what = "a convolution that is not 1x1 or has groups" if name == products.CONVOLUTION else name
-        _block(operands, "it is the input or an addend of a product" if product else f"{what} reads it")
+        what = (
+            "a convolution that is not 1x1 or has groups" if name == products.CONVOLUTION else name
+        )
+        _block(
+            operands, "it is the input or an addend of a product" if product else f"{what} reads it"
+        )
         return []
 
     def _multiply(self, index: int, product: products.Product, value: _Value) -> None:

@@ -40,7 +40,11 @@ def or_nan(x: jax.Array, indices: jax.Array) -> jax.Array:
 @jax.jit
 def _columns(packed: Packed, indices: jax.Array) -> jax.Array:
     """Decodes these columns of one `[K, N]` matrix, as rows. They first make new panels."""
-    padded = jnp.pad(jnp.maximum(indices, 0), (0, -len(indices) % PANEL)).reshape(-1, 1, PANEL)
+    (count,) = indices.shape
+    panels = (count + PANEL - 1) // PANEL
+    padding = panels * PANEL - count
+    padded = lax.pad(jnp.maximum(indices, 0), indices.dtype.type(0), [(0, padding, 0)])
+    padded = padded.reshape(panels, 1, PANEL)
 
     def take(x: jax.Array) -> jax.Array:
         # With an index for every axis, XLA has no reason to transpose the table.
@@ -49,7 +53,9 @@ def _columns(packed: Packed, indices: jax.Array) -> jax.Array:
 
     form = packed.format._replace(uneven=(0, packed.format.uneven[1]))
     taken, _ = jax.tree.map(take, packed).tree_flatten()
-    return or_nan(_floats(Packed.tree_unflatten((form,), taken)).T[: len(indices)], indices)
+    rows = _floats(Packed.tree_unflatten((form,), taken)).T
+    # Unlike a slice, this needs no proof that a symbolic count fits.
+    return or_nan(lax.pad(rows, rows.dtype.type(0), [(0, -padding, 0), (0, 0, 0)]), indices)
 
 
 def restacked(packed: Packed, stack: Axis, target: Sequence[Axis]) -> Packed:

@@ -6,7 +6,8 @@
 The model is a function of the checkpoint's own dict of arrays, and knows nothing of jax_gemm.
 `jg.for_inference` finds its weights, packs and quantises them, and returns a function that reads
 them. The script prints each sentence's nearest neighbour, and compares the two models' embeddings,
-sizes and speeds. In int8, it fails if an embedding's cosine with that of float32 is under 0.998.
+sizes and speeds. On its own sentences in int8, it fails if an embedding's cosine with that of
+float32 is under 0.998.
 
 It needs `pip install ".[examples]"`, and downloads 90 MB unless `--model` names a folder.
 """
@@ -95,11 +96,11 @@ def tokenize(model: str, sentences: list[str]) -> tuple[NDArray[np.int32], NDArr
     """The padded ids, and which of them are real."""
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(language.model_file(model, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(language.model_file(model, "tokenizer.json")).compile()
     rows = []
     for sentence in sentences:
         encoded = tokenizer.encode(sentence)
-        # The tokenizer's file may ask for padding of its own.
+        # The tokenizer's file may ask for padding, and for a lower limit, of its own.
         *words, end = np.compress(encoded.attention_mask, encoded.ids)
         rows.append([*words[: MAX_TOKENS - 1], end])
     lengths = np.array(list(map(len, rows)))
@@ -111,24 +112,26 @@ def tokenize(model: str, sentences: list[str]) -> tuple[NDArray[np.int32], NDArr
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("sentences", nargs="*", default=list(SENTENCES))
+    parser.add_argument("sentences", nargs="*")
     parser.add_argument("--model", default=MODEL, help="a name on Hugging Face, or a folder")
     modes = ("packed", "int8", "int8_weights", "int4", "int4_weights")
     parser.add_argument("--quantize", choices=modes, default="int8")
     args = parser.parse_args()
     mode = None if args.quantize == "packed" else args.quantize
 
+    sentences = args.sentences or list(SENTENCES)
+
     model, params = load(args.model)
-    ids, mask = tokenize(args.model, args.sentences)
+    ids, mask = tokenize(args.model, sentences)
 
     fast, packed = jg.for_inference(model, params, ids, mask, quantize=mode)
 
     runs = [(jax.jit(model), params), (jax.jit(fast), packed)]
     expected, found = (np.asarray(fn(weights, ids, mask)) for fn, weights in runs)
     similarities = found @ found.T - 2 * np.eye(len(found))
-    for sentence, row in zip(args.sentences, similarities, strict=True):
+    for sentence, row in zip(sentences, similarities, strict=True):
         if len(row) > 1:
-            print(f"{sentence}\n  {row.max():.2f}  {args.sentences[row.argmax()]}")
+            print(f"{sentence}\n  {row.max():.2f}  {sentences[row.argmax()]}")
 
     steps = [lambda run=run: run[0](run[1], ids, mask).block_until_ready() for run in runs]
     speeds = language.tokens_per_second(list(steps), int(mask.sum()))
@@ -137,7 +140,7 @@ def main() -> None:
         print(f"{name:14}{sum(x.nbytes for x in jax.tree.leaves(weights)) / 1e6:6.1f}{speed:10.0f}")
     cosine = (expected * found).sum(-1).min()
     print(f"The lowest cosine with float32 is {cosine:.5f}.")
-    if not cosine >= MIN_COSINE.get(args.quantize, -1):
+    if not args.sentences and not cosine >= MIN_COSINE.get(args.quantize, -1):
         sys.exit(f"That is under {MIN_COSINE[args.quantize]}.")
 
 

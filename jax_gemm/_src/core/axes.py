@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding
 
-from jax_gemm._src.core.aliases import Aval, MeshShape, Split
+from jax_gemm._src.core.aliases import Aval, MeshShape, PyTree, Split
 
 Axes = tuple[int, ...]
 
@@ -141,7 +141,7 @@ def shards(mesh_shape: MeshShape, split: Split) -> int:
 
 
 def resharded_freely(
-    function: Callable[..., jax.Array], sharding: NamedSharding | None, *args: jax.Array | None
+    function: Callable[..., jax.Array], sharding: NamedSharding | None, *args: PyTree
 ) -> jax.Array:
     """Leaves the steps of `function` to XLA, and gives its result any explicit `sharding`."""
     if sharding is None:

@@ -177,7 +177,7 @@ def _in_pieces(path: Path, leaf: Any, layout: Layout, mode: Mode) -> Packed:
                 f"for_inference: {describe(str(path), leaf)} holds NaN or inf, which no scale "
                 'stands for. Replace such values, or let quantize give "unpacked" for this path.'
             )
-    packed: Packed = tree.unflatten(jax.device_put(arrays, wanted) if wanted else arrays)
+    packed: Packed = jax.tree.unflatten(tree, jax.device_put(arrays, wanted) if wanted else arrays)
     return packed
 
 

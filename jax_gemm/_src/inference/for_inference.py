@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.interpreters import partial_eval
@@ -27,7 +28,7 @@ from jax_gemm._src.core.aliases import Aval, PyTree
 from jax_gemm._src.core.axes import explicit_sharding, splits, splits_of
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import FLOATS
-from jax_gemm._src.core.jaxprs import open_jaxpr
+from jax_gemm._src.core.jaxprs import open_jaxpr, type_of
 from jax_gemm._src.inference import conversion, digits, modes
 from jax_gemm._src.inference.interpreter import Interpreter, stand_in_p
 from jax_gemm._src.inference.modes import Mode, Path, Quantize
@@ -87,7 +88,7 @@ def _trace(
 
     def on_arrays(*arrays: PyTree) -> list[object]:
         given = dict(zip(traced, arrays, strict=True))
-        params, *args = tree.unflatten(given.get(i, x) for i, x in enumerate(leaves))
+        params, *args = jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)])
         # What the function stores in its other arguments, such as an NNX cache, is a result too.
         return results.arrays_in((fn(params, *args), args))
 
@@ -126,7 +127,7 @@ def _objection(leaf: Any, uses: Uses, layout: Layout, mode: Mode, config: Config
     return uses.left_to_xla and uses.left_to_xla.value
 
 
-def _type_of(leaf: PackedLeaf, before: NamedSharding | None) -> Aval:
+def _stand_in_type(leaf: PackedLeaf, before: NamedSharding | None) -> Aval:
     """The type of the floats. On explicit axes it is split as `before`, if the panels still are."""
     panels, layout = jax.typeof(leaf.packed.panels_v1), leaf.layout
     axes = digits.axes_of(leaf.shape)
@@ -175,11 +176,11 @@ def _on_packed(
             if not isinstance(leaf, PackedLeaf):
                 return leaf
             weights.append(_weight(path, leaf))
-            aval = _type_of(leaf, findings.shardings.get(path))
+            aval = _stand_in_type(leaf, findings.shardings.get(path))
             return stand_in_p.bind(number=len(weights) - 1, aval=aval)
 
         def traced(*args: Any, **kwargs: Any) -> Result:
-            return fn(tree.unflatten(map(for_tracing, paths, leaves)), *args, **kwargs)
+            return fn(jax.tree.unflatten(tree, map(for_tracing, paths, leaves)), *args, **kwargs)
 
         def evaluate(jaxpr: ClosedJaxpr) -> Sequence[jax.Array]:
             run = functools.partial(Interpreter(weights, config).arrays, _without_dead_code(jaxpr))
@@ -233,8 +234,8 @@ def for_inference(
 
     It traces `fn(params, *example_args)`, and packs each leaf of `params` that serves only as the
     weights of products, or as a table to look rows up in. Every other leaf stays as it is, and
-    `jax_gemm.explain(fast, packed, *args)` says why. `fast` takes arguments of other shapes too, and
-    has derivatives in them. Each call traces `fn`, so put `jax.jit` around it.
+    `jax_gemm.explain(fast, packed, *args)` says why. `fast` takes arguments of other shapes too,
+    and has derivatives in them. Each call traces `fn`, so put `jax.jit` around it.
 
     Args:
       params: any pytree. With `jax.ShapeDtypeStruct`s for its arrays, `packed` has them too, and is
@@ -262,14 +263,15 @@ def for_inference(
             continue
         if leaf.dtype.name in FLOATS:
             candidates.append(i)
-        elif jax.dtypes.issubdtype(leaf.dtype, np.inexact):
+        elif jnp.issubdtype(leaf.dtype, np.inexact):
             findings.reasons[paths[i]] = f"{leaf.dtype.name} has no packed form"
     jaxpr = _trace(fn, (params, *example_args), leaves + _flatten(example_args)[1], candidates)
 
     # Tied leaves are one array at several paths. They stay one if they are packed alike.
     made: dict[tuple[int, Layout, Mode], PackedLeaf] = {}
     packed, unsplit = list(leaves), []
-    for i, uses in zip(candidates, survey(jaxpr, len(candidates)), strict=True):
+    found = zip(candidates, jaxpr.invars, survey(jaxpr, len(candidates)), strict=False)
+    for i, argument, uses in found:
         path, leaf, layout = paths[i], leaves[i], uses.layout()
         if isinstance(layout, str):
             findings.reasons[path] = layout
@@ -281,9 +283,9 @@ def for_inference(
         if (key := (id(leaf), layout, mode)) not in made:
             made[key] = conversion.convert(path, leaf, layout, mode)
         packed[i] = made[key]
-        findings.shardings[path] = explicit_sharding(jaxpr.invars[candidates.index(i)].aval)
+        findings.shardings[path] = explicit_sharding(type_of(argument))
         if conversion.loses_a_split(leaf, layout, mode):
             unsplit.append(path)
     if unsplit:
         _warn_of_lost_splits(unsplit)
-    return _on_packed(fn, findings, config), tree.unflatten(packed)
+    return _on_packed(fn, findings, config), jax.tree.unflatten(tree, packed)

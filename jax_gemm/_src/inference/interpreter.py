@@ -142,14 +142,14 @@ class Interpreter:
 
         @jax.custom_jvp
         def call(*leaves: jax.Array) -> list[jax.Array]:
-            return self.arrays(body.jaxpr, tree.unflatten(leaves))
+            return self.arrays(body.jaxpr, jax.tree.unflatten(tree, leaves))
 
         def rule(primals: Sequence[jax.Array], tangents: Sequence[PyTree]) -> PyTree:
             moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
 
             def original(given: dict[int, jax.Array]) -> list[jax.Array]:
                 leaves = [given.get(i, x) for i, x in enumerate(primals)]
-                return _bind(equation, tree.unflatten(leaves))
+                return _bind(equation, jax.tree.unflatten(tree, leaves))
 
             _, slopes = jax.jvp(original, [{i: primals[i] for i in moving}], [moving])
             return call(*primals), slopes

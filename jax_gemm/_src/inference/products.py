@@ -1,9 +1,9 @@
 """The products that can read a packed weight, and their calls.
 
 A `dot_general`, a `ragged_dot_general`, a 1x1 convolution and a call of our own are all described
-by labelled axes. Through the weight's view, each label stands for some digits of the leaf. The input
-and the addends are regrouped to fit the digits that were packed as the stack, K and N, and the
-result is regrouped to what the equation gave. For most layers none of that moves an element.
+by labelled axes. Through the weight's view, each label stands for some digits of the leaf. The
+input and the addends are regrouped to fit the digits that were packed as the stack, K and N, and
+the result is regrouped to what the equation gave. For most layers none of that moves an element.
 """
 
 from collections.abc import Sequence

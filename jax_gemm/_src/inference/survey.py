@@ -1,7 +1,7 @@
 """Finds how a traced function uses each leaf of its parameters, and the layout that serves them.
 
-It follows every leaf's views through the jaxpr and the jaxprs inside it, until a product or a lookup
-reads them. If anything else reads one, packing that leaf would mean decoding it in every call.
+It follows every leaf's views through the jaxpr and the jaxprs inside it, until a product or a
+lookup reads them. If anything else reads one, packing the leaf would mean decoding it in each call.
 """
 
 import dataclasses

@@ -1,7 +1,7 @@
 """A value in a running function that is still packed.
 
 Restating it changes only its view. Selecting matrices from it slices the packed arrays, and a
-lookup decodes only its rows. Whatever else reads it gets all of it decoded, which is slow but right.
+lookup decodes only its rows. Whatever else reads it gets all of it decoded, slowly but correctly.
 """
 
 import dataclasses

@@ -116,6 +116,30 @@ class ForInferenceTest(backends.BackendTest):
         restored = nnx.merge(graph, through_orbax(self, nnx.state(fast), like))
         oracle.assert_same_bits(run(restored, X), y)
 
+    @parameterized.parameters((128, "int4_panels_v1", 4), (80, "int4_panels_v2", 2))
+    def test_int4_multiplies_blocks_of_int8_inputs(self, k, name, pieces):
+        """A partial last block keeps K whole."""
+        self.use("cpu")
+
+        def make():
+            return linear(k, kernel_init=nnx.with_partitioning(NOISE, ("x", "y")))
+
+        with jax.set_mesh(mesh := mesh_of(AUTO)):
+            layer = make()
+            fast, said = with_warnings(layer, "int4")
+            self.assertEqual((packed_paths(fast), share(panels_of(fast))), ({(): name}, pieces))
+            self.assertEqual("fewer devices" in said, pieces < 4)
+            fast = restored(self, fast, lambda: with_warnings(make(), "int4")[0], mesh)
+            q, x = fast.kernel.packed().unpack(), Random()(3, k)
+            y = call(fast, x)
+        w = np.asarray(q.values, np.float64) * np.repeat(np.asarray(q.scale, float), 32, 0)[:k]
+        floats = np.asarray(layer.kernel[...])
+        self.assertLess(np.linalg.norm(w - floats), 0.09 * np.linalg.norm(floats))
+        blocks = np.pad(x, ((0, 0), (0, -k % 32))).reshape(3, -1, 32)
+        scale = abs(blocks).max(-1, keepdims=True) / np.float32(127)
+        seen = (np.rint(blocks / scale) * scale).reshape(3, -1)[:, :k]
+        assert_accurate(y, oracle.matmul(seen, w))
+
     def test_a_checkpoint_restores_under_another_instruction_set(self):
         self.use("cpu")
         fast = jg.nnx.for_inference(Model(), "int4_weights")
@@ -219,7 +243,7 @@ print(jg.explain(model.head, X)[0].kernel)
         model = Model()
         for args, kind, message in (
             (({"kernel": X},), TypeError, "must be an nnx.Module"),
-            ((model, "int4"), ValueError, "'int4'.*int4_weights"),
+            ((model, "int2"), ValueError, "'int2'.*int4_weights"),
             ((model, lambda path: "int8" if path[-1] == "up" else None), ValueError, "alike"),
             ((jg.nnx.for_inference(model.head), "int8"), ValueError, "already packed"),
         ):

@@ -132,7 +132,7 @@ DIFFERENTIATED = (
 
 class FunctionsTest(backends.BackendTest):
     def convert(self, fn, params, *args, quantize="int8_weights"):
-        """Every leaf must get packed, and the function must decode none."""
+        """Every leaf must get packed."""
         fast, packed = jg.for_inference(fn, params, *args, quantize=quantize, config=self.config)
         self.assertLen(packed_leaves(packed), len(jax.tree.leaves(params)))
         return jax.jit(fast), packed
@@ -167,17 +167,19 @@ class FunctionsTest(backends.BackendTest):
     @parameterized.parameters(
         *((backend, "int8_weights", 1e-5) for backend in ("host-nothing", "cuda", "xla")),
         *(("cpu", mode, 1e-5) for mode in (None, "int4_weights")),
-        *((backend, "int8", 0.02) for backend in ("cpu", "cuda")),
+        *((backend, mode, 0.02) for backend in ("cpu", "cuda") for mode in ("int8", "int4")),
     )
     def test_modes_in_a_model(self, backend, mode, tolerance):
         self.use(backend)
+
+        width = 48  # The last block of "int4" is partial.
 
         def model(params, ids):
             x = params["table"][ids]
             x, _ = lax.scan(lambda x, w: (x + jax.nn.gelu(x @ w), None), x, params["layers"])
             return x @ params["table"].T
 
-        params = {"table": weights(80, D), "layers": weights(2, D, D)}
+        params = {"table": weights(80, width), "layers": weights(2, width, width)}
         fast, packed = self.convert(model, params, np.zeros((1, 2), int), quantize=mode)
         ids = np.arange(18).reshape(2, 3, 3) * 4
         found = jax.jit(jax.vmap(fast, (None, 0)))(packed, ids)

@@ -10,7 +10,7 @@ REQUIRED = os.environ.get("JAX_GEMM_TEST_REQUIRE", "").split()
 
 
 def import_or_skip(name):
-    """Imports from Flax or Orbax. A package that is installed but does not import is an error."""
+    """Imports an optional package. A package that is installed but does not import is an error."""
     package = name.partition(".")[0]
     try:
         return importlib.import_module(name)

@@ -224,9 +224,10 @@ def for_inference(model: Model, quantize: Quantize = None, *, subclasses: bool =
     `nnx.eval_shape(lambda: for_inference(make_model(), quantize))`.
 
     Args:
-      quantize: `None`; `"int8"`, which quantises the inputs too; `"int8_weights"`; or
-        `"int4_weights"`, in blocks of 32. Or a function that returns one of those for a layer's
-        path, such as `("blocks", 0, "up")`, or `"unpacked"` to leave that layer as it is.
+      quantize: `None`; `"int8"` or `"int4"`, which quantise the inputs to int8 too;
+        `"int8_weights"`; or `"int4_weights"`. int4 comes in blocks of 32. Or a function that
+        returns one of those for a layer's path, such as `("blocks", 0, "up")`, or `"unpacked"` to
+        leave that layer as it is.
       subclasses: whether to pack subclasses with a `__call__` of their own too, such as
         `nnx.LoRALinear`. They must read their kernel only through `super().__call__`.
 

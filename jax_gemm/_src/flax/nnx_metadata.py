@@ -18,7 +18,7 @@ from jax import lax
 
 from jax_gemm._src.core.aliases import Mesh, Split
 from jax_gemm._src.inference import modes
-from jax_gemm._src.operands.packed import Packed
+from jax_gemm._src.operands.packed import Packed, panels_of
 
 # These hooks convert floats. The packed values have been through them, and do not inherit them.
 _VALUE_HOOKS = ("on_create_value", "on_get_value", "on_set_value")
@@ -123,7 +123,7 @@ class Heritage:
         """Whether N or K is split over fewer devices in the panels than in the kernel."""
         spec, names = self._given()
         before = self._entries(spec, names)
-        after = self._packed_entries(spec, names, self._packed.panels_v1)
+        after = self._packed_entries(spec, names, panels_of(self._packed))
         pairs = (before.n, after.n), (before.k, after.k)
         return any(names.shards(old) > names.shards(new) for old, new in pairs)
 

@@ -24,7 +24,7 @@ from jax_gemm._src.core.dtypes import describe
 from jax_gemm._src.flax import common
 from jax_gemm._src.flax.nnx_layers import Experts, LayerOperands, Linear, result_dtype, value_of
 from jax_gemm._src.flax.nnx_metadata import Heritage
-from jax_gemm._src.operands.packed import Format, Packed, pack
+from jax_gemm._src.operands.packed import Format, Packed, pack, panels_of
 from jax_gemm._src.ops.arguments import OutSharding
 from jax_gemm._src.ops.dense import matmul
 
@@ -79,13 +79,13 @@ class PackedKernel(nnx.Module):
                 return heritage.variable(PackedParam, array)
             return PackedParam(None, hijax=False, ref=False)
 
-        setattr(self, self._name(), variable(packed.panels_v1))
+        setattr(self, self._name(), variable(panels_of(packed)))
         self.scale = None if packed.scale is None else variable(packed.scale)
         if source is not None:
             self.source = source
 
     def _name(self) -> str:
-        return f"{self.format.dtype}_panels_v1"
+        return f"{self.format.dtype}_panels_v{self.format.version}"
 
     def __getitem__(self, index: object) -> NoReturn:
         raise TypeError(
@@ -107,7 +107,8 @@ class PackedKernel(nnx.Module):
             return holder[...]
         panels = getattr(holder, self._name())[...]
         scale = None if holder.scale is None else holder.scale[...]
-        return Packed.unchecked(panels, scale, None, self.format)
+        names = Packed.LEAVES if self.format.version == 1 else Packed.LEAVES_V2
+        return Packed.unchecked(panels, scale, *[None] * len(names[2:]), self.format)
 
     def packed(self) -> Packed:
         weights = self._weights()

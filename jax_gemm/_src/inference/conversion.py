@@ -24,7 +24,7 @@ from jax_gemm._src.core.formats import PANEL
 from jax_gemm._src.inference import digits, modes
 from jax_gemm._src.inference.modes import Mode, Path
 from jax_gemm._src.inference.packed_leaf import Layout, PackedLeaf
-from jax_gemm._src.operands.packed import Packed
+from jax_gemm._src.operands.packed import Packed, panels_of
 
 # A matrix is cut into about so many pieces, but into none with fewer than so many elements.
 _PIECES, _MIN_PIECE = 8, 1 << 16
@@ -65,7 +65,7 @@ def loses_a_split(leaf: Shaped, layout: Layout, mode: Mode) -> bool:
     before, after = _sharding_of(leaf), _packed_shardings(leaf, layout, mode)
     if before is None or after is None:
         return False
-    counts = [shards(x.mesh.shape, sum(splits(x), ())) for x in (before, after.panels_v1)]
+    counts = [shards(x.mesh.shape, sum(splits(x), ())) for x in (before, panels_of(after))]
     return counts[1] < counts[0]
 
 

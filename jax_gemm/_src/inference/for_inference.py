@@ -36,6 +36,7 @@ from jax_gemm._src.inference.packed_leaf import Layout, PackedLeaf
 from jax_gemm._src.inference.survey import Uses, survey
 from jax_gemm._src.inference.views import View
 from jax_gemm._src.inference.weight import Weight
+from jax_gemm._src.operands.packed import panels_of
 from jax_gemm._src.operands.record import Record
 
 Result = TypeVar("Result")
@@ -129,12 +130,12 @@ def _objection(leaf: Any, uses: Uses, layout: Layout, mode: Mode, config: Config
 
 def _stand_in_type(leaf: PackedLeaf, before: NamedSharding | None) -> Aval:
     """The type of the floats. On explicit axes it is split as `before`, if the panels still are."""
-    panels, layout = jax.typeof(leaf.packed.panels_v1), leaf.layout
+    panels, layout = jax.typeof(panels_of(leaf.packed)), leaf.layout
     axes = digits.axes_of(leaf.shape)
     sharding = digits.moved_sharding(panels, layout.panel_axes, axes)
     if sharding and before and before.mesh.shape == sharding.mesh.shape:
         given = [*splits(before), *[()] * len(axes)][: len(axes)]
-        spec = layout.specs(leaf.packed, before.mesh.shape, axes, given).panels_v1
+        spec = panels_of(layout.specs(leaf.packed, before.mesh.shape, axes, given))
         if splits(sharding.update(spec=spec)) == splits_of(panels):
             sharding = sharding.update(spec=before.spec)
     sharding = sharding or panels.sharding.update(spec=jax.P(*[None] * len(axes)))

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 
 from jax_gemm._src.operands import qarray
 from jax_gemm._src.operands.packed import Packed, pack
+from jax_gemm._src.operands.scale_search import quantize_searched
 
-_Name = Literal["int8", "int8_weights", "int4_weights", "unpacked"]
+_Name = Literal["int8", "int8_weights", "int4", "int4_weights", "unpacked"]
 Mode = _Name | None
 Path = tuple[str | int, ...]
 Quantize = Mode | Callable[[Path], Mode]
@@ -31,6 +32,8 @@ def packed_in(mode: Mode, kernel: jax.Array) -> Packed:
     """Packs `[..., K, N]` weights. No column's arrays depend on another column."""
     if mode is None:
         return pack(kernel)
+    if mode == "int4":
+        return pack(quantize_searched(kernel, -2, _INT4_BLOCK), activations=jnp.int8)
     if mode != "int4_weights":
         return pack(qarray.quantize(kernel), activations=jnp.int8 if mode == "int8" else None)
     block = math.gcd(kernel.shape[-2], _INT4_BLOCK)
@@ -48,10 +51,10 @@ def stays_split(
     def divides(shards: int, size: int) -> bool:
         return size > 1 and size % shards == 0
 
-    n_padding, k_padding = packed.format.padding
+    uneven_n, uneven_k = packed.format.uneven
     panels, words = array.shape[-3:-1]
     whole_blocks = packed.format.dtype != "int4" or divides(k_shards, packed.scale.shape[-2])
     return (
-        not n_padding and divides(n_shards, panels),
-        not k_padding and divides(k_shards, words) and whole_blocks,
+        not uneven_n and divides(n_shards, panels),
+        not uneven_k and divides(k_shards, words) and whole_blocks,
     )

@@ -18,9 +18,11 @@ from tests.support.quantized_oracle import dequantize
 both_types = parameterized.product(types=("a", "e"), kind=FEW_KINDS)
 
 
-class EncodedShardingTest(backends.BackendTest):
+class OnFourDevices(backends.BackendTest):
+    BACKEND = "cpu"
+
     def start(self, types):
-        self.use("cpu")
+        self.use(self.BACKEND)
         self.mesh = make_mesh((4,), "d", types)
 
     def put(self, x, *spec):
@@ -38,6 +40,8 @@ class EncodedShardingTest(backends.BackendTest):
             compiled = jax.jit(fn, out_shardings=sharding).lower(*args).compile()
             return compiled(*args), set(kinds(compiled))
 
+
+class EncodedShardingTest(OnFourDevices):
     @both_types
     def test_rows_columns_and_k(self, types, kind):
         self.start(types)

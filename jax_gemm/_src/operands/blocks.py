@@ -8,7 +8,7 @@ checked against the shapes whenever it is used, because `jax.tree.map` and `vmap
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -104,9 +104,9 @@ def misfit(name: str, params: Shaped, values: Shaped) -> ValueError:
 def stated(block: object, values: Shaped, params: Mapping[str, Shaped]) -> Notes:
     """Checks the argument `block` of a QArray."""
 
-    def is_size(x: object) -> bool:
+    def is_size(x: Any) -> bool:
         is_integer = isinstance(x, int | np.integer) and not isinstance(x, bool)
-        return jax.export.is_symbolic_dim(x) or (is_integer and np.greater(x, 0))  # type: ignore[call-overload]
+        return bool(x > 0) if is_integer else jax.export.is_symbolic_dim(x)
 
     if not (isinstance(block, Sequence) and len(block) == values.ndim and all(map(is_size, block))):
         raise ValueError(

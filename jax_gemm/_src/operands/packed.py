@@ -222,7 +222,8 @@ def _unpack_part(panels: jax.Array, packed: Params, form: Format) -> jax.Array |
 @jax.jit
 def _unpack(w: Packed) -> Any:
     _ = w.shape  # This checks the leaves.
-    return join([_unpack_part(*part, w.format) for part in parts_of(w)])
+    parts: list[Any] = [_unpack_part(*part, w.format) for part in parts_of(w)]
+    return join(parts)
 
 
 def _cuts(w: jax.Array | QArray) -> dict[str, Cut]:

@@ -14,10 +14,17 @@ from tests.support import drawing
 
 DTYPES = (
     *("float32", "bfloat16", "float16", "float64", "complex64", "int8", "uint8", "int16"),
-    *("int32", "uint32", "float8_e4m3fn", "bool"),
+    *("int32", "uint32", "float8_e4m3fn", "float8_e8m0fnu", "bool"),
 )
-NUMBERS = (*range(-1, 9), 15, 16, 17, 33, 2**31 - 1, -(2**31))
+NUMBERS = (*range(-1, 9), 15, 16, 17, 18, 19, 32, 33, 2**31 - 1, -(2**31))
 SIZES = (0, 1, 2, 3, 4, 5, 16, 17, 70)
+ROWS, *LEAVES = calls.EVERY_PARAMETER["operands"]
+GROUPED_BLOCKS = {
+    **calls.RAGGED_M,
+    **calls.EVERY_PARAMETER,
+    **dict.fromkeys(("b_axes", "b_params_axes"), calls.axes(3, 2, 1)),
+    "operands": (ROWS, *(np.stack([x, x]) for x in LEAVES), calls.s32(1, 1)),
+}
 CORPUS = [
     {**calls.VALID, **changes}
     for changes in (
@@ -25,6 +32,8 @@ CORPUS = [
         *(calls.scaled(calls.A, calls.f32(4), 2), calls.with_view((2, 3), (3, 1))) * 10,
         *(calls.encoded(calls.A, calls.PANELS, packed=True),) * 10,
         *({**calls.encoded(calls.A8, calls.B8), **calls.INT32_OUT},) * 10,
+        *(calls.EVERY_PARAMETER, calls.with_blocks(calls.SCALES, quantize_a=True)) * 10,
+        *(calls.with_blocks(calls.SCALES, words=9, b_dtype=np.int32(18)), GROUPED_BLOCKS) * 10,
         *(changes for changes, _ in (calls.MALFORMED | calls.MALFORMED_ENCODINGS).values()),
     )
 ]
@@ -35,11 +44,16 @@ OPTIONAL = {
     "autotune": True,
     "encoding": calls.ENCODING,
 }
+OPTIONAL_IN_ENCODING = {
+    **dict.fromkeys(("b_offset", "b_outer_scale", "b_outer_offset"), False),
+    **dict.fromkeys(("b_block", "b_outer_block"), np.int32(0)),
+}
 
 
 class Mutator(random.Random):
     def value(self, old):
         if isinstance(old, dict):
+            old = OPTIONAL_IN_ENCODING | old if "b_dtype" in old else old
             name = self.choice(list(old))
             return {**old, name: self.value(old[name])}
         if isinstance(old, bool):
@@ -66,9 +80,9 @@ class Mutator(random.Random):
 
     def everywhere(self, call):
         """One size or one dtype becomes another in all buffers, which often keeps a call valid."""
-        size, dtype = {self.randint(1, 4): self.choice(SIZES)}, {}
+        size, dtype = {self.choice((1, 2, 3, 4, 40)): self.choice(SIZES)}, {}
         if self.random() < 0.3:
-            size, dtype = {}, {self.choice(("float32", "int8")): self.choice(DTYPES)}
+            size, dtype = {}, {self.choice(("float32", "int8", "uint8")): self.choice(DTYPES)}
         return {
             side: [
                 self.buffer(

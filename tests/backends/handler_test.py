@@ -1,6 +1,7 @@
 """Calls that reach a handler without passing through the API, as an exported program's can."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 
@@ -171,7 +172,59 @@ def scaled(x, scale, *labels):
     return {**encoded(x, B8, scale, b_scale=True), "b_params_axes": axes(*labels)}
 
 
+def in_panels(blocks, dtype="float32"):
+    return np.ones((1, blocks, 16), jnp.dtype(dtype))
+
+
+def with_blocks(*params, words=5, **changes):
+    """A packed uint4 b with a K of 40, in blocks of 16."""
+    encoding = {"b_dtype": np.int32(15), "b_scale": True, "b_block": np.int32(16), **changes}
+    operands = f32(2, 40), np.full((1, words, 16), 0x11111111, np.uint32), *params
+    return {**encoded(*operands, packed=True, **encoding), "b_params_axes": axes(2, 1)}
+
+
+SCALES = in_panels(3)
+OUTER = {"b_outer_scale": True, "b_outer_block": np.int32(32)}
+INNER = in_panels(3, "uint8")
+# Its weights are (1 - 1) * (1 * 1) + 1 * 1.
+EVERY_PARAMETER = with_blocks(
+    *(INNER,) * 3,
+    *(in_panels(2, "float16"),) * 2,
+    **dict.fromkeys(("b_zero_point", "b_offset", "b_outer_offset"), True),
+    **OUTER,
+)
+
 MALFORMED_ENCODINGS = {
+    "too_few_blocks": (with_blocks(in_panels(2)), r"b_scale.*\[1, 3, 16\]"),
+    "unstated_block": (with_blocks(SCALES, b_block=np.int32(0)), "equal blocks"),
+    "negative_block": (with_blocks(SCALES, b_block=np.int32(-16)), "cannot be negative"),
+    "block_in_a_word": (with_blocks(SCALES, b_block=np.int32(14)), "whole words"),
+    "loose_offset": (
+        {**encoded(A, B8, f32(4), f32(4), b_scale=True, b_offset=True), "b_params_axes": axes(2)},
+        "need a packed b with scales along K",
+    ),
+    "loose_half_scale": (scaled(A, np.ones(4, "float16"), 2), "b_scale must be float32"),
+    "short_offset": (with_blocks(SCALES, in_panels(2), b_offset=True), "b_offset has shape"),
+    "integer_scale": (with_blocks(INNER), "b_scale must be float32, bfloat16"),
+    "float_inner_scale": (with_blocks(SCALES, in_panels(2), **OUTER), "b_scale must be int8"),
+    "short_outer_scale": (with_blocks(INNER, in_panels(1), **OUTER), r"must be \[1, 2, 16\]"),
+    "no_outer_block": (with_blocks(INNER, in_panels(2), b_outer_scale=True), "go together"),
+    "outer_block_in_a_block": (
+        with_blocks(INNER, in_panels(2), **{**OUTER, "b_outer_block": np.int32(24)}),
+        "multiple of b_block",
+    ),
+    "outer_offset_alone": (with_blocks(SCALES, b_outer_offset=True), "needs b_offset"),
+    "too_few_words_of_int6": (with_blocks(SCALES, b_dtype=np.int32(18)), r"\[1, 9, 16\]"),
+    "exponents_as_weights": (with_blocks(SCALES, b_dtype=np.int32(17)), "b_dtype"),
+    "fp4_zero_point": (
+        with_blocks(SCALES, INNER, b_dtype=np.int32(16), b_zero_point=True),
+        "no zero point",
+    ),
+    "fp4_integers": (with_blocks(SCALES, b_dtype=np.int32(16), quantize_a=True), "int8 or uint8 b"),
+    "int4_whole_rows": (
+        encoded(A, PANELS, packed=True, b_dtype=np.int32(5), quantize_a=True),
+        "without blocks of K",
+    ),
     "no_encoding": ({"operands": (A, B8)}, "b must be float32"),
     "other_dtype": (encoded(A, B), "b must be int8"),
     "unknown_dtype": (encoded(A, PANELS, packed=True, b_dtype=np.int32(99)), "b_dtype"),
@@ -297,6 +350,24 @@ class HandlerTest(CallingTest):
         for number, expected in enumerate(firsts):
             y = self.call(**encoded(A[:, :1], panels, packed=True, b_dtype=np.int32(number)))[0]
             np.testing.assert_allclose(y, f32(2, 4) * expected, rtol=1e-6)
+
+    @parameterized.parameters(*HANDLERS)
+    def test_the_attributes_of_parameters_in_panels_are_permanent(self, backend):
+        self.use(backend)
+        np.testing.assert_array_equal(self.call(**EVERY_PARAMETER)[0], f32(2, 4) * 40)
+        # The high bits of int6 are 1 and 0 by turns, so its elements are -15 and -31.
+        for number, words, weight in ((15, 5, 1), (16, 5, 0.5), (18, 9, -23)):
+            call = with_blocks(SCALES, words=words, b_dtype=np.int32(number))
+            np.testing.assert_array_equal(self.call(**call)[0], f32(2, 4) * 40 * weight)
+
+    @parameterized.parameters(*HANDLERS)
+    def test_a_block_may_be_far_longer_than_k(self, backend):
+        self.use(backend)
+        longest = np.int32(2**31 - 16)
+        for quantize_a in (False, True):
+            blocks = {**OUTER, "b_block": longest, "b_outer_block": longest}
+            call = with_blocks(in_panels(1, "int8"), in_panels(1), quantize_a=quantize_a, **blocks)
+            np.testing.assert_allclose(self.call(**call)[0], f32(2, 4) * 40, rtol=1e-6)
 
     @parameterized.parameters(*HANDLERS)
     def test_the_numbers_of_the_activations_are_permanent(self, backend):

@@ -35,7 +35,7 @@ class FormatsShardingTest(OnFourDevices):
 
     @parameterized.parameters("a", "e")
     def test_a_k_that_would_cut_a_block_is_gathered(self, types):
-        """The words divide among the devices, and at first the blocks too, but never as they lie."""
+        """First the last block is partial, and then the outer blocks are too few."""
         self.start(types)
         for kind, k in (("q4_0 int8", 112), ("q4_k int8", 512)):
             x, w = Random()(2, k), Weights(kind.split()[0], k, 16)
@@ -51,17 +51,20 @@ class FormatsShardingTest(OnFourDevices):
         self.start(types)
         for k, (by_k, by_n) in ((128, ("d", None)), (112, ("d", None)), (112, (None, "d"))):
             x, w = Random()(2, k), Weights("q4_1", k, 64)
-            stored = jax.tree.map(lambda leaf, spec=(by_k, by_n): self.put(leaf, *spec), w.qarray)
+            # JAX refuses sharded arrays of 4 bits as the arguments of a compiled program.
+            q = jg.QArray(w.values.astype("uint8"), **w.params, block=(32, 1))
+            stored = jax.tree.map(lambda leaf, spec=(by_k, by_n): self.put(leaf, *spec), q)
             y, _ = self.run_sharded(self.matmul, (self.put(x, None, by_k), stored), None, by_n)
             assert_accurate(y, expected("q4_1", x, w, ...))
 
     @parameterized.parameters("a", "e")
     def test_packing_keeps_the_columns_apart(self, types):
         self.start(types)
-        q = Weights("q6_k", 300, 64).qarray
+        x, w = Random()(2, 300), Weights("q6_k", 300, 64)
         with jax.set_mesh(self.mesh):
-            found = jg.pack(jax.tree.map(lambda x: self.put(x, None, "d"), q))
-            jax.tree.map(assert_same_bits, found.unpack(), q)
+            found = jg.pack(jax.tree.map(lambda leaf: self.put(leaf, None, "d"), w.qarray))
+            jax.tree.map(assert_same_bits, found.unpack(), w.qarray)
+            assert_accurate(self.matmul(x, found), expected("q6_k", x, w, ...))
         self.assertEqual(
             {x.addressable_shards[0].data.shape[0] for x in jax.tree.leaves(found)}, {1}
         )

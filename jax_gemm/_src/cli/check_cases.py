@@ -177,6 +177,34 @@ def _encodings(m: int, k: int, n: int) -> Iterator[Case]:
     yield Case("fp8 operands", name, jg.matmul, pair, *_product(small_a, small_b * scale))
 
 
+def _checkpoints(m: int, k: int, n: int) -> Iterator[Case]:
+    """Weights in blocks of 32, as in the files of other tools."""
+    name, random = f"{m}x{k}x{n}", np.random.default_rng(0)
+    blocks = (-(-k // 32), n)
+
+    def each_step(params: NumpyArray, block: int = 32) -> NumpyArray:
+        return np.repeat(_wide(params), block, 0)[:k]
+
+    # Each block of x reaches 127, so it quantises to itself.
+    x = random.integers(-127, 128, (m, k)).astype(np.float32)
+    x[:, ::32] = 127
+    values, inner = random.integers(0, 16, (k, n)), random.integers(0, 64, (2, *blocks), np.uint8)
+    outer = random.uniform(-0.01, 0.01, (2, -(-k // 256), n)).astype(np.float16)
+    scale, offset = (jg.QArray(*pair, block=(8, 1)) for pair in zip(inner, outer, strict=True))
+    q = jg.QArray(values.astype(jnp.uint4), scale, offset=offset, block=(32, 1))
+    factors = [each_step(a) * each_step(b, 256) for a, b in zip(inner, outer, strict=True)]
+    wanted = np.add(_product(x, values * factors[0]), _product(x, factors[1]))
+    for topic, activations in (("formats of checkpoints", None), ("int8 in blocks", jnp.int8)):
+        args = x, jg.pack(q, activations=activations)
+        yield Case(topic, f"uint4 with offsets {name}", jg.matmul, args, *wanted)
+
+    fp4 = values.astype(np.uint8).view(jnp.float4_e2m1fn)
+    powers = random.integers(120, 128, blocks, np.uint8).view(jnp.float8_e8m0fnu)
+    args = x.astype(jnp.bfloat16), jg.pack(jg.QArray(fp4, powers, block=(32, 1)))
+    wanted = np.array(_product(x, _wide(fp4) * each_step(powers)))
+    yield Case("formats of checkpoints", f"MXFP4 {name}", jg.matmul, args, *wanted)
+
+
 def cases() -> Iterator[Case]:
     """Yields every case. They must be made and run in 64-bit mode, at the highest precision."""
     for dtype, shape, transpose_b in itertools.product(_FLOATS, _SHAPES, (False, True)):
@@ -190,3 +218,5 @@ def cases() -> Iterator[Case]:
         yield from _groups(dtype, k, n)
     for shape in _SHAPES:
         yield from _encodings(*shape)
+    for shape in _SHAPES[:3]:
+        yield from _checkpoints(*shape)

@@ -1,6 +1,7 @@
 """Layers whose weights have the formats of checkpoints, with floats and with blocks of int8."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,8 @@ from tests.support.stored_formats import FORMATS, Weights, quantized_blocks
 
 # Each format, and with " int8" the same for activations in blocks.
 KINDS = (*FORMATS, *(f"{name} int8" for name, recipe in FORMATS.items() if recipe.is_integer))
-# The families of back ends that have kernels for them.
-FAMILIES = ("xla", "host-nothing", "cuda")
-BACKENDS = [x for x in backends.ENCODED if x.startswith(FAMILIES)]
-ONE_OF_EACH = [x for x in backends.ONE_OF_EACH if x.startswith(FAMILIES)]
+# No route for these asks cuBLASLt, so one host double is enough.
+BACKENDS = [x for x in backends.ENCODED if x != "host-everything"]
 
 EXPERTS = 3
 # K and N. The first ends inside a word, a block, an outer block and a panel. The second does not.
@@ -65,10 +64,13 @@ class FormatsTest(backends.BackendTest):
             y = self.matmul(x, first(packed(kind, shape)[0]), bias)
             assert_accurate(y, expected(kind, x, w, bias=bias), dtype)
 
-    @parameterized.product(backend=BACKENDS, kind=KINDS)
+    # XLA decodes grouped weights as it does others, so two kinds are enough for it.
+    @parameterized.parameters(
+        *itertools.product([x for x in BACKENDS if x != "xla"], KINDS),
+        ("xla", "q4_k int8"),
+        ("xla", "mxfp4"),
+    )
     def test_gated_experts(self, backend, kind):
-        if backend == "xla" and kind not in ("q4_k int8", "mxfp4"):
-            self.skipTest("XLA decodes grouped weights as it does others")
         self.use(backend)
         sizes, shape = (2, 0, 41), (UNEVEN, EVEN)[KINDS.index(kind) % 2]
         x = Random()(45, shape[0], dtype=DTYPES[KINDS.index(kind) % 3])
@@ -81,7 +83,7 @@ class FormatsTest(backends.BackendTest):
         y = self.ragged_dot(x, jg.Gated(*packed(kind, shape)), sizes, activation="silu")
         assert_accurate(y, (exact, gauge))
 
-    @parameterized.product(backend=ONE_OF_EACH, name=("q4_k", "mxfp4", "offset_columns"))
+    @parameterized.product(backend=backends.ONE_OF_EACH, name=("q4_k", "mxfp4", "offset_columns"))
     def test_unpacked(self, backend, name):
         self.use(backend)
         x, (w, _) = Random()(EXPERTS, 2, UNEVEN[0]), stack(name, UNEVEN)
@@ -89,7 +91,7 @@ class FormatsTest(backends.BackendTest):
         assert_accurate(self.run_natively(self.matmul, x, w.qarray), exact)
         assert_accurate(self.matmul(x, oracle.transposed(w.qarray), transpose_b=True), exact)
 
-    @parameterized.product(backend=ONE_OF_EACH)
+    @parameterized.product(backend=backends.ONE_OF_EACH)
     def test_an_unpacked_vector(self, backend):
         self.use(backend)
         w = jg.QArray(np.ones(20, jnp.uint4), np.float16([2, -3]), offset=0.5, block=(16,))
@@ -121,12 +123,10 @@ class FormatsTest(backends.BackendTest):
             assert_same_bits(y, (256 * wide(scale[:1])).astype("float32"))
 
     @parameterized.product(
-        backend=[x for x in BACKENDS if x.startswith("cpu")] or ["xla"],
+        backend=[x for x in BACKENDS if x.startswith("cpu")],
         kind=("q4_k", "q4_k int8", "q6_k int8"),
     )
     def test_a_row_has_the_same_bits_alone_and_among_many(self, backend, kind):
-        if backend == "xla":
-            self.skipTest("only the CPU kernels promise it")
         self.use(backend)
         x, w = Random()(38, UNEVEN[0]), first(packed(kind, UNEVEN)[0])
         assert_same_bits(self.matmul(x[:1], w), self.matmul(x, w)[:1])
@@ -137,7 +137,7 @@ class FormatsTransformTest(backends.BackendTest):
 
     def setUp(self):
         super().setUp()
-        self.use(ONE_OF_EACH[0])
+        self.use("cpu")
 
     @parameterized.parameters("q4_k int8", "mxfp4")
     def test_the_derivative_in_x_is_straight_through(self, kind):
@@ -203,6 +203,20 @@ class FormatsTransformTest(backends.BackendTest):
         exact = oracle.matmul(x, jg.Gated(w.floats, w.floats))
         for stored in (pair, jg.pack(pair), jg.Gated(jg.pack(pair.gate), jg.pack(pair.up))):
             assert_accurate(self.matmul(x, stored), exact)
+
+    @parameterized.parameters("q4_k int8", "q6_k", "gptq", "mxfp4")
+    def test_packed_parameters_are_never_copied(self, kind):
+        x, w = Random()(1, UNEVEN[0]), first(packed(kind, UNEVEN)[0])
+        compiled = jax.jit(self.matmul).lower(x, w).compile()
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, w.scale.size)
+        jax.block_until_ready(compiled(x, w))
+
+    def test_explain_names_what_is_fused(self):
+        x, (w, _) = Random()(EXPERTS, 2, UNEVEN[0]), stack("q4_k", UNEVEN)
+        for stored, fused in ((packed("q4_k int8", UNEVEN)[0], ("quantize",)), (w.qarray, ())):
+            (entry,) = jg.explain(self.matmul, x, stored)
+            self.assertEqual((entry.backend, entry.fused), ("cpu", fused))
+        jax.block_until_ready(self.matmul(x, w.qarray))
 
     def test_empty_dimensions(self):
         for m, k, n in ((0, 64, 5), (2, 0, 5), (2, 64, 0)):

@@ -19,10 +19,8 @@ both_types = parameterized.product(types=("a", "e"), kind=FEW_KINDS)
 
 
 class OnFourDevices(backends.BackendTest):
-    BACKEND = "cpu"
-
     def start(self, types):
-        self.use(self.BACKEND)
+        self.use("cpu")
         self.mesh = make_mesh((4,), "d", types)
 
     def put(self, x, *spec):

@@ -8,7 +8,7 @@ from absl.testing import parameterized
 from jax import P
 
 import jax_gemm as jg
-from tests.ops.formats_test import ONE_OF_EACH, expected, first, packed, stack
+from tests.ops.formats_test import expected, first, packed, stack
 from tests.sharding.encoded_test import OnFourDevices
 from tests.support import oracle
 from tests.support.oracle import Random, assert_accurate, assert_same_bits
@@ -19,8 +19,6 @@ SHAPE = 1024, 64
 
 
 class FormatsShardingTest(OnFourDevices):
-    BACKEND = ONE_OF_EACH[0]
-
     @parameterized.parameters(("a", "q4_k int8"), ("e", "q4_k int8"), ("e", "q6_k"))
     def test_columns_and_k(self, types, kind):
         self.start(types)

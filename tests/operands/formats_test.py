@@ -57,6 +57,13 @@ class FormatsTest(parameterized.TestCase):
         # XLA may fuse the offset into the product, which is exact in the formats of files.
         np.testing.assert_allclose(found, w.floats, rtol=0, atol=1e-7 * (name == "short_blocks"))
 
+    def test_the_least_e8m0_scale_is_not_flushed(self):
+        """It is subnormal in float32, but most of the weights that it scales are not."""
+        values = np.array([[2], [-6]]).astype(jnp.float4_e2m1fn)
+        q = jg.QArray(values, np.uint8(0).view(jnp.float8_e8m0fnu))
+        for found in (q.dequantize(), jax.jit(lambda q: jg.pack(q).unpack().dequantize())(q)):
+            assert_same_bits(found, np.float32([[2.0**-126], [-3 * 2.0**-126]]))
+
     def test_weights_stored_with_k_last(self):
         w = Weights("q4_k", 300, 20)
         q = jax.tree.map(np.transpose, jax.device_get(w.qarray))

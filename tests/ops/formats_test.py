@@ -116,7 +116,7 @@ class FormatsTest(backends.BackendTest):
         values = np.full((64, 3), 4)
         for element, scale in (
             ("int4", np.uint16([[1, 0x8001, 0x3FF]] * 2).view("float16")),
-            ("float4_e2m1fn", np.uint8([[0, 1, 127]] * 2).view(jnp.float8_e8m0fnu)),
+            ("float4_e2m1fn", np.uint8([[1, 2, 127]] * 2).view(jnp.float8_e8m0fnu)),
         ):
             w = jg.pack(jg.QArray(values.astype(jnp.dtype(element)), scale))
             y = self.matmul(np.ones((1, 64), "float32"), w)

@@ -215,7 +215,9 @@ def _as_factor(name: str, factor: "ArrayLike | QArray") -> Factor:
             )
         outer = factor.scale
         outer = outer if outer.dtype.name in FLOATS else codec.widened(outer)
-        return assemble(factor.values, {"scale": outer}, factor._notes)
+        # An axis with a single outer block needs no note, and `unpack` would give it none.
+        notes = tuple((axis, size, block) for axis, size, block in factor._notes if block < size)
+        return assemble(factor.values, {"scale": outer}, notes)
     if jnp.iscomplexobj(factor):
         raise TypeError(f"QArray: {name} must be real.")
     array = jnp.asarray(factor)

@@ -15,7 +15,7 @@ from tests.support.stored_formats import FORMATS, Weights, quantized_blocks
 
 # Each format, and with " int8" the same for activations in blocks.
 KINDS = (*FORMATS, *(f"{name} int8" for name, recipe in FORMATS.items() if recipe.is_integer))
-# No route for these asks cuBLASLt, so one host double is enough.
+# tests/cuda has the routes that run when cuBLASLt refuses a product.
 BACKENDS = [x for x in backends.ENCODED if x != "host-everything"]
 
 EXPERTS = 3

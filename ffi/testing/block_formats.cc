@@ -93,7 +93,7 @@ constexpr Format kFormats[] = {
     {.element = kE4M3, .block = 128, .depth = 300, .scale = kBF16},
 };
 
-constexpr std::array<int32_t, 8> kSizes{1, 2, 3, 0, 4, 5, 11, 41};
+constexpr std::array<int32_t, 8> kSizes{1, 2, 3, 0, 4, 5, 11, 46};
 constexpr int64_t kGroups = kSizes.size();
 constexpr int64_t kRows = std::accumulate(kSizes.begin(), kSizes.end(), 0);
 constexpr int64_t kLastGroup = kRows - kSizes.back();  // Its first row.
@@ -264,7 +264,7 @@ class Product {
       if (!is_right) return false;
     }
     const auto same = [](float x, float y) { return x == y || (std::isnan(x) && std::isnan(y)); };
-    return std::ranges::all_of(std::array{1, 2, 6, 9, 31, 38, 39, 40}, [&](int64_t rows) {
+    return std::ranges::all_of(std::array{1, 2, 6, 9, 31, 41, 43, 44, 45}, [&](int64_t rows) {
       const Guarded<float> some = Multiply(kLastGroup, rows, kernels, rows % 2 == 0 ? 1 : 64);
       return std::equal(some.begin(), some.end(), all.begin() + kLastGroup * kCols, same);
     });

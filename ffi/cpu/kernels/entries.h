@@ -107,7 +107,7 @@ constexpr Arithmetic kByteBlocks{
     .register_rows = kBlockTileRows<V>,
     .register_cols = int64_t{BlockTileVectors<V>(kBlockTileRows<V>)} * V::kLanes,
     .max_chunk = kMaxIntegerChunk,
-    .max_packed_rows = 24,
+    .max_packed_rows = 40,
     .quantize_blocks = &QuantizeBlocks<V>,
     .b_rows_per_block = kPlanes,
     .pack_a = &CopyBlockRows<V>,

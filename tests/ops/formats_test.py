@@ -120,7 +120,10 @@ class FormatsTest(backends.BackendTest):
         ):
             w = jg.pack(jg.QArray(values.astype(jnp.dtype(element)), scale))
             y = self.matmul(np.ones((1, 64), "float32"), w)
-            assert_same_bits(y, (256 * wide(scale[:1])).astype("float32"))
+            seen = wide(scale[:1])
+            if backend.startswith("cpu"):  # It flushes what is subnormal in float32, as 2^-127 is.
+                seen = np.where(abs(seen) < 2.0**-126, 0, seen)
+            assert_same_bits(y, (256 * seen).astype("float32"))
 
     @parameterized.product(
         backend=[x for x in BACKENDS if x.startswith("cpu")],

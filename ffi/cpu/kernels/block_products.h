@@ -74,7 +74,7 @@ class BlockKernel {
       cursor.b[v] = Opaque(tile.b + col / kPanel * tile.b_panel_bytes + col % kPanel * 4);
       table[v] = tile.table + col / kPanel * tile.table_panel_stride + col % kPanel;
       JG_UNROLL
-      for (int r = 0; r < kRows; ++r) {
+      for (int64_t r = 0; r < kRows; ++r) {
         results[r * kVectors + v] =
             tile.accumulate ? V::Load(tile.c + r * tile.c_stride + col) : F{};
       }
@@ -92,7 +92,7 @@ class BlockKernel {
       AddBlock(tile, of_a, table, block * kPanel, sums, results);
       asm("" : : "r"(results) : "memory");  // Or the compiler would try to keep them in registers.
     }
-    ForEachSum([&](int r, int64_t v) JG_LAMBDA {
+    ForEachSum([&](int64_t r, int64_t v) JG_LAMBDA {
       if (v * V::kLanes >= tile.cols) return;
       V::Store(tile.c + r * tile.c_stride + v * V::kLanes, results[r * kVectors + v]);
     });

@@ -38,10 +38,15 @@ class Dataflow:
 
     def maker(self, atom: Atom, name: str) -> Equation | None:
         """The equation that makes a value, if its primitive has this name and it is not closed."""
-        index = None if isinstance(atom, Literal) else self._makers.get(atom)
-        if index is None or index in self.closed or self.equations[index].primitive.name != name:
+        index = self.open_maker(atom)
+        if index is None or self.equations[index].primitive.name != name:
             return None
         return self.equations[index]
+
+    def open_maker(self, atom: Atom) -> int | None:
+        """The equation that makes a value, unless there is none or it is closed."""
+        index = None if isinstance(atom, Literal) else self._makers.get(atom)
+        return None if index in self.closed else index
 
     def any_maker(self, atom: Atom) -> Equation | None:
         """The equation that makes a value, unless that is a literal or an argument."""

@@ -83,19 +83,20 @@ class Fusion:
         self.product: Equation = scopes.with_note(flow.equations[index], None)
         self.absorbed = [index]
         # The value that the call gives so far, and new equations that prepare its operands.
-        self._result = self.product.outvars[0]
+        self.result = self.product.outvars[0]
         self.preparations: list[Equation] = []
 
         lhs, rhs, *sizes = self.product.invars
         lhs_axes, rhs_axes, out_axes, ragged = label(self.product)
-        a, b = self._factor(_Tensor(lhs, lhs_axes)), self._factor(_Tensor(rhs, rhs_axes))
-        self._factors = a, b
+        self.given = _Tensor(lhs, lhs_axes), _Tensor(rhs, rhs_axes)
+        a, b = map(self._factor, self.given)
+        self.factors = a, b
         self.operands = [a.read.atom, b.read.atom]
         self.spec = GemmSpec(
             a.read.axes,
             b.read.axes,
             out_axes,
-            out_dtype=type_of(self._result).dtype,
+            out_dtype=type_of(self.result).dtype,
             precision=self.product.params["precision"],
             config=config,
             ragged=ragged,
@@ -105,16 +106,16 @@ class Fusion:
             pass
         if ragged is not None:
             self.operands += map(self._as_int32, sizes)
-        self.spec = self.spec.replace(out_sharding=explicit_sharding(type_of(self._result)))
+        self.spec = self.spec.replace(out_sharding=explicit_sharding(type_of(self.result)))
 
     def equations(self) -> list[Equation]:
         """The call, after the equations that prepare its operands."""
-        wide = [self._wide_in_read_order(factor) for factor in self._factors]
+        wide = [self._wide_in_read_order(factor) for factor in self.factors]
         call = self.product.replace(
             primitive=gemm_p,
             params={"spec": self.spec},
             invars=[*wide, *self.operands[len(wide) :]],
-            outvars=[self._result],
+            outvars=[self.result],
         )
         pairs = zip(wide, self.operands, strict=False)
         # An operand that differs from what the kernels read comes from a cast, so it is a variable.
@@ -173,7 +174,7 @@ class Fusion:
         Summing each by itself would be less accurate, so there the result is None.
         """
         axes = self.spec.out
-        sizes = dict(zip(axes, type_of(self._result).shape, strict=True))
+        sizes = dict(zip(axes, type_of(self.result).shape, strict=True))
         while equation := self._flow.maker(atom, "broadcast_in_dim"):
             source, (broadcast,) = equation.invars[0], equation.outvars
             repeats = math.prod(type_of(source).shape) != math.prod(type_of(broadcast).shape)
@@ -191,7 +192,7 @@ class Fusion:
     def _absorb(self, indices: list[int], spec: GemmSpec) -> None:
         """Takes in these equations. `spec` describes the call with them."""
         self.absorbed += indices
-        self._result = self._flow.equations[indices[-1]].outvars[0]
+        self.result = self._flow.equations[indices[-1]].outvars[0]
         self.spec = spec
 
     def _absorb_next(self) -> bool:
@@ -201,7 +202,7 @@ class Fusion:
             return False
         if self._absorb_activation():
             return True
-        index = self._flow.only_user(self._result)
+        index = self._flow.only_user(self.result)
         if index is None or spec.ragged is not None:
             return False
         primitive = self._flow.equations[index].primitive
@@ -213,7 +214,7 @@ class Fusion:
         spec = self.spec
         # With ragged M, every activation that we recognise keeps the 0 in rows of no group.
         has_place = spec.activation is None and (spec.ragged is None or spec.ragged_m)
-        if not has_place or (found := self._flow.activation(self._result)) is None:
+        if not has_place or (found := self._flow.activation(self.result)) is None:
             return False
         self._absorb(found.equations, spec.replace(activation=found.activation))
         return True
@@ -228,7 +229,7 @@ class Fusion:
         return True
 
     def _absorb_addition(self, index: int) -> bool:
-        spec, z, equation = self.spec, self._result, self._flow.equations[index]
+        spec, z, equation = self.spec, self.result, self._flow.equations[index]
         (total,) = equation.outvars
         if type_of(total).shape != type_of(z).shape:
             return False

@@ -1,9 +1,10 @@
 """Replaces the stock products of a jaxpr, and of the jaxprs inside it, with our calls.
 
-For each product in turn, `fusion` works out the call and `selection` decides whether to use it. A
-product that stays gets a note of the reason, which `explain` reports. Every other equation is kept,
-but the jaxprs among its parameters are rewritten too. So `jit`, control flow and `shard_map` need
-no rules of their own.
+For each product in turn, `fusion` works out the call and `selection` decides whether to use it. If
+the program dequantises the weights, `stored_fusion` first offers a call that reads them as stored.
+A product that stays gets a note of the reason, which `explain` reports. Every other equation is
+kept, but the jaxprs among its parameters are rewritten too. So `jit`, control flow and `shard_map`
+need no rules of their own.
 
 JAX's caches know a jaxpr by its identity. So whatever does not change stays the same object, and
 the same jaxpr in the same place always gives the same rewritten one.
@@ -16,7 +17,7 @@ from typing import NamedTuple, cast
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jax_gemm._src.accelerate import fusion as fusion_lib
-from jax_gemm._src.accelerate import selection
+from jax_gemm._src.accelerate import inlining, selection, stored_fusion
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.accelerate.reductions import Reductions, Surroundings
 from jax_gemm._src.backends import scopes as scopes_lib
@@ -36,6 +37,12 @@ class _Place(NamedTuple):
     path: Path = ()
     surroundings: Surroundings = Surroundings()
     in_small_loop: bool = False
+
+
+def _replace(flow: Dataflow, old: list[int], new: list[Equation]) -> dict[int, list[Equation]]:
+    """The new equations take the place of the last old one."""
+    flow.closed.update(old)
+    return {index: [] for index in old} | {old[-1]: new}
 
 
 class Rewriter:
@@ -91,20 +98,28 @@ class Rewriter:
     ) -> dict[int, list[Equation]]:
         """Maps a product, and each equation that its call takes in, to the new equations there."""
         equation = flow.equations[index]
-        reason: Reason | None = Reason.skipped if index in flow.closed else Reason.unusual
-        if index not in flow.closed and fusion_lib.is_plain(equation):
-            fusion = fusion_lib.Fusion(flow, index, self._config)
-            reason = selection.objection(fusion, reductions, place.in_small_loop, self._platform)
-            if reason is None:
-                fusion.spec = selection.with_near_reduction(fusion, reductions)
-                flow.closed.update(fusion.absorbed)
-                *earlier, last = fusion.absorbed
-                return {i: [] for i in earlier} | {last: fusion.equations()}
-        return {index: [scopes_lib.with_note(equation, reason)]}
+        if index in flow.closed or not fusion_lib.is_plain(equation):
+            reason = Reason.skipped if index in flow.closed else Reason.unusual
+            return {index: [scopes_lib.with_note(equation, reason)]}
+
+        fusion = fusion_lib.Fusion(flow, index, self._config)
+        fusion.spec = selection.with_near_reduction(fusion, reductions)
+        setting = reductions, place.in_small_loop, self._platform
+        why_decoded = None
+        if (stored := stored_fusion.find(flow, fusion)) is not None:
+            why_decoded = selection.stored_objection(stored, *setting)
+            if why_decoded is None:
+                return _replace(flow, [*stored.unused(), *fusion.absorbed], stored.equations())
+        if (why_left := selection.objection(fusion, *setting)) is not None:
+            return {index: [scopes_lib.with_note(equation, why_decoded or why_left)]}
+        *preparations, call = fusion.equations()
+        call = scopes_lib.with_note(call, why_decoded)
+        return _replace(flow, fusion.absorbed, [*preparations, call])
 
     def _rewritten(self, given: AnyJaxpr, place: _Place) -> AnyJaxpr | None:
         """Returns a new jaxpr of the same kind, or None if no equation changes."""
-        jaxpr = open_jaxpr(given)
+        original = open_jaxpr(given)
+        jaxpr = inlining.opened(original)
         flow = Dataflow(jaxpr)
         reductions = Reductions(flow, place.surroundings)
         flow.closed.update(i for i, x in enumerate(jaxpr.eqns) if self._is_skipped(place.path, x))
@@ -118,9 +133,9 @@ class Rewriter:
                 equations += replaced[index]
             else:
                 equations.append(self._inside(equation, place, reductions))
-        if list(map(id, equations)) == list(map(id, jaxpr.eqns)):
+        if list(map(id, equations)) == list(map(id, original.eqns)):
             return None
         rewritten: Jaxpr = jaxpr.replace(eqns=equations)
-        if jaxpr is given:
+        if original is given:
             return rewritten
         return ClosedJaxpr(rewritten, cast(ClosedJaxpr, given).consts)

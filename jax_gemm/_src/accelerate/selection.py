@@ -14,10 +14,11 @@ import jax
 
 from jax_gemm._src.accelerate.fusion import Fusion
 from jax_gemm._src.accelerate.reductions import Reductions
+from jax_gemm._src.accelerate.stored_fusion import StoredFusion
 from jax_gemm._src.backends import kernel_types, native
 from jax_gemm._src.backends.reasons import Reason
 from jax_gemm._src.core.aliases import Atom, Aval, Equation
-from jax_gemm._src.core.jaxprs import elements, open_jaxpr, type_of
+from jax_gemm._src.core.jaxprs import elements, open_jaxpr, type_of, types_of
 from jax_gemm._src.core.spec import GemmSpec
 
 # On a CPU, XLA is at least as fast when N or K is shorter than this. If it has to convert 16-bit
@@ -144,6 +145,10 @@ def _cpu_objection(
     return Reason.fused if _cuts_a_fusion(fusion.product, shape, reductions) else None
 
 
+def _is_strided(spec: GemmSpec) -> bool:
+    return any(x in spec.a and x in spec.b and x in spec.out for x in (*spec.a[-1:], *spec.b[-1:]))
+
+
 def objection(
     fusion: Fusion, reductions: Reductions, in_small_loop: bool, platform: str
 ) -> Reason | None:
@@ -160,9 +165,48 @@ def objection(
     if library is None or library.problem:
         native.warn_if_missing(platform)
         return Reason.platform
-    if any(x in spec.a and x in spec.b and x in spec.out for x in (*spec.a[-1:], *spec.b[-1:])):
+    if _is_strided(spec):
         return Reason.strided
     shape = _shape(spec, avals)
     if platform == "cuda":
         return _gpu_objection(spec, avals, shape)
     return _cpu_objection(fusion, shape, reductions, in_small_loop)
+
+
+def _decodes_slowly(stored: StoredFusion, reductions: Reductions, in_small_loop: bool) -> bool:
+    """Whether a CPU gains nothing by reading these weights as they are stored."""
+    spec, weights = stored.spec, type_of(stored.weights.atom)
+    as_given = spec.replace(b=stored.weights.axes)
+    avals = [type_of(stored.rows.atom), weights, *types_of(stored.fusion.operands[2:])]
+    shape = _shape(as_given, avals)
+    if _is_strided(spec) or min(shape.n, shape.k) < _MIN_SIDE:
+        return True
+    # Decoding is a large part of the work only for few rows. With more, it is a product like any.
+    if shape.m < _MIN_CACHED_ROWS:
+        is_small = shape.n * shape.k < _MIN_COPIED_WEIGHTS
+    else:
+        is_small = _too_small(spec, weights, shape, in_small_loop) is not None
+    product_shape = shape if stored.side else shape._replace(m=shape.n, n=shape.m)
+    return is_small or _cuts_a_fusion(stored.fusion.product, product_shape, reductions)
+
+
+def stored_objection(
+    stored: StoredFusion, reductions: Reductions, in_small_loop: bool, platform: str
+) -> Reason | None:
+    """Why the call should read a float copy of the weights, and not their quantised values."""
+    spec = stored.spec
+    if stored.found.is_shared:
+        return Reason.decoded_shared
+    if not spec.config.backend:
+        library = native.LIBRARIES.get(platform)
+        if library is None or library.problem:
+            return Reason.platform
+        if platform == "cuda":
+            return Reason.decoded_gpu
+        if spec.ragged is None and _decodes_slowly(stored, reductions, in_small_loop):
+            return Reason.decoded_slow
+    if stored.varies_with_each_step():
+        return Reason.decoded_steps
+    call = stored.call()
+    has_objection = kernel_types.objection(call.params["spec"], types_of(call.invars))
+    return Reason.decoded_form if has_objection else None

@@ -86,10 +86,10 @@ def _explain(equation: Equation, platform: str) -> list[Explained]:
             return list(_walk(jax.make_jaxpr(decision.run)(*operands).jaxpr, platform))
     if primitive is blas_lib.blas_p:
         operands = blas_lib.tensor_types(params["blas"], operands)
+    note = scopes.noted(equation)
+    reason = f"{decision.reason}; {note.value}" if note else decision.reason
     return [
-        Explained(
-            _operands(operands), decision.backend, decision.kernel, decision.fused, decision.reason
-        )
+        Explained(_operands(operands), decision.backend, decision.kernel, decision.fused, reason)
     ]
 
 

@@ -16,3 +16,9 @@ class Reason(enum.Enum):
     strided = "the kernels are slow when a batch axis is the contiguous one"
     cublas = "XLA calls cuBLASLt too, and there is too little to fuse"
     fused = "XLA fuses it with a reduction, which saves storing an array"
+    # These say why a product reads a float copy of quantised weights, wherever it runs.
+    decoded_shared = "its dequantised weights have another use, so they are stored as floats"
+    decoded_steps = "its weights have a scale or offset for each step of K, so XLA dequantises them"
+    decoded_form = "the kernels do not take its weights in this form, so XLA dequantises them"
+    decoded_slow = "it is as fast to let XLA dequantise its weights"
+    decoded_gpu = "on a GPU, XLA can dequantise its weights inside its own product"

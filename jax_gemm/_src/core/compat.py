@@ -1,7 +1,10 @@
 """Every use of JAX's private modules, so that a JAX upgrade touches one file."""
 
+from contextlib import AbstractContextManager
+
 import jax
 import numpy as np
+from jax._src.config import _check_vma
 from jax._src.core import get_axis_env
 
 # `precision` and `out_sharding` must mean exactly what they mean to lax.dot_general, ambient
@@ -18,6 +21,7 @@ __all__ = [
     "Scope",
     "canonicalize_precision",
     "canonicalize_sharding",
+    "checking_varying_axes",
     "tiling",
     "vmapped_mesh_axes",
     "weakly_typed",
@@ -33,6 +37,12 @@ def tiling(sharding: jax.sharding.Sharding, rank: int, count: int) -> NumpyArray
     if not hlo.is_tiled():
         return np.arange(count).reshape(*(1,) * rank, count)
     return np.reshape(hlo.tile_assignment_devices(), (*hlo.tile_assignment_dimensions()[:rank], -1))
+
+
+def checking_varying_axes(is_on: bool) -> AbstractContextManager[object]:
+    """Traces as shard_map's `check_vma` does, for an equation that is added to its body later."""
+    manager: AbstractContextManager[object] = _check_vma(is_on)
+    return manager
 
 
 def weakly_typed(x: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Var
 
 from jax_gemm._src.core.aliases import Atom, Aval, Equation
+from jax_gemm._src.core.compat import checking_varying_axes
 from jax_gemm._src.core.spec import typical_size
 
 # JAX's own products, which `accelerate` can take and `explain` lists.
@@ -42,8 +43,13 @@ def traced_equation(
 
     The function must close over no array, and return none of its arguments.
     """
-    with like.ctx.manager:  # Its mesh, which inside a shard_map is not the caller's.
-        (equation,) = jax.make_jaxpr(call)(*(atom.aval for atom in invars)).eqns
+    avals = types_of(invars)
+    varying = frozenset().union(*(x.manual_axis_type.varying for x in avals))
+    # Inside a shard_map, the mesh and the named axes of `like` are not the caller's.
+    with like.ctx.manager, checking_varying_axes(bool(varying)):
+        sizes = jax.sharding.get_abstract_mesh().shape
+        named = [(name, sizes[name]) for name in sorted(varying, key=str)]
+        (equation,) = jax.make_jaxpr(call, axis_env=named)(*avals).eqns
     assert (len(equation.invars), len(equation.outvars)) == (len(invars), len(outvars))
     placed: Equation = like.replace(
         primitive=equation.primitive,

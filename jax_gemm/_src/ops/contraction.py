@@ -53,12 +53,13 @@ def result_dtype(lhs: Any, rhs: Any) -> DType:
     return plain[0] if plain and jnp.issubdtype(plain[0], jnp.inexact) else np.dtype(np.float32)
 
 
-def _summed(spec: GemmSpec) -> Axes:
+def summed_axes(spec: GemmSpec) -> Axes:
     """In the order of b."""
     return tuple(label for label in spec.b if label in spec.a and label not in spec.out)
 
 
-def _swapped(spec: GemmSpec) -> GemmSpec:
+def swapped(spec: GemmSpec) -> GemmSpec:
+    """The same dense call, with a and b exchanged."""
     precision = spec.precision[::-1] if isinstance(spec.precision, tuple) else spec.precision
     return spec.rearranged("b", "a", "out").replace(
         precision=precision, bias=spec.bias, residual=spec.residual, activation=spec.activation
@@ -74,7 +75,7 @@ def _counts(w: QArray) -> Shape:
     return tuple(math.lcm(*sizes) for sizes in zip(*(x.shape for x in _params(w)), strict=True))
 
 
-def _varies_with_each_step(w: QArray, axes: Axes, summed: Axes) -> bool:
+def varies_with_each_step(w: QArray, axes: Axes, summed: Axes) -> bool:
     """Whether no block of K shares the parameters, once the summed axes are one."""
     pairs = zip(select(_counts(w), axes, summed), select(w.shape, axes, summed), strict=True)
     count, size = next((pair for pair in reversed(list(pairs)) if pair[1] != 1), (0, 1))
@@ -133,7 +134,7 @@ def _call(caller: str, spec: GemmSpec, a: Factor, b: Factor, others: Operands) -
         Labelled(name, stored_parts(factor), axes, describe(name, factor))
         for name, factor, axes in (("the other operand", a, spec.a), ("the weights", b, spec.b))
     )
-    (k,) = _summed(spec)
+    (k,) = summed_axes(spec)
     dtype, formats, factors = encode(caller, x, w, k, (spec.ragged.group,) if spec.ragged else ())
     check_result(f"{caller}: the product with {w.text}", dtype, spec.out_dtype, spec.activation)
     operands = factors._replace(bias=others.bias, residual=others.residual, groups=others.groups)
@@ -145,14 +146,14 @@ def _with_packed(
 ) -> jax.Array:
     *leading, k, n = spec.b
     k, n = (n, k) if b.format.transposed else (k, n)
-    summed = _summed(spec)
+    summed = summed_axes(spec)
     if k not in summed or n in spec.a or n not in spec.out:
         raise ValueError(
             f"{caller}: {describe('the Packed', b)} has K at axis {spec.b.index(k)} and N at axis "
             f"{spec.b.index(n)}. The dimension numbers must contract K, and leave N free. Pack the "
             "weights with those two axes last and the right transpose_b, or pass their unpack()."
         )
-    if isinstance(a, QArray) and _varies_with_each_step(a, spec.a, (k,)):
+    if isinstance(a, QArray) and varies_with_each_step(a, spec.a, (k,)):
         a = a.dequantize()
     spec = spec.replace(b=(*leading, n, k))
     if not (later := tuple(label for label in summed if label != k)):
@@ -179,16 +180,16 @@ def contract(caller: str, spec: GemmSpec, operands: Operands) -> jax.Array:
     (a,), (b,) = operands.a, operands.b
     a_is_weight = not is_stored(b) or (isinstance(a, Packed) and isinstance(b, QArray))
     if a_is_weight and spec.ragged is None:
-        spec, a, b = _swapped(spec), b, a
+        spec, a, b = swapped(spec), b, a
     if isinstance(a, Packed):
         a = a.unpack()
     if isinstance(b, Packed):
         return _with_packed(caller, spec, a, b, operands)
 
-    summed = _summed(spec)
-    if isinstance(b, QArray) and _varies_with_each_step(b, spec.b, summed):
+    summed = summed_axes(spec)
+    if isinstance(b, QArray) and varies_with_each_step(b, spec.b, summed):
         a, b = _scales_moved_to_a(spec, a, b)
-    if isinstance(a, QArray) and _varies_with_each_step(a, spec.a, summed):
+    if isinstance(a, QArray) and varies_with_each_step(a, spec.a, summed):
         a = a.dequantize()
     if len(summed) != 1:
         k = max(spec.labels, default=0) + 1

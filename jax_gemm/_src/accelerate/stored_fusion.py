@@ -1,0 +1,150 @@
+"""Extends a fusion back over a dequantisation, so that its call reads the quantised values.
+
+The call is one `jit` equation: it rebuilds the `QArray` from the program's own arrays, and
+multiplies by it as `dot_general` would. Its static arguments hold no arrays, so equal layers of a
+model share one trace. `selection` decides whether it is used.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from jax_gemm._src.accelerate import dequantization, rebuild
+from jax_gemm._src.accelerate.dataflow import Dataflow
+from jax_gemm._src.accelerate.dequantization import Dequantization, Step
+from jax_gemm._src.accelerate.fusion import Fusion
+from jax_gemm._src.core.aliases import Equation
+from jax_gemm._src.core.axes import resharded_freely, vary_alike
+from jax_gemm._src.core.dtypes import FLOATS
+from jax_gemm._src.core.jaxprs import elements, traced_equation, type_of, types_of
+from jax_gemm._src.core.spec import GemmSpec
+from jax_gemm._src.ops import contraction
+from jax_gemm._src.primitive.autodiff import MaybeZero, jvp_through, nonzero
+from jax_gemm._src.primitive.primitive import gemm, gemm_p
+
+
+class _Plan(NamedTuple):
+    """Its arrays are the values, the parameters' sources, a, and the spec's further operands."""
+
+    spec: GemmSpec  # With the weights as a plain b, whose axes are those of the `QArray`.
+    steps: tuple[Step, ...]
+    parameters: int
+
+    def _run(self, values: jax.Array, *arrays: jax.Array, decoded: bool) -> jax.Array:
+        weights = rebuild.rebuild(self.steps, values, arrays[: self.parameters])
+        a, *others = arrays[self.parameters :]
+        spec = self.spec.replace(out_sharding=None)
+        if decoded:
+            return gemm(spec, spec.operands([a, weights.dequantize(), *others])).y
+        return contraction.contract("accelerate", spec, spec.operands([a, weights, *others]))
+
+    def run(self, *arrays: jax.Array, decoded: bool = False) -> jax.Array:
+        """Explicit mesh axes would refuse some reshapes of the parameters, so XLA splits those."""
+        run = functools.partial(self._run, decoded=decoded)
+        return resharded_freely(run, self.spec.out_sharding, *vary_alike(arrays))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_float_values(plan: _Plan, *arrays: jax.Array) -> jax.Array:
+    """Stock JAX has derivatives in fp8 values, which a `QArray` refuses."""
+    return plan.run(*arrays)
+
+
+def _float_values_jvp(
+    plan: _Plan, arrays: Sequence[jax.Array], tangents: Sequence[MaybeZero]
+) -> tuple[jax.Array, jax.Array]:
+    moves_values = nonzero(tangents)[0] is not None
+    return jvp_through(functools.partial(plan.run, decoded=moves_values), arrays, tangents)
+
+
+_with_float_values.defjvp(_float_values_jvp, symbolic_zeros=True)
+
+
+@functools.lru_cache(maxsize=256)
+def _function(plan: _Plan) -> Callable[..., jax.Array]:
+    def dequantized_product(values: jax.Array, *arrays: jax.Array) -> jax.Array:
+        if jnp.issubdtype(values.dtype, jnp.integer):
+            return plan.run(values, *arrays)
+        return _with_float_values(plan, values, *arrays)
+
+    return jax.jit(dequantized_product)
+
+
+_rebuilt = jax.jit(rebuild.rebuild, static_argnums=0)
+
+
+def _calls(jaxpr: Jaxpr) -> Iterator[Equation]:
+    for equation in jaxpr.eqns:
+        if equation.primitive is gemm_p:
+            yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _calls(inner)
+
+
+class StoredFusion:
+    """One call, which can replace a fusion's equations and those that decode its weights."""
+
+    def __init__(self, flow: Dataflow, fusion: Fusion, side: int, found: Dequantization) -> None:
+        """`side` is 0 if the weights are the product's left operand."""
+        self._flow, self.fusion, self.side, self.found = flow, fusion, side, found
+        self.rows = fusion.factors[1 - side].wide
+        self.weights = fusion.given[side]
+
+    @property
+    def spec(self) -> GemmSpec:
+        """The fusion's, with the weights as b."""
+        spec = self.fusion.spec if self.side else contraction.swapped(self.fusion.spec)
+        axes = rebuild.stored_axes(self.found.steps, self.weights.axes)
+        return spec.replace(a=self.rows.axes, b=axes)
+
+    def _equation(self) -> Equation:
+        plan = _Plan(self.spec, self.found.steps, len(self.found.arrays) - 1)
+        arrays = [*self.found.arrays, self.rows.atom, *self.fusion.operands[2:]]
+        return traced_equation(_function(plan), self.fusion.product, arrays, [self.fusion.result])
+
+    def varies_with_each_step(self) -> bool:
+        """Whether no block of K shares the parameters of the weights."""
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types_of(self.found.arrays)]
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            weights = _rebuilt.eval_shape(self.found.steps, types[0], types[1:])
+        spec = self.spec
+        return contraction.varies_with_each_step(weights, spec.b, contraction.summed_axes(spec))
+
+    def call(self) -> Equation:
+        """The call of our primitive inside the new equation."""
+        (call,) = _calls(next(iter(jaxprs_in_params(self._equation().params))))
+        return call
+
+    def equations(self) -> list[Equation]:
+        return [*self.fusion.preparations, self._equation()]
+
+    def unused(self) -> list[int]:
+        """The equations of the dequantisation whose results nothing needs any more."""
+        flow, gone = self._flow, {self.fusion.absorbed[0]}
+        needed = {id(x) for equation in self.equations() for x in equation.invars}
+        for index in sorted(set(self.found.equations), reverse=True):
+            (result,) = flow.equations[index].outvars
+            if id(result) not in needed and set(flow.users(result)) <= gone:
+                gone.add(index)
+        return sorted(gone - {self.fusion.absorbed[0]})
+
+
+def find(flow: Dataflow, fusion: Fusion) -> StoredFusion | None:
+    """The fusion with its weights read as they are stored, if the program dequantises them.
+
+    The left operand counts as the weights only if it is the larger one, as in `w @ x`.
+    """
+    spec, (lhs, rhs) = fusion.spec, fusion.product.invars[:2]
+    if spec.ragged is not None and not spec.ragged_m:
+        return None
+    may_be_left = spec.ragged is None and elements(lhs) >= elements(rhs)
+    for side in (1, 0) if may_be_left else (1,):
+        found = dequantization.find(flow, (lhs, rhs)[side])
+        dtypes = {type_of((lhs, rhs)[1 - side]).dtype.name, spec.out_dtype.name}
+        if found is not None and dtypes <= set(FLOATS):
+            return StoredFusion(flow, fusion, side, found)
+    return None

@@ -71,6 +71,11 @@ FORMS = {
         lambda q, s: f(q) * repeated(repeated(s), 1),
         *(stored("float8_e4m3fn", K, N), scales(GROUPS, 2)),
     ),
+    "uint4": (lambda q, s: (f(q) - 8) * repeated(s), stored("uint4", K, N), S_BLOCKS),
+    "fp4": (lambda q, s: f(q) * repeated(s), stored("float4_e2m1fn", K, N), S_BLOCKS),
+    "offset": (lambda q, s, o: repeated(o) + f(q) * repeated(s), Q, S_BLOCKS, S_BLOCKS[::-1] * 9),
+    "float_zero_point": (lambda q, z, s: (f(q) - z) * s, Q, Random(4)(N, scale=100), S),
+    "partial_block": (lambda q, s: f(q) * repeated(s, 0, 40)[:K], Q, S_BLOCKS),
     "two_levels": (
         lambda q, inner, outer: f(repeated(inner)) * f(q) * outer,
         *(Q, stored("uint8", GROUPS, N), scales()),

@@ -103,6 +103,17 @@ class DotGeneralTest(backends.BackendTest):
         for w in (quantized("hkn", n=24), quantized("hkn", k=16, n=24)):
             assert_accurate(self.dot_general(x, w, numbers), einsum(whole, x, w), "float32")
 
+    @parameterized.parameters("cpu", "xla")
+    def test_offsets_and_partial_blocks_in_merged_axes(self, backend):
+        self.use(backend)
+        x, values = Random()(3, 4, 16), exact.integers(Random(1), "uint4", 4, 16, 24)
+        scale, offset = Random(2)(1, 2, 3, dtype="bfloat16"), Random(3)(1, 2, 3)
+        w = jg.QArray(values, scale, offset=offset, block=(4, 12, 10))
+        scale, offset = (wide(p).repeat(12, 1).repeat(10, 2)[:, :16, :24] for p in (scale, offset))
+        numbers, whole = general("mhk,hkn")
+        floats = values.astype(np.float64) * scale + offset
+        assert_accurate(self.dot_general(x, w, numbers), einsum(whole, x, floats))
+
     def test_gradients_and_vmap(self):
         self.use("cpu")
         x, w, ct = Random()(2, 3, 4, 16), quantized("hkn", h=4, n=24), Random(2)(2, 24, 3)

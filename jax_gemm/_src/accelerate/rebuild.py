@@ -133,7 +133,7 @@ class _Weights:
         params = {"scale": one} | self.params
         block = common_block(list(params.values()))
         entries = {name: x.in_blocks_of(block).entries for name, x in params.items()}
-        return QArray(self.values, **entries)  # BLOCK
+        return QArray(self.values, **entries, block=block)
 
 
 def rebuild(steps: Sequence[Step], values: jax.Array, sources: Sequence[jax.Array]) -> QArray:

@@ -17,7 +17,7 @@ from jax_gemm._src.accelerate import dequantization, rebuild
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.accelerate.dequantization import Dequantization, Step
 from jax_gemm._src.accelerate.fusion import Fusion
-from jax_gemm._src.core.aliases import Equation
+from jax_gemm._src.core.aliases import Atom, Equation
 from jax_gemm._src.core.axes import resharded_freely, vary_alike
 from jax_gemm._src.core.dtypes import FLOATS
 from jax_gemm._src.core.jaxprs import elements, traced_equation, type_of, types_of
@@ -133,6 +133,12 @@ class StoredFusion:
         return sorted(gone - {self.fusion.absorbed[0]})
 
 
+def _share_a_mesh(arrays: Sequence[Atom], operand: Atom) -> bool:
+    """An array that is made inside `auto_axes` cannot be read outside."""
+    meshes = {x.sharding.mesh for x in types_of([*arrays, operand])}
+    return len({mesh for mesh in meshes if not mesh.empty}) <= 1
+
+
 def find(flow: Dataflow, fusion: Fusion) -> StoredFusion | None:
     """The fusion with its weights read as they are stored, if the program dequantises them.
 
@@ -145,6 +151,6 @@ def find(flow: Dataflow, fusion: Fusion) -> StoredFusion | None:
     for side in (1, 0) if may_be_left else (1,):
         found = dequantization.find(flow, (lhs, rhs)[side])
         dtypes = {type_of((lhs, rhs)[1 - side]).dtype.name, spec.out_dtype.name}
-        if found is not None and dtypes <= set(FLOATS):
+        if found is not None and dtypes <= set(FLOATS) and _share_a_mesh(found.arrays, lhs):
             return StoredFusion(flow, fusion, side, found)
     return None

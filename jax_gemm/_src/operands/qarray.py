@@ -145,6 +145,11 @@ class QArray(Record):
         """The values that it stands for, in float32."""
         params = {name: as_array(x) for name, x in params_of(self).items()}
         scale, zero_point, offset = map(params.get, ("scale", "zero_point", "offset"))
+        if zero_point is not None:
+            # The dtype shows `accelerate` that the kernels can take these zero points.
+            limits = jnp.iinfo(self.dtype)
+            zero_point = jnp.clip(zero_point.astype(np.int32), limits.min, limits.max)
+            zero_point = zero_point.astype(self.dtype)
         return codec.dequantize(self.values, scale, zero_point, offset, block=partial_of(self))
 
 

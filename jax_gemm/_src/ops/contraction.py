@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_gemm._src.core.aliases import DType, Shape
+from jax_gemm._src.core.aliases import DType
 from jax_gemm._src.core.axes import (
     Axes,
     Labelled,
@@ -28,7 +28,7 @@ from jax_gemm._src.core.axes import (
 from jax_gemm._src.core.dtypes import accumulator, describe
 from jax_gemm._src.core.promotion import check_result
 from jax_gemm._src.core.spec import GemmSpec, Operands
-from jax_gemm._src.operands import codec
+from jax_gemm._src.operands import blocks, codec, qarray
 from jax_gemm._src.operands.packed import Packed, panels_of
 from jax_gemm._src.operands.qarray import QArray
 from jax_gemm._src.ops.stored import encode, stored_parts
@@ -66,20 +66,18 @@ def swapped(spec: GemmSpec) -> GemmSpec:
     )
 
 
-def _params(w: QArray) -> list[jax.Array]:
-    return [x for x in (w.scale, w.zero_point) if x is not None]
-
-
-def _counts(w: QArray) -> Shape:
-    """Along each axis, the number of blocks in which all parameters are constant."""
-    return tuple(math.lcm(*sizes) for sizes in zip(*(x.shape for x in _params(w)), strict=True))
+def _block(w: QArray, axes: Axes, summed: Axes) -> dict[int, int]:
+    """By label. Summed axes that are to be merged need equal blocks."""
+    return {
+        label: math.gcd(steps, size) if label in summed and len(summed) > 1 else steps
+        for label, steps, size in zip(axes, w.block, w.shape, strict=True)
+    }
 
 
 def varies_with_each_step(w: QArray, axes: Axes, summed: Axes) -> bool:
     """Whether no block of K shares the parameters, once the summed axes are one."""
-    pairs = zip(select(_counts(w), axes, summed), select(w.shape, axes, summed), strict=True)
-    count, size = next((pair for pair in reversed(list(pairs)) if pair[1] != 1), (0, 1))
-    return bool(count == size)
+    longer = [label for label in summed if w.shape[axes.index(label)] != 1]
+    return bool(longer) and _block(w, axes, summed)[longer[-1]] == 1
 
 
 def _merged_axes(axes: Axes, summed: Axes, k: int) -> Axes:
@@ -106,12 +104,19 @@ def _merge(x: jax.Array | QArray, axes: Axes, summed: Axes, k: int) -> jax.Array
     """Makes one axis of the summed ones."""
     if not isinstance(x, QArray):
         return _merge_array(x, axes, summed, k)
+    sizes, block = dict(zip(axes, x.shape, strict=True)), _block(x, axes, summed)
     # Blocks of the merged axis begin anew with each index of the axes before one that has blocks.
-    counts = dict(zip(axes, _counts(x), strict=True))
-    last = max((i for i, label in enumerate(summed) if counts[label] > 1), default=0)
-    counts |= dict(zip(summed[:last], select(x.shape, axes, summed[:last]), strict=True))
-    params = (codec.spread(p, tuple(counts.values())) for p in _params(x))
-    return QArray(*(_merge_array(array, axes, summed, k) for array in (x.values, *params)))
+    last = max((i for i, label in enumerate(summed) if block[label] != sizes[label]), default=0)
+    block |= dict.fromkeys(summed[:last], 1)
+    counts = tuple(blocks.count(sizes[label], block[label]) for label in axes)
+    repeats = [own // block[label] for own, label in zip(qarray.partial_of(x), axes, strict=True)]
+    params: dict[str, qarray.Factor] = {
+        name: _merge_array(codec.spread(qarray.as_array(p), counts, repeats), axes, summed, k)
+        for name, p in qarray.params_of(x).items()
+    }
+    values = _merge_array(x.values, axes, summed, k)
+    partial = [0 if label == k else block[label] for label in _merged_axes(axes, summed, k)]
+    return qarray.assemble(values, params, blocks.notes_of(values.shape, partial))
 
 
 def _scales_moved_to_a(
@@ -120,11 +125,13 @@ def _scales_moved_to_a(
     """For a b with a scale for each step of K. If all its columns share those, a can take them."""
     shared = tuple(label for label in spec.b if label in spec.a)
     columns = tuple(i for i, label in enumerate(spec.b) if label not in shared)
-    if len(_params(b)) > 1 or any(_counts(b)[i] != 1 for i in columns):
+    if len(qarray.params_of(b)) > 1 or any(b.scale.shape[i] != 1 for i in columns):
         return a, b.dequantize()
     rows = as_array(a)
     rows = rows.astype(accumulator(rows.dtype))
-    scale = codec.spread(b.scale.squeeze(columns), select(b.shape, spec.b, shared))
+    shape, partial = (select(x, spec.b, shared) for x in (b.shape, qarray.partial_of(b)))
+    scale = codec.spread(codec.widened(qarray.as_array(b.scale)).squeeze(columns), shape, partial)
+    scale = scale.astype(rows.dtype)
     return rows * align_to(scale, shared, rows, spec.a), QArray(b.values, 1.0)
 
 
@@ -177,7 +184,7 @@ def contract(caller: str, spec: GemmSpec, operands: Operands) -> jax.Array:
 
     With a `QArray`, the spec may have a bias, an activation and a residual.
     """
-    (a,), (b,) = operands.a, operands.b
+    a, b = (qarray.rechecked(x) if isinstance(x, QArray) else x for x in operands.a + operands.b)
     a_is_weight = not is_stored(b) or (isinstance(a, Packed) and isinstance(b, QArray))
     if a_is_weight and spec.ragged is None:
         spec, a, b = swapped(spec), b, a

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -88,20 +89,21 @@ def layer(x, q, s):
 
 
 class DequantizationTest(backends.BackendTest):
-    def assert_reads_stored(self, fn, *args, count=1):
-        """Returns what `explain` says of the first product."""
+    def assert_reads_stored(self, fn, *args, count=1, others=0):
+        """Returns what `explain` says of the last product."""
         found = jg.explain(fn, *args)
-        self.assertEqual([x.backend for x in found], [self.backend] * count)
-        for entry in found:
-            self.assertNotRegex(entry.operands, r"x b?f(16|32)\[")
-        return found[0]
+        self.assertEqual([x.backend for x in found], [self.backend] * (count + others))
+        self.assertLen([x for x in found if re.search(r"x (i8|u8|f8)", x.operands)], count)
+        return found[-1]
 
     @parameterized.product(backend=("cpu", "cuda"), form=list(FORMS))
     def test_forms(self, backend, form):
         self.use(backend)
         weights, *arrays = FORMS[form]
         fn = self.accelerate(lambda x, *arrays: x @ weights(*map(jnp.asarray, arrays)))
-        self.assert_reads_stored(fn, X, *arrays)
+        # Offsets are multiplied in a small call of their own.
+        has_offset = form in ("offset", "float_zero_point")
+        self.assert_reads_stored(fn, X, *arrays, others=int(has_offset))
         assert_accurate(jax.jit(fn)(X, *arrays), oracle.matmul(X, weights(*arrays)), "float32")
 
     def test_the_default_rules_fuse_an_epilogue_and_store_no_floats(self):
@@ -111,6 +113,23 @@ class DequantizationTest(backends.BackendTest):
         compiled = jax.jit(fn).lower(X, Q, S).compile()
         self.assertLess(compiled.memory_analysis().temp_size_in_bytes, Q.size)
         assert_accurate(compiled(X, Q, S), oracle.matmul(X, f(Q) * S, S, "gelu", X[:, :N]))
+
+    def test_an_offset_that_cancels_most_of_the_values(self):
+        self.use("cpu")
+        q, s, ct = 200 + (Q % 3).astype(np.uint8), S_BLOCKS, Random(3)(M, N)
+        x, offset = abs(X), -201 * s
+        fn = jg.accelerate(
+            lambda x, s, o: jax.nn.relu(x @ (f(jnp.asarray(q)) * repeated(s) + repeated(o)) + S)
+        )
+        w = f(q) * repeated(s) + repeated(offset)
+        self.assertEqual(
+            self.assert_reads_stored(fn, x, s, offset, others=1).fused, ("bias", "relu")
+        )
+        y, pull = jax.vjp(jax.jit(fn), x, s, offset)
+        assert_accurate(y, oracle.matmul(x, w, S, "relu"))
+        dz = wide(ct) * (wide(x) @ w + S > 0)
+        dw = (wide(x).T @ dz).reshape(GROUPS, -1, N)
+        assert_close(pull(ct), (dz @ w.T, (dw * f(q).reshape(dw.shape)).sum(1), dw.sum(1)))
 
     def test_bfloat16_weights_are_not_rounded(self):
         self.use("cpu")
@@ -227,6 +246,11 @@ LEFT = {
     "each_step": (lambda x, q, s: x @ (f(q) * x[0, :, None]), "each step of K"),
     "adapter": (lambda x, q, s: x @ (f(q) * s + jnp.outer(x[0], s)), "each step of K"),
     "narrow": (lambda x, q, s: layer(x, q[:, :8], s[:8]), "as fast"),
+    "one_row": (lambda x, q, s: x[0, :N] @ ((f(q) - 1) * x[1, :, None]).T, "as fast"),
+    "before_a_loop": (
+        lambda x, q, s: lax.scan(lambda _, row: (None, layer(row, q, s)), None, x)[1],
+        "as fast to let",
+    ),
     "rounded_to_fp8": (lambda x, q, s: x @ (f(q) * s).astype(jnp.float8_e3m4).astype(F32), ""),
     "truncated": (lambda x, q, s: x @ f((f(q) * s).astype(np.int32)), ""),
     "reciprocal": (lambda x, q, s: x @ (s / f(q)), ""),

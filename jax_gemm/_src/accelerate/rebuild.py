@@ -5,6 +5,7 @@ which stay as small as their blocks allow. The values are reshaped as the progra
 last transposes are left to the labels of the call, so that they copy nothing.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -131,7 +132,8 @@ class _Weights:
     def as_qarray(self) -> QArray:
         one = Blocks.of(jnp.ones((), np.float32)).broadcast(self.values.shape, ())
         params = {"scale": one} | self.params
-        block = common_block(list(params.values()))
+        # The kernels take a partial block only packed. Smaller equal blocks need no such copy.
+        block = tuple(map(math.gcd, common_block(list(params.values())), self.values.shape))
         entries = {name: x.in_blocks_of(block).entries for name, x in params.items()}
         return QArray(self.values, **entries, block=block)
 

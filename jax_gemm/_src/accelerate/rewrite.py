@@ -17,9 +17,10 @@ from typing import NamedTuple, cast
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jax_gemm._src.accelerate import fusion as fusion_lib
-from jax_gemm._src.accelerate import inlining, selection, stored_fusion
+from jax_gemm._src.accelerate import inlining, selection, stored_fusion, stored_selection
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.accelerate.reductions import Reductions, Surroundings
+from jax_gemm._src.accelerate.stored_selection import Loop
 from jax_gemm._src.backends import scopes as scopes_lib
 from jax_gemm._src.backends.reasons import Reason
 from jax_gemm._src.core.aliases import Equation
@@ -36,7 +37,7 @@ class _Place(NamedTuple):
 
     path: Path = ()
     surroundings: Surroundings = Surroundings()
-    in_small_loop: bool = False
+    loop: Loop = Loop()
 
 
 def _replace(flow: Dataflow, old: list[int], new: list[Equation]) -> dict[int, list[Equation]]:
@@ -83,12 +84,14 @@ class Rewriter:
         scopes = ("/".join(path[: i + 1]) for i in range(len(path)))
         return self._skip is not None and any(map(self._skip.search, scopes))
 
-    def _inside(self, equation: Equation, outer: _Place, reductions: Reductions) -> Equation:
+    def _inside(
+        self, flow: Dataflow, equation: Equation, outer: _Place, reductions: Reductions
+    ) -> Equation:
         """Returns the equation with the jaxprs inside it rewritten."""
         if equation.primitive.name in OPAQUE:
             return equation
-        in_small_loop = outer.in_small_loop or selection.is_small_loop(equation)
-        place = _Place(self._path(outer.path, equation), reductions.around(equation), in_small_loop)
+        loop = outer.loop.inside(flow, equation)
+        place = _Place(self._path(outer.path, equation), reductions.around(equation), loop)
         params = {name: self._parameter(value, place) for name, value in equation.params.items()}
         is_same = all(params[name] is value for name, value in equation.params.items())
         return equation if is_same else equation.replace(params=params)
@@ -104,13 +107,13 @@ class Rewriter:
 
         fusion = fusion_lib.Fusion(flow, index, self._config)
         fusion.spec = selection.with_near_reduction(fusion, reductions)
-        setting = reductions, place.in_small_loop, self._platform
         why_decoded = None
         if (stored := stored_fusion.find(flow, fusion)) is not None:
-            why_decoded = selection.stored_objection(stored, *setting)
+            why_decoded = stored_selection.objection(stored, reductions, place.loop, self._platform)
             if why_decoded is None:
                 return _replace(flow, [*stored.unused(), *fusion.absorbed], stored.equations())
-        if (why_left := selection.objection(fusion, *setting)) is not None:
+        why_left = selection.objection(fusion, reductions, place.loop.is_small, self._platform)
+        if why_left is not None:
             return {index: [scopes_lib.with_note(equation, why_decoded or why_left)]}
         *preparations, call = fusion.equations()
         call = scopes_lib.with_note(call, why_decoded)
@@ -132,7 +135,7 @@ class Rewriter:
             if index in replaced:
                 equations += replaced[index]
             else:
-                equations.append(self._inside(equation, place, reductions))
+                equations.append(self._inside(flow, equation, place, reductions))
         if list(map(id, equations)) == list(map(id, original.eqns)):
             return None
         rewritten: Jaxpr = jaxpr.replace(eqns=equations)

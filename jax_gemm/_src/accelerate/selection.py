@@ -14,11 +14,10 @@ import jax
 
 from jax_gemm._src.accelerate.fusion import Fusion
 from jax_gemm._src.accelerate.reductions import Reductions
-from jax_gemm._src.accelerate.stored_fusion import StoredFusion
 from jax_gemm._src.backends import kernel_types, native
 from jax_gemm._src.backends.reasons import Reason
 from jax_gemm._src.core.aliases import Atom, Aval, Equation
-from jax_gemm._src.core.jaxprs import elements, open_jaxpr, type_of, types_of
+from jax_gemm._src.core.jaxprs import elements, open_jaxpr, type_of
 from jax_gemm._src.core.spec import GemmSpec
 
 # On a CPU, XLA is at least as fast when N or K is shorter than this. If it has to convert 16-bit
@@ -44,7 +43,7 @@ _NEGLIGIBLE_RATIO = 8
 _MIN_GPU_RESULT = 1 << 21
 
 
-class _Shape(NamedTuple):
+class ProductShape(NamedTuple):
     """A product as a batch of `[m, k] @ [k, n]`."""
 
     matrices: int
@@ -53,16 +52,18 @@ class _Shape(NamedTuple):
     k: int
 
 
-def _shape(spec: GemmSpec, avals: Sequence[Aval]) -> _Shape:
+def product_shape(spec: GemmSpec, avals: Sequence[Aval]) -> ProductShape:
     sizes = spec.typical_sizes(avals)
     m, n, k = (
         math.prod(sizes[x] for x in axes if x not in lacking)
         for axes, lacking in ((spec.a, spec.b), (spec.b, spec.a), (spec.a, spec.out))
     )
-    return _Shape(math.prod(sizes[x] for x in spec.out if x in spec.a and x in spec.b), m, n, k)
+    return ProductShape(
+        math.prod(sizes[x] for x in spec.out if x in spec.a and x in spec.b), m, n, k
+    )
 
 
-def _cuts_a_fusion(product: Equation, shape: _Shape, reductions: Reductions) -> bool:
+def cuts_a_fusion(product: Equation, shape: ProductShape, reductions: Reductions) -> bool:
     """Whether our call would store a tensor that XLA would not, and so could need more memory."""
     matrices, m, n, k = shape
     shortest, middle, _ = sorted((m, n, k))
@@ -106,7 +107,7 @@ def is_small_loop(equation: Equation) -> bool:
     return not any(map(jax.export.is_symbolic_dim, sizes)) and sum(sizes) <= _CACHED_BYTES
 
 
-def _too_small(spec: GemmSpec, b: Aval, shape: _Shape, in_small_loop: bool) -> Reason | None:
+def too_small(spec: GemmSpec, b: Aval, shape: ProductShape, in_small_loop: bool) -> Reason | None:
     """Why XLA's CPU kernels are as fast as ours for a product of this shape, if they are."""
     matrices, m, n, k = shape
     is_converted = b.dtype.itemsize < 4
@@ -126,7 +127,7 @@ def _too_small(spec: GemmSpec, b: Aval, shape: _Shape, in_small_loop: bool) -> R
     return None if has_weights or has_work else Reason.small
 
 
-def _gpu_objection(spec: GemmSpec, avals: Sequence[Aval], shape: _Shape) -> Reason | None:
+def _gpu_objection(spec: GemmSpec, avals: Sequence[Aval], shape: ProductShape) -> Reason | None:
     """XLA calls cuBLASLt too, so only a large fused activation in 16 bits is a gain."""
     matrices, m, n, k = shape
     is_half = all(x.dtype.itemsize == 2 for x in avals[:2]) and min(n, k) >= _MIN_SIDE // 2
@@ -135,17 +136,17 @@ def _gpu_objection(spec: GemmSpec, avals: Sequence[Aval], shape: _Shape) -> Reas
 
 
 def _cpu_objection(
-    fusion: Fusion, shape: _Shape, reductions: Reductions, in_small_loop: bool
+    fusion: Fusion, shape: ProductShape, reductions: Reductions, in_small_loop: bool
 ) -> Reason | None:
     b = fusion.operands[1]
-    if reason := _too_small(fusion.spec, type_of(b), shape, in_small_loop):
+    if reason := too_small(fusion.spec, type_of(b), shape, in_small_loop):
         return reason
     if shape.m <= _FEW_ROWS and type_of(b).dtype.itemsize >= 4 and reductions.is_computed(b):
         return Reason.computed
-    return Reason.fused if _cuts_a_fusion(fusion.product, shape, reductions) else None
+    return Reason.fused if cuts_a_fusion(fusion.product, shape, reductions) else None
 
 
-def _is_strided(spec: GemmSpec) -> bool:
+def is_strided(spec: GemmSpec) -> bool:
     return any(x in spec.a and x in spec.b and x in spec.out for x in (*spec.a[-1:], *spec.b[-1:]))
 
 
@@ -165,48 +166,9 @@ def objection(
     if library is None or library.problem:
         native.warn_if_missing(platform)
         return Reason.platform
-    if _is_strided(spec):
+    if is_strided(spec):
         return Reason.strided
-    shape = _shape(spec, avals)
+    shape = product_shape(spec, avals)
     if platform == "cuda":
         return _gpu_objection(spec, avals, shape)
     return _cpu_objection(fusion, shape, reductions, in_small_loop)
-
-
-def _decodes_slowly(stored: StoredFusion, reductions: Reductions, in_small_loop: bool) -> bool:
-    """Whether a CPU gains nothing by reading these weights as they are stored."""
-    spec, weights = stored.spec, type_of(stored.weights.atom)
-    as_given = spec.replace(b=stored.weights.axes)
-    avals = [type_of(stored.rows.atom), weights, *types_of(stored.fusion.operands[2:])]
-    shape = _shape(as_given, avals)
-    if _is_strided(spec) or min(shape.n, shape.k) < _MIN_SIDE:
-        return True
-    # Decoding is a large part of the work only for few rows. With more, it is a product like any.
-    if shape.m < _MIN_CACHED_ROWS:
-        is_small = shape.n * shape.k < _MIN_COPIED_WEIGHTS
-    else:
-        is_small = _too_small(spec, weights, shape, in_small_loop) is not None
-    product_shape = shape if stored.side else shape._replace(m=shape.n, n=shape.m)
-    return is_small or _cuts_a_fusion(stored.fusion.product, product_shape, reductions)
-
-
-def stored_objection(
-    stored: StoredFusion, reductions: Reductions, in_small_loop: bool, platform: str
-) -> Reason | None:
-    """Why the call should read a float copy of the weights, and not their quantised values."""
-    spec = stored.spec
-    if stored.found.is_shared:
-        return Reason.decoded_shared
-    if not spec.config.backend:
-        library = native.LIBRARIES.get(platform)
-        if library is None or library.problem:
-            return Reason.platform
-        if platform == "cuda":
-            return Reason.decoded_gpu
-        if spec.ragged is None and _decodes_slowly(stored, reductions, in_small_loop):
-            return Reason.decoded_slow
-    if stored.varies_with_each_step():
-        return Reason.decoded_steps
-    call = stored.call()
-    has_objection = kernel_types.objection(call.params["spec"], types_of(call.invars))
-    return Reason.decoded_form if has_objection else None

@@ -2,7 +2,7 @@
 
 The call is one `jit` equation: it rebuilds the `QArray` from the program's own arrays, and
 multiplies by it as `dot_general` would. Its static arguments hold no arrays, so equal layers of a
-model share one trace. `selection` decides whether it is used.
+model share one trace. `stored_selection` decides whether it is used.
 """
 
 import functools
@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from jax_gemm._src.accelerate import dequantization, rebuild
+from jax_gemm._src.accelerate import dequantization, offsets, rebuild
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.accelerate.dequantization import Dequantization, Step
 from jax_gemm._src.accelerate.fusion import Fusion
@@ -22,6 +22,7 @@ from jax_gemm._src.core.axes import resharded_freely, vary_alike
 from jax_gemm._src.core.dtypes import FLOATS
 from jax_gemm._src.core.jaxprs import elements, traced_equation, type_of, types_of
 from jax_gemm._src.core.spec import GemmSpec
+from jax_gemm._src.operands.qarray import QArray
 from jax_gemm._src.ops import contraction
 from jax_gemm._src.primitive.autodiff import MaybeZero, jvp_through, nonzero
 from jax_gemm._src.primitive.primitive import gemm, gemm_p
@@ -40,7 +41,10 @@ class _Plan(NamedTuple):
         spec = self.spec.replace(out_sharding=None)
         if decoded:
             return gemm(spec, spec.operands([a, weights.dequantize(), *others])).y
-        return contraction.contract("accelerate", spec, spec.operands([a, weights, *others]))
+        operands = spec.operands([a, weights, *others])
+        if weights.offset is not None:
+            spec, operands = offsets.as_bias(spec, operands)
+        return contraction.contract("accelerate", spec, operands)
 
     def run(self, *arrays: jax.Array, decoded: bool = False) -> jax.Array:
         """Explicit mesh axes would refuse some reshapes of the parameters, so XLA splits those."""
@@ -90,7 +94,7 @@ class StoredFusion:
 
     def __init__(self, flow: Dataflow, fusion: Fusion, side: int, found: Dequantization) -> None:
         """`side` is 0 if the weights are the product's left operand."""
-        self._flow, self.fusion, self.side, self.found = flow, fusion, side, found
+        self.flow, self.fusion, self.side, self.found = flow, fusion, side, found
         self.rows = fusion.factors[1 - side].wide
         self.weights = fusion.given[side]
 
@@ -101,30 +105,31 @@ class StoredFusion:
         axes = rebuild.stored_axes(self.found.steps, self.weights.axes)
         return spec.replace(a=self.rows.axes, b=axes)
 
+    @functools.cached_property
     def _equation(self) -> Equation:
         plan = _Plan(self.spec, self.found.steps, len(self.found.arrays) - 1)
         arrays = [*self.found.arrays, self.rows.atom, *self.fusion.operands[2:]]
         return traced_equation(_function(plan), self.fusion.product, arrays, [self.fusion.result])
 
-    def varies_with_each_step(self) -> bool:
-        """Whether no block of K shares the parameters of the weights."""
+    @functools.cached_property
+    def qarray(self) -> QArray:
+        """The weights as the call rebuilds them, with types for leaves."""
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types_of(self.found.arrays)]
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            weights = _rebuilt.eval_shape(self.found.steps, types[0], types[1:])
-        spec = self.spec
-        return contraction.varies_with_each_step(weights, spec.b, contraction.summed_axes(spec))
+            weights: QArray = _rebuilt.eval_shape(self.found.steps, types[0], types[1:])
+            return weights
 
     def call(self) -> Equation:
-        """The call of our primitive inside the new equation."""
-        (call,) = _calls(next(iter(jaxprs_in_params(self._equation().params))))
+        """The call of our primitive on the quantised values, inside the new equation."""
+        *_, call = _calls(next(iter(jaxprs_in_params(self._equation.params))))
         return call
 
     def equations(self) -> list[Equation]:
-        return [*self.fusion.preparations, self._equation()]
+        return [*self.fusion.preparations, self._equation]
 
     def unused(self) -> list[int]:
         """The equations of the dequantisation whose results nothing needs any more."""
-        flow, gone = self._flow, {self.fusion.absorbed[0]}
+        flow, gone = self.flow, {self.fusion.absorbed[0]}
         needed = {id(x) for equation in self.equations() for x in equation.invars}
         for index in sorted(set(self.found.equations), reverse=True):
             (result,) = flow.equations[index].outvars

@@ -47,6 +47,7 @@ def accelerate(
 
     It reaches into `jit`, control flow, `checkpoint` and `shard_map`. A product reads its operands
     through transposes, and takes in a bias, a `jax.nn` activation and a residual that follow it.
+    Weights that `fn` dequantises, as in `x @ (q.astype(float) * scale)`, are read as stored.
     Products that we would not speed up stay as they are, unless `config` names a back end.
     So does all that lies in a `jax.named_scope` whose path, such as `"Model/block_0/attention"`,
     contains a match of the regular expression `skip`.

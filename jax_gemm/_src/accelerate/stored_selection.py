@@ -56,7 +56,7 @@ class Loop(NamedTuple):
         def changes(i: int) -> bool:
             if name == "scan":
                 inner = open_jaxpr(equation.params["jaxpr"]).invars[i]
-                return type_of(inner).ndim < type_of(operands[i]).ndim
+                return len(type_of(inner).shape) < len(type_of(operands[i]).shape)
             return name != "while" and self.is_slice(flow, operands[i])
 
         slices = (i for i in range(-len(operands), 0) if is_quantized(operands[i]) and changes(i))

@@ -96,6 +96,13 @@ class DotGeneralTest(backends.BackendTest):
         assert_accurate(self.run_natively(fn, *operands), expected, "bfloat16")
 
     @parameterized.parameters("cpu", "xla")
+    def test_columns_are_quantised_for_weights_on_the_left(self, backend):
+        self.use(backend)
+        x, w = Random()(16, 3), quantized("nk", n=24)
+        y = self.dot_general(jg.pack(w, transpose_b=True, activations=jnp.int8), x, MATMUL)
+        assert_accurate(y, einsum("nk,mk->nm", w, exact.quantized_rows(x.T)), "float32")
+
+    @parameterized.parameters("cpu", "xla")
     def test_both_stored_and_a_scale_for_each_element(self, backend):
         self.use(backend)
         numbers, whole = general("mhk,hkn")
@@ -150,6 +157,8 @@ class DotGeneralTest(backends.BackendTest):
             jg.dot_general(x, quantized("nk"), MATMUL)
         with self.assertRaisesRegex(TypeError, "real floats"):
             jg.dot_general(x.astype(np.int8), quantized("kn"), MATMUL)
+        with self.assertRaisesRegex(TypeError, "cannot be read as an array.*dot_general"):
+            jnp.einsum("mk,kn->mn", x, jg.pack(w), _dot_general=jg.dot_general)
         with self.assertRaisesRegex(TypeError, "cannot be Gated"):
             jg.dot_general(x, jg.pack(jg.Gated(w, w)), MATMUL)
         with self.assertRaisesRegex(TypeError, "a QArray.*use matmul"):

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -166,6 +166,12 @@ class Packed(Record):
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    def __jax_array__(self) -> NoReturn:
+        raise TypeError(
+            f"{describe('A Packed', self)} cannot be read as an array. Pass it to a product or a "
+            "layer of jax_gemm, such as jax_gemm.dot_general, or call its unpack()."
+        )
 
     def unpack(self) -> Any:
         """The weights that were packed, bit for bit and in their layout."""
@@ -367,8 +373,8 @@ def pack(
 ) -> Packed:
     """Lays out constant weights once, so that a CPU need not do it in every call.
 
-    The result goes wherever `matmul`, `mlp`, `ragged_dot` and `moe` take a weight, and needs no
-    `transpose_b` there. The gradient with respect to x works; `pack` itself has none.
+    The result goes wherever our products and layers take a weight, and needs no `transpose_b`
+    there. The gradient with respect to x works; `pack` itself has none.
 
     Args:
       w: `[..., K, N]` in float32, bfloat16 or float16; a `QArray`; or a `Gated` pair of either.

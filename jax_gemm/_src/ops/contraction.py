@@ -163,6 +163,10 @@ def _with_packed(
     if isinstance(a, QArray) and varies_with_each_step(a, spec.a, (k,)):
         a = a.dequantize()
     spec = spec.replace(b=(*leading, n, k))
+    if b.format.activations is not None and not isinstance(a, QArray):
+        # The kernels quantise only rows that end in K.
+        rows = (*(label for label in spec.a if label != k), k)
+        spec, a = spec.replace(a=rows), a.transpose(positions(spec.a, rows))
     if not (later := tuple(label for label in summed if label != k)):
         return _call(caller, spec, a, b, others)
 

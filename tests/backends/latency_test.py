@@ -88,6 +88,15 @@ class LatencyTest(backends.BackendTest):
         text = lowered(layer, X, array(2, SIDE, SIDE), array(2, dtype="int32"))
         self.assert_takes(text, roofline(SIDE**3))
 
+    def test_offsets_and_activations_in_blocks(self):
+        def packed(values, scale):
+            return jg.pack(jg.QArray(values, scale, offset=scale), activations=jnp.int8)
+
+        w = jax.eval_shape(packed, array(8, SIDE, SIDE, dtype="uint4"), array(8, SIDE // 32, SIDE))
+        sizes, moved = array(8, dtype="int32"), 5 / 8 * SIDE**2 + 4 * SIDE + 4 * 8
+        self.assert_takes(lowered(self.ragged_dot, array(1, SIDE), w, sizes), roofline(moved=moved))
+        self.assert_takes(lowered(self.ragged_dot, X, w, sizes), roofline(2 * SIDE**3))
+
     def test_quantised_operands(self):
         w = jax.eval_shape(jg.quantize, X)
         moved = SIDE**2 + 4 * SIDE + 4 * SIDE

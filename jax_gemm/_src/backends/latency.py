@@ -60,7 +60,7 @@ def _rate(peaks: Peaks, spec: GemmSpec, call: ffi.Call) -> float:
         for form, x in zip(spec.formats[:2], call.operands, strict=False)
     )
     if spec.formats.a.has_blocks:
-        # Every block's sums are converted and scaled, which about halves the rate of integers.
+        # The kernel multiplies the integers of such blocks as float16.
         return peaks.sixteen_bits
     if {a, b} <= {*BYTES} or {a, b} <= {*FP8}:
         return peaks.eight_bits

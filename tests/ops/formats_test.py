@@ -120,10 +120,7 @@ class FormatsTest(backends.BackendTest):
         ):
             w = jg.pack(jg.QArray(values.astype(jnp.dtype(element)), scale))
             y = self.matmul(np.ones((1, 64), "float32"), w)
-            seen = wide(scale[:1])
-            if backend.startswith("cpu"):  # It flushes what is subnormal in float32, as 2^-127 is.
-                seen = np.where(abs(seen) < 2.0**-126, 0, seen)
-            assert_same_bits(y, (256 * seen).astype("float32"))
+            assert_same_bits(y, (256 * wide(scale[:1])).astype("float32"))
 
     @parameterized.product(
         backend=[x for x in BACKENDS if x.startswith("cpu")],
@@ -131,7 +128,7 @@ class FormatsTest(backends.BackendTest):
     )
     def test_a_row_has_the_same_bits_alone_and_among_many(self, backend, kind):
         self.use(backend)
-        x, w = Random()(38, UNEVEN[0]), first(packed(kind, UNEVEN)[0])
+        x, w = Random()(44, UNEVEN[0]), first(packed(kind, UNEVEN)[0])
         assert_same_bits(self.matmul(x[:1], w), self.matmul(x, w)[:1])
 
 

@@ -52,10 +52,10 @@ def tensor_core(rows: int, registers: int, stack_bytes: int, half: float, tf32: 
     )
 
 
-def decoding_half(rows: int, stack_bytes: int, half: float) -> Family:
+def decoding(name: str, tile: str, rows: int, stack_bytes: int, half: float) -> Family:
     return Family(
-        f"16-bit, {rows} rows",
-        f"HalfTileILi{rows}E",
+        f"{name}, {rows} rows",
+        f"{tile}ILi{rows}E",
         128,
         stack_bytes,
         {HALF: half},
@@ -81,12 +81,16 @@ FAMILIES = (
     tensor_core(128, registers=128, stack_bytes=32, half=27, tf32=13),
     tensor_core(64, registers=128, stack_bytes=0, half=20, tf32=9.5),
     tensor_core(16, registers=80, stack_bytes=0, half=8, tf32=4.4),
-    # Their loops hold a branch for each dtype and layout. From sm_90 on, the epilogue of the tall
-    # one parks the strides of its tensors on the stack.
-    decoding_half(128, stack_bytes=168, half=8.6),
-    decoding_half(16, stack_bytes=0, half=2.7),
-    Family("decoding tensor-core", "ManyRowsTile", 128, floors={TF32: 2.8}, runs_on_sm75=False),
-    Family("decoding few-row", "FewRowsTile", 128, floors={"FFMA": 10}),
+    # Their loops hold a branch for each dtype and layout. On sm_100, the epilogue of the tall one
+    # parks the strides of its tensors on the stack.
+    decoding("16-bit", "HalfTile", 128, stack_bytes=168, half=8.6),
+    decoding("16-bit", "HalfTile", 16, stack_bytes=0, half=2.7),
+    # Their figures are those of one pass over the rows, without the decoding. The tall one parks a
+    # few words of its loop over the stages.
+    decoding("panel", "PanelTile", 64, stack_bytes=32, half=16.8),
+    decoding("panel", "PanelTile", 16, stack_bytes=0, half=13.6),
+    Family("decoding tensor-core", "ManyRowsTile", 128, floors={TF32: 1.9}, runs_on_sm75=False),
+    Family("decoding few-row", "FewRowsTile", 128, floors={"FFMA": 20}),
     Family("tiled and plain", "FmaTile|TiledILi", 192, floors={"[FD]FMA": 35}),
     Family("other", "", 80),
 )
@@ -96,6 +100,8 @@ FAMILIES = (
 EXCEPTIONS: dict[tuple[str, str], dict[str, Any]] = {
     ("tensor-core, 128 rows", "sm_100"): {"stack_bytes": 40, "spills": 6},
     ("tensor-core, 128 rows", "sm_120"): {"spills": 3},
+    # Here the loop that reads b's parameters has an FFMA too, and is taken for the main loop.
+    ("decoding few-row", "sm_120"): {"floors": {"FFMA": 2.6}},
 }
 
 

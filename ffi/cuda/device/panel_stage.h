@@ -16,6 +16,9 @@
 
 namespace jax_gemm::cuda {
 
+// Offsets in shared memory and along K are worked out in 32 bits, which are faster and enough.
+// NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result)
+
 // Where a thread stands in its block's tile.
 class PanelSeat {
  public:
@@ -395,5 +398,7 @@ JG_DEVICE void ReadWeights(const PanelProblem& problem, const PanelCursor& at, P
     });
   }
 }
+
+// NOLINTEND(bugprone-implicit-widening-of-multiplication-result)
 
 }  // namespace jax_gemm::cuda

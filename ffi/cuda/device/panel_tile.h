@@ -20,6 +20,9 @@
 
 namespace jax_gemm::cuda {
 
+// Offsets in shared memory and along K are worked out in 32 bits, which are faster and enough.
+// NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result)
+
 template <int kTileRows>
 class PanelTile {
  public:
@@ -209,6 +212,7 @@ class PanelTile {
                                 int rows, const PanelWeights& weights, Sums& sums) {
     const int in_table = at.unit + pass.unit * PanelCursor::kUnitBytes;
     const Quad scales = InShared(InTable<Quad>(PanelTable::kScales, in_table));
+    // NOLINTNEXTLINE(misc-const-correctness): it changes for other terms.
     Quad offsets{};
     if constexpr (kTerms.offsets) offsets = InShared(InTable<Quad>(PanelTable::kOffsets, in_table));
     JG_UNROLL
@@ -221,6 +225,7 @@ class PanelTile {
       if (8 * group < pass.rows_left) {
         x = InShared(*reinterpret_cast<const FourWords*>(first_row + pass.steps));
       }
+      // NOLINTNEXTLINE(misc-const-correctness): it changes for other terms.
       float row_scales[2] = {};
       if constexpr (kTerms.row_scales) {
         const std::byte* scale = first_row + at.row_scales + 4 * pass.unit;
@@ -238,6 +243,7 @@ class PanelTile {
     constexpr uint32_t kOnes = Twice(kType == DType::kBF16 ? 0x3F80 : 0x3C00);
     const uint32_t ones[] = {kOnes, kOnes, kOnes, kOnes};
     float products[2][4] = {};
+    // NOLINTNEXTLINE(misc-const-correctness): it changes for other terms.
     float row_sums[4] = {};
     JG_UNROLL
     for (int mma = 0; mma < 2; ++mma) {
@@ -320,5 +326,7 @@ class PanelTile {
     });
   }
 };
+
+// NOLINTEND(bugprone-implicit-widening-of-multiplication-result)
 
 }  // namespace jax_gemm::cuda

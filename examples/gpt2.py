@@ -33,7 +33,7 @@ from examples.language import (
 DEFAULT_MODEL = "openai-community/gpt2"
 
 # For each way to store the weights, the KL divergence from float32 that it must stay under.
-MODES = {"float32": 1e-5, "packed": 1e-5, "int8-blocks": 0.01, "int8": 0.1}
+MODES = {"float32": 1e-5, "packed": 1e-5, "int8-blocks": 0.01, "int8": 0.1, "int4": 0.3}
 
 Matmul = Callable[..., jax.Array]
 # By their names in the checkpoint. Each is an array, unless `prepare` has packed it.
@@ -66,6 +66,8 @@ class Gpt2:
     epsilon: float
     end_token: int
     matmul: Matmul = jg.matmul
+    # What `jg.for_inference` made of `forward`, to run in its place.
+    converted: Callable[..., tuple[jax.Array, Cache]] | None = None
 
     def empty_cache(self, weights: Weights, length: int) -> Cache:
         shape = (self.heads, length, weights["wte.weight"].shape[1] // self.heads)
@@ -74,6 +76,11 @@ class Gpt2:
     @functools.partial(jax.jit, static_argnums=(0, 5), donate_argnums=2)
     def step(
         self, weights: Weights, cache: Cache, tokens: jax.Array, start: int, last: int = 1
+    ) -> tuple[jax.Array, Cache]:
+        return (self.converted or self.forward)(weights, cache, tokens, start, last)
+
+    def forward(
+        self, weights: Weights, cache: Cache, tokens: jax.Array, start: int, last: int
     ) -> tuple[jax.Array, Cache]:
         """Reads tokens from position `start` on, and predicts what follows the `last` few."""
 
@@ -150,9 +157,21 @@ def prepare(weights: Weights, mode: str) -> Weights:
     return {**weights, **blocks, "head": jg.pack(head, transpose_b=True)}
 
 
+def in_int4(stock: Gpt2, weights: Weights) -> tuple[Gpt2, Weights]:
+    """Converts the plain JAX model in one call. The tables, and so the head, keep 8 bits."""
+    arguments = stock.empty_cache(weights, 1), np.zeros(1, np.int32), 0, 1
+    converted, packed = jg.for_inference(
+        stock.forward,
+        weights,
+        *arguments,
+        quantize=lambda path: "int4" if str(path[0]).startswith("h.") else "int8_weights",
+    )
+    return dataclasses.replace(stock, converted=converted), packed
+
+
 def timed_step(model: Gpt2, weights: Weights, count: int, start: int) -> Callable[[], jax.Array]:
     """A function that reads `count` tokens at position `start`, over and over."""
-    tokens = jnp.arange(count, dtype=jnp.int32) * 7 % len(weights["wte.weight"])
+    tokens = jnp.arange(count, dtype=jnp.int32) * 7 % weights["wte.weight"].shape[0]
     cache = model.empty_cache(weights, start + count)
 
     def run() -> jax.Array:
@@ -210,8 +229,11 @@ def main() -> int:
     jax.config.update("jax_default_matmul_precision", "highest")
 
     stock = dataclasses.replace(model, matmul=stock_matmul)
-    prepared = {mode: (model, prepare(weights, mode)) for mode in MODES}
-    chosen = prepared[args.weights][1]
+    prepared = {
+        mode: in_int4(stock, weights) if mode == "int4" else (model, prepare(weights, mode))
+        for mode in MODES
+    }
+    model, chosen = prepared[args.weights]
 
     print(args.prompt, end="", flush=True)
     ours = stream(model.generate(chosen, prompt, args.tokens), tokenizer)
@@ -225,12 +247,12 @@ def main() -> int:
         if args.explain:
             print(f"\n{name}, {args.weights}")
             print_kernels(model, chosen, count, start)
-    # The bounds for int8 were set for the default model.
+    # The bounds for quantised weights were set for the default model.
     checked = MODES if args.model == DEFAULT_MODEL else ("float32", "packed")
     too_far = [mode for mode in checked if not divergences[mode] < MODES[mode]]
     if too_far:
         print(f"Too far from stock JAX: {', '.join(too_far)}")
-    return 0 if (same or "int8" in args.weights) and not too_far else 1
+    return 0 if (same or args.weights.startswith("int")) and not too_far else 1
 
 
 if __name__ == "__main__":

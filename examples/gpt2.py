@@ -198,7 +198,7 @@ def print_kernels(model: Gpt2, weights: Weights, count: int, start: int) -> None
     gemms = jg.explain(model.step, weights, cache, np.zeros(count, np.int32), start)
     for gemm, times in collections.Counter(gemms).items():
         fused = " ".join(gemm.fused)
-        print(f"  {times:2} x  {gemm.operands:38}{gemm.backend:6}{gemm.kernel:36}{fused}".rstrip())
+        print(f"  {times:2} x  {gemm.operands:38}{gemm.backend:6}{gemm.kernel:42}{fused}".rstrip())
 
 
 def main() -> int:

@@ -34,10 +34,10 @@ class ValuesTest(parameterized.TestCase):
         self.assertLessEqual(size_of(packed), 1.05 * size_of(arrays))
 
     @parameterized.parameters("gguf Q4_K", "gguf Q6_K", "gptq", "awq", "gpt-oss")
-    def test_temporaries_take_at_most_two_bytes_for_a_weight(self, name):
+    def test_temporaries_take_less_than_a_byte_for_a_weight(self, name):
         convert, arrays = traced(layer(name))
         memory = jax.jit(convert).lower(arrays).compile().memory_analysis()
-        self.assertLessEqual(memory.temp_size_in_bytes, 2 * layer(name).weights.size)
+        self.assertLess(memory.temp_size_in_bytes, layer(name).weights.size)
 
     @parameterized.parameters(
         ("gptq", (16, 960), {}, {}),

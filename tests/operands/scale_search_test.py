@@ -44,6 +44,7 @@ class ScaleSearchTest(parameterized.TestCase):
         w = Random().generator.integers(-8, 8, SHAPE).astype(np.float32)
         w[:, ::32] = -8
         w *= np.resize(np.float32([0.25, -3, 0]), (len(w), 1))
+        w[0], w[1] = 1, np.arange(w.shape[1]) == 5
         np.testing.assert_array_equal(restored(quantize_searched(w, -1)), w)
 
     def test_any_axis_and_a_partial_block(self):

@@ -22,8 +22,14 @@ from jax_gemm._src.operands import codec
 from jax_gemm._src.operands.counts import is_concrete
 from jax_gemm._src.operands.qarray import QArray
 
-# Where the peak may go, before it is rounded and clipped.
-_PLACES = np.concatenate([-np.arange(6.75, 9.5, 0.25), np.arange(6.5, 8.25, 0.25)], dtype="f4")
+# Where the peak may go, before it is rounded and clipped. The first wins a tie, and is a power of
+# two, so that a block of ones, or a row of the identity, stays exact.
+_PLACES = np.array(
+    [-8, *np.arange(-9.25, -8, 0.25), *np.arange(-7.75, -6.5, 0.25), *np.arange(6.5, 8.25, 0.25)],
+    np.float32,
+)
+# A fit that is better by less than this factor may owe that to rounding, and counts as a tie.
+_MARGIN = 1 + 2.0**-18
 # A block with a smaller peak counts as zeros, since dividing by it could overflow.
 _TINY = 2.0**-120
 
@@ -61,7 +67,8 @@ def _search(blocks: jax.Array, peak: jax.Array, within: int) -> jax.Array:
         fit = overlap * overlap / jnp.maximum(length, 1)
         # The place of the least-squares scale, which rounds at least as well as `place` does.
         refined = length / overlap
-        return (jnp.maximum(fit, best_fit), jnp.where(fit > best_fit, refined, best_place)), None
+        wins = fit > best_fit * _MARGIN
+        return (jnp.where(wins, fit, best_fit), jnp.where(wins, refined, best_place)), None
 
     (_, place), _ = lax.scan(try_place, (jnp.zeros_like(peak),) * 2, jnp.asarray(_PLACES))
     return stretched_and_rounded(place)[1]

@@ -369,6 +369,15 @@ class HandlerTest(CallingTest):
             call = with_blocks(in_panels(1, "int8"), in_panels(1), quantize_a=quantize_a, **blocks)
             np.testing.assert_allclose(self.call(**call)[0], f32(2, 4) * 40, rtol=1e-6)
 
+    @parameterized.product(backend=(*HANDLERS, "host-sm80"), k=(3, 32))
+    def test_an_int8_a_needs_no_scale_beside_a_packed_b_with_one(self, backend, k):
+        self.use(backend)
+        panels = np.full((1, -(-k // 4), 16), 0x01010101, np.uint32)
+        call = encoded(np.ones((2, k), "int8"), panels, f32(4) * 2, packed=True, b_scale=True)
+        np.testing.assert_array_equal(
+            self.call(**call, b_params_axes=axes(2))[0], f32(2, 4) * 2 * k
+        )
+
     @parameterized.parameters(*HANDLERS)
     def test_the_numbers_of_the_activations_are_permanent(self, backend):
         self.use(backend)

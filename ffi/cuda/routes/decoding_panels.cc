@@ -34,7 +34,9 @@ bool Suits(const Problem& problem) {
   const bool has_aligned_parameters = is_aligned(t.b_scale) && is_aligned(t.b_zero_point) &&
                                       is_aligned(t.b_offset) && is_aligned(t.b_outer_scale) &&
                                       is_aligned(t.b_outer_offset);
-  return !problem.empty() && problem.k.size > 0 && problem.k.size <= kMaxPanelDepth &&
+  // The kernel takes an int8 a only as floats that are still to be quantised.
+  return IsFloat(t.a.dtype) && !problem.empty() && problem.k.size > 0 &&
+         problem.k.size <= kMaxPanelDepth &&
          (b.block % kPanelLeastUnitSteps == 0 || b.blocks == 1) &&
          (IsInteger(b.element) || !b.has_zero_point) && is_aligned(t.b) &&
          (!b.has_blocks() || has_aligned_parameters);

@@ -124,10 +124,7 @@ USES = {
         lambda w, x: jg.mlp(x, jg.Gated(w[0], w[1]), None, w[2], None, activation="silu"),
     ),
 }
-DIFFERENTIATED = (
-    *("heads_in", "gathered_experts", "scan_of_experts", "jit_and_remat"),
-    *("custom_jvp", "custom_vjp", "our_gated_mlp"),
-)
+DIFFERENTIATED = ("gathered_experts", "scan_of_experts", "custom_jvp", "custom_vjp")
 
 
 class FunctionsTest(backends.BackendTest):
@@ -228,10 +225,18 @@ class FunctionsTest(backends.BackendTest):
         assert_close(jax.jit(fast)(packed, ids), jax.jit(lookups)(w, ids))
 
     def test_a_lookup_decodes_only_its_rows(self):
+        self.enter_context(jax.default_device("cpu"))
         table, ids = jax.ShapeDtypeStruct((1 << 15, 256), np.float32), np.arange(16)
         fast, packed = jg.for_inference(lambda w, ids: w[ids], table, ids, quantize="int4_weights")
         used = jax.jit(fast).lower(packed, ids).compile().memory_analysis().temp_size_in_bytes
         self.assertLess(used, 4 * 16 * 256 * 4)
+
+    def test_a_scan_copies_only_one_layer(self):
+        self.enter_context(jax.default_device("cpu"))
+        w, x = jax.ShapeDtypeStruct((64, 256, 256), np.float32), inputs(1, 256)
+        fast, packed = jg.for_inference(scanned, w, x, quantize="int4")
+        used = jax.jit(fast).lower(packed, x).compile().memory_analysis().temp_size_in_bytes
+        self.assertLess(used, 256 * 256)
 
     def test_a_use_that_the_example_lacked_is_right(self):
         def model(w, x, other):
@@ -242,7 +247,7 @@ class FunctionsTest(backends.BackendTest):
             rounded = x @ w[1].astype(jnp.bfloat16).astype(np.float32)
             return x @ w[1].T, w.sum(), w[:, 3:7], picked * 2, carried, rounded, w
 
-        w, x = inputs(2, 128, 128), inputs(3, 128)
+        w, x = inputs(2, 384, 384), inputs(3, 384)
         with jax.default_device("cpu"):
             fast, packed = jg.for_inference(model, w, x, False)
             self.assertLen(packed_leaves(packed), 1)

@@ -2,7 +2,6 @@
 
 import pickle
 import tempfile
-import textwrap
 
 import jax
 import jax.numpy as jnp
@@ -59,12 +58,12 @@ class ChoiceTest(OnTheCpu):
         (dense, types(256, 2), "int8", "larger"),
         (dense, types(256, 256), "unpacked", "quantize gives"),
         (dense, types(256, 250), None, "larger"),
-        (dense, types(256, 16), None, "so small"),
-        (recurrent, types(256, 256), None, "loop"),
+        (dense, types(256, 256), None, "so small"),
+        (recurrent, types(512, 512), None, "loop"),
         (lambda w, x: x @ w.astype(jnp.bfloat16), types(256, 256), None, "rounds it"),
     )
     def test_a_leaf_stays_and_explain_says_why(self, fn, w, mode, reason):
-        params, x = {"layer": [w]}, types(4, 256)
+        params, x = {"layer": [w]}, types(4, 512 if fn is recurrent else 256)
         fast, packed = jg.for_inference(lambda p, x: fn(p["layer"][0], x), params, x, quantize=mode)
         self.assertIs(packed["layer"][0], w)
         found = jg.explain(jax.jit(fast), packed, x)
@@ -79,9 +78,9 @@ class ChoiceTest(OnTheCpu):
         self.assertFalse(is_packed(packed))
 
     def test_floats_are_packed_only_for_a_cpu(self):
-        self.assertTrue(is_packed(jg.for_inference(dense, types(256, 256), types(4, 256))[1]))
+        self.assertTrue(is_packed(jg.for_inference(dense, types(256, 512), types(4, 256))[1]))
         with jax.default_device("tpu"):
-            fast, packed = jg.for_inference(dense, types(256, 256), types(4, 256))
+            fast, packed = jg.for_inference(dense, types(256, 512), types(4, 256))
         self.assertIn("only on a CPU", str(jg.explain(fast, packed, types(4, 256))))
 
     def test_quantize_gets_the_paths_of_weights_and_other_leaves_stay(self):
@@ -137,7 +136,7 @@ class ChoiceTest(OnTheCpu):
 # It prints by how many bytes converting a stack of layers raises the peak of the process.
 PEAK = """
 import re, sys
-import jax, jax.numpy as jnp, numpy as np
+import jax, numpy as np
 import jax_gemm as jg
 
 def status(name):
@@ -146,7 +145,7 @@ def status(name):
 def model(w, x):
     return jax.lax.scan(lambda x, w: (x @ w, None), x, w)[0]
 
-for make, dtype in ((np.ones, np.float32), (jnp.ones, jnp.bfloat16)):
+for make, dtype in ((np.ones, np.float32), (jax.numpy.ones, jax.numpy.bfloat16)):
     w, x = jax.block_until_ready(make((4, 2048, 2048), dtype)), np.ones(2048, dtype)
     # The first conversion compiles, which does not count.
     first = jax.block_until_ready(jg.for_inference(model, w, x, quantize="int8"))
@@ -177,7 +176,7 @@ class ConversionTest(OnTheCpu):
     def test_the_peak_is_the_two_models_and_one_layer(self):
         # glibc would otherwise keep freed arrays, and the second conversion would reuse them.
         options = {"MALLOC_MMAP_THRESHOLD_": "65536", "JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""}
-        result = backends.run_python(textwrap.dedent(PEAK), **options)
+        result = backends.run_python(PEAK, **options)
         if "clear_refs" in result.stderr or "/proc/self/status" in result.stderr:
             self.skipTest("this system cannot reset a process's peak of memory")
         self.assertEqual(result.returncode, 0, result.stderr)

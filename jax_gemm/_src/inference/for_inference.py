@@ -41,8 +41,10 @@ from jax_gemm._src.operands.record import Record
 
 Result = TypeVar("Result")
 
-# Packed floats are faster than XLA only if K and N are at least the first, and K * N the second.
-_MIN_SIDE, _MIN_WEIGHTS = 32, 1 << 14
+# Packed floats are faster than XLA only if K and N are at least this.
+_MIN_SIDE = 32
+# For few rows they also need so many weights in a matrix, by their bytes. XLA converts 16-bit ones.
+_MIN_WEIGHTS = {4: 1 << 17, 2: 1 << 12}
 _PATHS_SHOWN = 4
 
 
@@ -123,7 +125,7 @@ def _objection(leaf: Any, uses: Uses, layout: Layout, mode: Mode, config: Config
     if _platform_of(leaf) != "cpu":
         return "packing floats gains only on a CPU"
     k, n = layout.shape[-2:]
-    if min(k, n) < _MIN_SIDE or k * n < _MIN_WEIGHTS:
+    if min(k, n) < _MIN_SIDE or k * n < _MIN_WEIGHTS[leaf.dtype.itemsize]:
         return "XLA is as fast for so small a matrix of floats"
     return uses.left_to_xla and uses.left_to_xla.value
 

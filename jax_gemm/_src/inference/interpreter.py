@@ -168,14 +168,20 @@ class Interpreter:
                 return stacked.viewed(value.view._replace(axes=value.view.axes[1:]))
             return _array(value, equation.invars[i], "scan")
 
-        def step(carry: list[jax.Array], layer: list[Value]) -> PyTree:
-            constants = [operands[i] for i in parts.constants]
+        constants, stacks = [operands[i] for i in parts.constants], list(map(layers, parts.stacked))
+
+        def step(carry: list[jax.Array], slices: tuple[jax.Array, list[Any]]) -> PyTree:
+            index, layer = slices
+            layer = [
+                x.with_scales_of(stack, index) if isinstance(stack, Weight) else x
+                for x, stack in zip(layer, stacks, strict=True)
+            ]
             results = self.arrays(inside[0].jaxpr, [*constants, *carry, *layer])
             return results[: len(carry)], results[len(carry) :]
 
         carry = [_array(operands[i], equation.invars[i], "scan") for i in parts.carry]
         options = {name: params[name] for name in ("length", "reverse", "unroll")}
-        carry, stacked = lax.scan(step, carry, list(map(layers, parts.stacked)), **options)
+        carry, stacked = lax.scan(step, carry, (jnp.arange(params["length"]), stacks), **options)
         return [*carry, *stacked]
 
     def _while(

@@ -58,6 +58,16 @@ def _columns(packed: Packed, indices: jax.Array) -> jax.Array:
     return or_nan(lax.pad(rows, rows.dtype.type(0), [(0, -padding, 0), (0, 0, 0)]), indices)
 
 
+@jax.custom_jvp
+def _layer_of_halves(x: jax.Array, index: jax.Array) -> jax.Array:
+    """`x[index]`. To slice 16-bit floats in a loop, XLA's CPU compiler would widen them all."""
+    x, index = lax.optimization_barrier((x, index))
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(x, np.uint16)[index], x.dtype)
+
+
+_layer_of_halves.defjvps(lambda tangent, _, x, index: tangent[index], None)
+
+
 def restacked(packed: Packed, stack: Axis, target: Sequence[Axis]) -> Packed:
     """Gives the packed arrays other leading axes."""
 
@@ -138,7 +148,16 @@ class Weight:
             choices, chosen = jnp.asarray(index), selection.chosen
             return dataclasses.replace(self, choices=choices, chosen=chosen, view=selection.view)
         packed = jax.tree.map(lambda x: x[index], self.packed)
-        return dataclasses.replace(self, packed=packed, view=selection.view)
+        layer = dataclasses.replace(self, packed=packed, view=selection.view)
+        return layer if isinstance(index, int) else layer.with_scales_of(self, index)
+
+    def with_scales_of(self, stack: "Weight", index: jax.Array) -> Self:
+        """This layer of `stack`, with any 16-bit scales sliced again, in a cheaper way."""
+
+        def sliced(part: jax.Array, whole: jax.Array) -> jax.Array:
+            return _layer_of_halves(whole, index) if whole.dtype.itemsize == 2 else part
+
+        return dataclasses.replace(self, packed=jax.tree.map(sliced, self.packed, stack.packed))
 
     def placed(self, sharding: NamedSharding, *, is_constraint: bool) -> Self:
         """Reshards or constrains the packed arrays as the function would the weights."""

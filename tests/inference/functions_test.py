@@ -224,6 +224,18 @@ class FunctionsTest(backends.BackendTest):
         self.assertLen(packed_leaves(packed), 1)
         assert_close(jax.jit(fast)(packed, ids), jax.jit(lookups)(w, ids))
 
+    def test_gathered_experts_under_strict_promotion_and_out_of_range(self):
+        def model(w, x, ids):
+            return jnp.einsum("thd,thdf->thf", x, jnp.take(w, ids, axis=0))
+
+        args = inputs(3, 2, D), np.array([3, 9, 0], np.uint8)
+        w = weights(4, 2, D, 16)
+        with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+            fast, packed = jg.for_inference(model, w, *args, quantize="int8_weights")
+            self.assertLen(packed_leaves(packed), 1)
+            with jax.default_matmul_precision("highest"):
+                assert_close(jax.jit(fast)(packed, *args), jax.jit(model)(w, *args))
+
     def test_a_lookup_decodes_only_its_rows(self):
         self.enter_context(jax.default_device("cpu"))
         table, ids = jax.ShapeDtypeStruct((1 << 15, 256), np.float32), np.arange(16)
@@ -248,7 +260,7 @@ class FunctionsTest(backends.BackendTest):
             return x @ w[1].T, w.sum(), w[:, 3:7], picked * 2, carried, rounded, w
 
         w, x = inputs(2, 384, 384), inputs(3, 384)
-        with jax.default_device("cpu"):
+        with jax.default_device(jax.devices("cpu")[0]):
             fast, packed = jg.for_inference(model, w, x, False)
             self.assertLen(packed_leaves(packed), 1)
             found = jax.jit(fast, static_argnums=2)(packed, x, True)

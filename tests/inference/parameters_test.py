@@ -274,6 +274,13 @@ class ShardingTest(parameterized.TestCase):
         for new, old in zip(jax.tree.leaves(restored), jax.tree.leaves(packed), strict=True):
             self.assertTrue(new.sharding.is_equivalent_to(old.sharding, old.ndim))
 
+    def test_pieces_make_up_each_shard(self):
+        w = inputs(512, 512)
+        sharded = jax.device_put(w, NamedSharding(mesh_of(AxisType.Auto), P("data", "model")))
+        packed = jg.for_inference(dense, sharded, inputs(2, 512))[1].packed
+        self.assertEqual(splits(packed.panels_v1), (2, 2, 1))
+        np.testing.assert_array_equal(packed.unpack(), w)
+
     def test_runs_in_a_shard_map(self):
         mesh = mesh_of(AxisType.Auto)
         with jax.default_device("cpu"):

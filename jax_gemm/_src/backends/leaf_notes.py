@@ -14,7 +14,8 @@ _NOTE = "jax_gemm_unpacked"
 
 
 def noted(leaf: jax.Array, path: tuple[object, ...], reason: str) -> jax.Array:
-    result: jax.Array = checkpoint_name(leaf, f"{_NOTE}\n{'/'.join(map(str, path))}\n{reason}")
+    text = "/".join(map(str, path)) or "params"
+    result: jax.Array = checkpoint_name(leaf, f"{_NOTE}\n{text}\n{reason}")
     return result
 
 

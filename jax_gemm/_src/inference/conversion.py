@@ -132,16 +132,31 @@ def _write_piece(
     box = lax.dynamic_slice(bits.reshape(source_shape), starts, sizes)
     box = lax.bitcast_convert_type(box, source.dtype)
     parts = jax.tree.leaves(_pack_box(box, layout, mode))
-    arrays = [_updated(x, part, place) for x, part in zip(arrays, parts, strict=True)]
+    arrays = [_updated(x, part, place, layout.stack) for x, part in zip(arrays, parts, strict=True)]
     if shardings is not None:
         arrays = lax.with_sharding_constraint(arrays, list(shardings))
     return arrays, jnp.isfinite(box).all()
 
 
-def _updated(array: jax.Array, part: jax.Array, place: tuple[int, ...]) -> jax.Array:
+def _updated(array: jax.Array, part: jax.Array, place: Shape, stack: digits.Axis) -> jax.Array:
     """A constant start tells XLA that an axis is written whole, and may stay split."""
-    starts = [0 if a == b else x for x, a, b in zip(place, array.shape, part.shape, strict=True)]
-    return lax.dynamic_update_slice(array, part, starts)
+    stacked = array.reshape(*(x.size for x in stack), -1, *array.shape[-2:])
+    starts = [0 if a == b else x for x, a, b in zip(place, stacked.shape, part.shape, strict=True)]
+    return lax.dynamic_update_slice(stacked, part, starts).reshape(array.shape)
+
+
+def _by_shard(layout: Layout, sharding: NamedSharding) -> tuple[Layout, list[bool]]:
+    """Makes each shard of N a matrix of the stack, so that a piece takes columns from every shard.
+
+    Also returns which of the new layout's packed axes are split. `sharding` is that of the panels.
+    """
+    *stack, n, _, _ = (shards(sharding.mesh.shape, split) for split in splits(sharding))
+    is_split = [count > 1 for count in stack]
+    halves = digits.reshaped([layout.n], (n, digits.size_of(layout.n) // n))
+    if halves is None:
+        return layout, [*is_split, True]
+    by_shard = layout._replace(stack=layout.stack + halves[0], n=halves[1])
+    return by_shard, [*is_split, *[True] * len(halves[0]), False]
 
 
 def _on_auto_axes(sharding: NamedSharding) -> NamedSharding:
@@ -159,7 +174,8 @@ def _in_pieces(path: Path, leaf: Any, layout: Layout, mode: Mode) -> Packed:
     if wanted:
         leaf = jax.device_put(leaf, _on_auto_axes(leaf.sharding))
         shardings = tuple(map(_on_auto_axes, wanted))
-        devices, is_split = list(shardings), list(map(bool, splits(wanted[0])))
+        devices = list(shardings)
+        layout, is_split = _by_shard(layout, wanted[0])
     arrays = [jnp.zeros(x.shape, x.dtype, device=y) for x, y in zip(types, devices, strict=True)]
     shape = tuple(digit.size for digit in _in_leaf_order(layout))
     on_host = leaf.reshape(shape) if isinstance(leaf, np.ndarray) else None

@@ -259,7 +259,7 @@ def _by_choice(spec: GemmSpec, tensors: _Tensors, weight: Weight) -> tuple[jax.A
     # The matrices of any further stack count as further experts.
     depth, stack = digits.size_of(layout.stack), layout.stack
     packed = jax.tree.map(lambda x: x.reshape(-1, *x.shape[-3:]), weight.packed)
-    experts = (jnp.maximum(choices, 0)[:, None] * depth + jnp.arange(depth)).reshape(-1)
+    experts = (jnp.maximum(choices, 0)[:, None] * depth + jnp.arange(depth)[None]).reshape(-1)
     x = tensors.x.to([chosen + stack, rows, layout.k])
     x = jnp.broadcast_to(x, (experts.size, *x.shape[1:]))
     order = jnp.argsort(experts)

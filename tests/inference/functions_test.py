@@ -214,10 +214,34 @@ class FunctionsTest(backends.BackendTest):
         self.assert_reads_packed(fast, packed, x)
         assert_close(fast(packed, x), jax.jit(model)(w, x), 2**-7 if used == "bfloat16" else 1e-5)
 
+    def test_a_function_that_is_already_accelerated(self):
+        self.use("cpu")
+
+        def model(w, x):
+            return jax.nn.relu(x @ w.astype(np.float32) + 1)
+
+        w, x = weights(D, 48).astype(jnp.bfloat16), inputs(3, D)
+        fast, packed = self.convert(jg.accelerate(model, config=self.config), w, x)
+        self.assert_reads_packed(fast, packed, x)
+        assert_close(fast(packed, x), jax.jit(model)(w, x))
+
+    def test_takes_numpy_arrays_and_weak_types_as_jit_does(self):
+        self.use("cpu")
+
+        def model(params, cache, x):
+            y = x @ params[0]
+            return cache.at[0].set(y), x.astype(jnp.bfloat16) @ params[1]
+
+        params = [weights(D, 48).astype(np.float64), jnp.full((D, 16), 0.5)]
+        args = np.zeros((2, 3, 48), np.float32), weights(3, D)
+        fast, packed = self.convert(model, params, *args)
+        assert_close(fast(packed, *args), jax.jit(model)(params, *args))
+
     def test_lookups_follow_the_rules_for_indices_out_of_range(self):
         def lookups(w, ids):
             by_token = jax.vmap(lambda i: w[i])(ids)
-            return w[ids], jnp.take(w, ids, axis=0), by_token, w[ids[1]], w.T[:, ids], w[ids[:0]]
+            filled = [jnp.take(w, ids, axis=0, fill_value=fill) for fill in (None, 0, -2.5)]
+            return w[ids], filled, by_token, w[ids[1]], w.T[:, ids], w[ids[:0]]
 
         w, ids = weights(70, 36), np.array([69, -1, 70, -71, 0, 1000])
         fast, packed = jg.for_inference(lookups, w, ids, quantize="int8")

@@ -112,6 +112,28 @@ class ChoiceTest(OnTheCpu):
         self.assertTrue(is_packed(packed[0]))
         self.assertIs(*packed)
 
+    def test_a_table_of_floats_is_packed_along_with_its_head(self):
+        def model(params, ids):
+            return params[0][ids] @ params[1].T
+
+        table, ids = weights(512, 256), np.arange(3)
+        fast, packed = jg.for_inference(model, [table, table], ids)
+        self.assertTrue(is_packed(packed[0]))
+        self.assertIs(*packed)
+        assert_close(jax.jit(fast)(packed, ids), model([table, table], ids))
+        _, target = jg.for_inference(model, [types(512, 256), types(512, 256)], ids)
+        self.assertEqual(jax.tree.structure(target), jax.tree.structure(packed))
+
+    def test_the_biases_of_many_experts_are_no_table(self):
+        def model(params, ids):
+            x, experts = params["table"][ids], ids % 128
+            return jnp.einsum("td,tdf->tf", x, params["w"][experts]) + params["bias"][experts]
+
+        params = {"table": types(256, 32), "w": types(128, 32, 32), "bias": types(128, 32)}
+        fast, packed = jg.for_inference(model, params, np.arange(3), quantize="int4")
+        self.assertEqual([name for name, x in packed.items() if not is_packed(x)], ["bias"])
+        self.assertIn("each expert", jg.explain(fast, packed, np.arange(3)).unpacked["bias"])
+
     def test_errors(self):
         w, x = weights(2, 32, 32), inputs(2, 2, 32)
         fast, packed = jg.for_inference(dense, w, x, quantize="int8")

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 
-from jax_gemm._src.core.aliases import PyTree, Shape, Shaped
+from jax_gemm._src.core.aliases import DType, PyTree, Shape, Shaped
 from jax_gemm._src.core.axes import explicit_sharding, shards, splits
 from jax_gemm._src.core.dtypes import describe
 from jax_gemm._src.core.formats import PANEL
@@ -30,6 +30,12 @@ from jax_gemm._src.operands.packed import Packed, panels_of
 _PIECES, _MIN_PIECE = 8, 1 << 16
 
 
+def dtype_of(leaf: Shaped) -> DType:
+    """The dtype that the function sees. JAX reads NumPy's float64 as float32 by default."""
+    dtype: DType = jnp.result_type(float) if leaf.dtype == np.float64 else leaf.dtype
+    return dtype
+
+
 @functools.lru_cache(maxsize=256)
 def _packed_type(shape: Shape, dtype: str, mode: Mode) -> Packed:
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
@@ -40,7 +46,7 @@ def _packed_type(shape: Shape, dtype: str, mode: Mode) -> Packed:
 
 def packed_type(leaf: Shaped, layout: Layout, mode: Mode) -> Packed:
     """The shapes and dtypes of the packed leaf."""
-    return _packed_type(layout.shape, leaf.dtype.name, mode)
+    return _packed_type(layout.shape, dtype_of(leaf).name, mode)
 
 
 def _sharding_of(leaf: Any) -> NamedSharding | None:
@@ -238,4 +244,4 @@ def convert(path: Path, leaf: Any, layout: Layout, mode: Mode) -> PackedLeaf:
     else:
         with jax.set_mesh(None):
             packed = _in_pieces(path, leaf, layout, mode)
-    return PackedLeaf(packed, leaf.shape, leaf.dtype, layout)
+    return PackedLeaf(packed, leaf.shape, dtype_of(leaf), layout)

@@ -6,6 +6,7 @@ the new function keeps nothing of that first trace: each call traces the origina
 the packed leaves, and has `interpreter` evaluate that jaxpr on the packed arrays.
 """
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -17,14 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.interpreters import partial_eval
-from jax.sharding import NamedSharding
 
 from jax_gemm._src.accelerate import nnx_state
 from jax_gemm._src.accelerate.accelerate import accelerate
 from jax_gemm._src.backends import leaf_notes
 from jax_gemm._src.backends.explain import default_platform
 from jax_gemm._src.core import results
-from jax_gemm._src.core.aliases import Aval, PyTree
+from jax_gemm._src.core.aliases import Aval, DType, PyTree
 from jax_gemm._src.core.axes import explicit_sharding, splits, splits_of
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import FLOATS
@@ -80,22 +80,28 @@ def _trace(
 ) -> Jaxpr:
     """The jaxpr of `fn` on `arguments`, with `leaves` for theirs, and those at `first` in front."""
     tree = jax.tree.structure(arguments, lambda x: isinstance(x, Record))
-    # The others stay concrete, in case the function needs their values.
-    abstract = [
-        i
-        for i, leaf in enumerate(leaves)
-        if i not in first
-        and any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(leaf))
-    ]
-    traced = [*first, *abstract]
 
-    def on_arrays(*arrays: PyTree) -> list[object]:
+    def on_arrays(traced: list[int], *arrays: PyTree) -> list[object]:
         given = dict(zip(traced, arrays, strict=True))
         params, *args = jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)])
         # What the function stores in its other arguments, such as an NNX cache, is a result too.
         return results.arrays_in((fn(params, *args), args))
 
-    return open_jaxpr(_without_dead_code(jax.make_jaxpr(on_arrays)(*(leaves[i] for i in traced))))
+    def tracing(*kinds: type) -> Jaxpr:
+        """Leaves of other kinds stay concrete, in case the function needs their values."""
+        others = (
+            i
+            for i, leaf in enumerate(leaves)
+            if any(isinstance(x, kinds) for x in jax.tree.leaves(leaf))
+        )
+        traced = list(dict.fromkeys([*first, *others]))
+        jaxpr = jax.make_jaxpr(functools.partial(on_arrays, traced))(*(leaves[i] for i in traced))
+        return open_jaxpr(_without_dead_code(jaxpr))
+
+    # A NumPy array has no `.at` and takes no traced index, unless it is traced as `jit` would.
+    with contextlib.suppress(AttributeError, jax.errors.TracerArrayConversionError):
+        return tracing(jax.ShapeDtypeStruct)
+    return tracing(jax.ShapeDtypeStruct, np.ndarray)
 
 
 def _platform_of(leaf: Any) -> str:
@@ -105,16 +111,19 @@ def _platform_of(leaf: Any) -> str:
     return default_platform()
 
 
-def _objection(leaf: Any, uses: Uses, layout: Layout, mode: Mode, config: Config) -> str | None:
+def _objection(
+    leaf: Any, uses: Uses, layout: Layout, mode: Mode, config: Config, *, has_head: bool
+) -> str | None:
     """Why a leaf that could be packed in this mode is better off as it is."""
     if mode == "unpacked":
         return 'quantize gives "unpacked" for it'
     arrays = jax.tree.leaves(conversion.packed_type(leaf, layout, mode))
-    if sum(x.size * x.dtype.itemsize for x in arrays) > leaf.size * leaf.dtype.itemsize:
+    itemsize = conversion.dtype_of(leaf).itemsize
+    if sum(x.size * x.dtype.itemsize for x in arrays) > leaf.size * itemsize:
         return "padded to whole panels of 16 outputs, it would be larger"
     if mode is not None:
         return None
-    if not uses.products:
+    if not uses.products and not has_head:
         return "a table that no product reads gains only from being quantised"
     if conversion.loses_a_split(leaf, layout, mode):
         return "its shards would not be whole panels of 16 outputs"
@@ -125,13 +134,15 @@ def _objection(leaf: Any, uses: Uses, layout: Layout, mode: Mode, config: Config
     if _platform_of(leaf) != "cpu":
         return "packing floats gains only on a CPU"
     k, n = layout.shape[-2:]
-    if min(k, n) < _MIN_SIDE or k * n < _MIN_WEIGHTS[leaf.dtype.itemsize]:
+    if min(k, n) < _MIN_SIDE or k * n < _MIN_WEIGHTS[itemsize]:
         return "XLA is as fast for so small a matrix of floats"
     return uses.left_to_xla and uses.left_to_xla.value
 
 
-def _stand_in_type(leaf: PackedLeaf, before: NamedSharding | None) -> Aval:
-    """The type of the floats. On explicit axes it is split as `before`, if the panels still are."""
+def _stand_in_type(leaf: PackedLeaf, original: Aval | None) -> Aval:
+    """The type of the floats. On explicit axes it is split as before, if the panels still are."""
+    before = None if original is None else explicit_sharding(original)
+    is_weak = original is not None and original.weak_type
     panels, layout = jax.typeof(panels_of(leaf.packed)), leaf.layout
     axes = digits.axes_of(leaf.shape)
     sharding = digits.moved_sharding(panels, layout.panel_axes, axes)
@@ -141,7 +152,9 @@ def _stand_in_type(leaf: PackedLeaf, before: NamedSharding | None) -> Aval:
         if splits(sharding.update(spec=spec)) == splits_of(panels):
             sharding = sharding.update(spec=before.spec)
     sharding = sharding or panels.sharding.update(spec=jax.P(*[None] * len(axes)))
-    aval: Aval = panels.update(shape=leaf.shape, dtype=leaf.dtype, sharding=sharding)
+    aval: Aval = panels.update(
+        shape=leaf.shape, dtype=leaf.dtype, sharding=sharding, weak_type=is_weak
+    )
     return aval
 
 
@@ -161,7 +174,7 @@ class _Findings:
     """What the new function remembers of each leaf, by its path."""
 
     reasons: dict[Path, str] = dataclasses.field(default_factory=dict)  # Why it is not packed.
-    shardings: dict[Path, NamedSharding | None] = dataclasses.field(default_factory=dict)
+    types: dict[Path, Aval] = dataclasses.field(default_factory=dict)  # Before it was packed.
 
 
 def _on_packed(
@@ -179,7 +192,7 @@ def _on_packed(
             if not isinstance(leaf, PackedLeaf):
                 return leaf
             weights.append(_weight(path, leaf))
-            aval = _stand_in_type(leaf, findings.shardings.get(path))
+            aval = _stand_in_type(leaf, findings.types.get(path))
             return stand_in_p.bind(number=len(weights) - 1, aval=aval)
 
         def traced(*args: Any, **kwargs: Any) -> Result:
@@ -264,7 +277,7 @@ def for_inference(
     for i, leaf in enumerate(leaves):
         if not _is_array(leaf) or leaf.ndim < 2 or leaf.size == 0:
             continue
-        if leaf.dtype.name in FLOATS:
+        if conversion.dtype_of(leaf).name in FLOATS:
             candidates.append(i)
         elif jnp.issubdtype(leaf.dtype, np.inexact):
             findings.reasons[paths[i]] = f"{leaf.dtype.name} has no packed form"
@@ -274,19 +287,24 @@ def for_inference(
     made: dict[tuple[int, Layout, Mode], PackedLeaf] = {}
     packed, unsplit = list(leaves), []
     found = zip(candidates, jaxpr.invars, survey(jaxpr, len(candidates)), strict=False)
-    for i, argument, uses in found:
+    # Tables come last, and one is packed along with a head that it may be tied to. That goes by
+    # types, since the target of a restore does not say which leaves are one array.
+    heads: set[tuple[DType, Layout]] = set()
+    for i, argument, uses in sorted(found, key=lambda x: not x[2].products):
         path, leaf, layout = paths[i], leaves[i], uses.layout()
         if isinstance(layout, str):
             findings.reasons[path] = layout
             continue
-        mode = modes.mode_at(quantize, path)
-        if reason := _objection(leaf, uses, layout, mode, config):
+        mode, kind = modes.mode_at(quantize, path), (type_of(argument).dtype, layout)
+        if reason := _objection(leaf, uses, layout, mode, config, has_head=kind in heads):
             findings.reasons[path] = reason
             continue
+        if mode is None:
+            heads.add(kind)
         if (key := (id(leaf), layout, mode)) not in made:
             made[key] = conversion.convert(path, leaf, layout, mode)
         packed[i] = made[key]
-        findings.shardings[path] = explicit_sharding(type_of(argument))
+        findings.types[path] = type_of(argument)
         if conversion.loses_a_split(leaf, layout, mode):
             unsplit.append(path)
     if unsplit:

@@ -29,7 +29,6 @@ from jax_gemm._src.core.jaxprs import open_jaxpr, type_of
 from jax_gemm._src.core.spec import GemmSpec, Operands
 from jax_gemm._src.inference import bodies, products, views
 from jax_gemm._src.inference.weight import Weight
-from jax_gemm._src.primitive.primitive import gemm_p
 
 Value = jax.Array | Weight
 
@@ -88,7 +87,7 @@ def _restate(equation: Equation, weight: Weight) -> Weight | None:
 def _select(equation: Equation, weight: Weight, others: Sequence[Any]) -> list[Value] | None:
     if (found := views.selection(equation, weight.view)) is None:
         return None
-    if (stacked := weight.stacked_along(found.picked)) is not None:
+    if found.fill is None and (stacked := weight.stacked_along(found.picked)) is not None:
         return [stacked.at(found, index) for index in found.indices(others)]
     if not weight.has_rows(found.picked):
         return None
@@ -264,11 +263,11 @@ class _Frame:
         """Arranges for the call to run, and says whether it can."""
         equation, config = self._flow.equations[index], self._interpreter.config
         absorbed, preparations = [index], []
-        if equation.primitive is gemm_p:
+        if equation.primitive in products.OUR_CALLS:
             spec: GemmSpec = equation.params["spec"]
             if spec.fused and not call.has_epilogue:
                 return False
-            atoms = spec.operands(equation.invars)
+            atoms = spec.operands(products.operands_of(equation))
             spec = spec if config == Config() else spec.replace(config=config)
         else:
             fusion = Fusion(self._flow, index, config)

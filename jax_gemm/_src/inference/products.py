@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jax_gemm._src.accelerate import fusion
-from jax_gemm._src.core.aliases import Aval, Equation
+from jax_gemm._src.core.aliases import Atom, Aval, Equation
 from jax_gemm._src.core.axes import Axes, explicit_sharding, resharded_freely
 from jax_gemm._src.core.dtypes import FLOATS
 from jax_gemm._src.core.gated import join
@@ -30,8 +30,11 @@ from jax_gemm._src.operands.packed import Packed
 from jax_gemm._src.ops.dense import matmul
 from jax_gemm._src.ops.ragged import ragged_dot
 from jax_gemm._src.primitive.primitive import gemm_p
+from jax_gemm._src.primitive.widened import widened_p
 
 CONVOLUTION = "conv_general_dilated"
+# The second is what `accelerate` makes of a product whose operand is cast to float32.
+OUR_CALLS = (gemm_p, widened_p)
 
 
 class Product(NamedTuple):
@@ -55,6 +58,12 @@ class Product(NamedTuple):
         )
 
 
+def operands_of(equation: Equation) -> Sequence[Atom]:
+    """Without those of a widened call that only repeat a factor from before its cast."""
+    repeats = len(equation.params["widened"]) if equation.primitive is widened_p else 0
+    return equation.invars[: len(equation.invars) - repeats]
+
+
 def _is_pointwise(convolution: Equation) -> bool:
     params, kernel = convolution.params, type_of(convolution.invars[1])
     window = [kernel.shape[i] for i in params["dimension_numbers"].rhs_spec[2:]]
@@ -63,7 +72,7 @@ def _is_pointwise(convolution: Equation) -> bool:
 
 def _labels(equation: Equation) -> tuple[Axes, Axes, Axes, Ragged | None] | None:
     name = equation.primitive.name
-    if equation.primitive is gemm_p:
+    if equation.primitive in OUR_CALLS:
         spec: GemmSpec = equation.params["spec"]
         is_layer = not (spec.is_encoded or spec.aux or spec.derivative or spec.sum_of)
         return (spec.a, spec.b, spec.out, spec.ragged) if is_layer else None
@@ -83,7 +92,7 @@ def product_of(equation: Equation, is_weight: Sequence[bool]) -> Product | None:
         is_simple = len(a) == 2 and len(ragged.sizes) == 1 and not ragged.has_start
         if not (is_simple and ragged.axis in out and ragged.axis not in b):
             return None
-    is_gated = equation.primitive is gemm_p and equation.params["spec"].gated
+    is_gated = equation.primitive in OUR_CALLS and equation.params["spec"].gated
     may_swap = ragged is None and not is_gated and equation.primitive.name != CONVOLUTION
     # Of two leaves, such as learned queries and their projection, the larger is the weight.
     if may_swap and is_weight[0] and (not is_weight[1] or elements(lhs) > elements(rhs)):

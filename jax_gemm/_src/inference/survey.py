@@ -123,9 +123,8 @@ class _Walk:
         what = (
             "a convolution that is not 1x1 or has groups" if name == products.CONVOLUTION else name
         )
-        _block(
-            operands, "it is the input or an addend of a product" if product else f"{what} reads it"
-        )
+        reason = "it is the input or an addend of a product" if product else f"{what} reads it"
+        _block(operands[: len(products.operands_of(equation))], reason)
         return []
 
     def _multiply(self, index: int, product: products.Product, value: _Value) -> None:
@@ -169,10 +168,24 @@ def _select(equation: Equation, value: _Value, found: views.Selection) -> Values
     return []
 
 
+def _spare_biases(found: list[Uses]) -> None:
+    """A leaf with a row for each of many experts or layers holds their biases, and is no table."""
+    stacks = [use.stack for uses in found for use in uses.products]
+    counts = {digits.size_of(axis) for stack in stacks for axis in (stack, *digits.apart(stack))}
+    for uses in found:
+        is_bias = all(digits.size_of(use.n) in counts for use in uses.lookups)
+        if uses.is_table and is_bias and not uses.products:
+            uses.obstacle = (
+                uses.obstacle or "it has one row for each expert or layer, as a bias does"
+            )
+
+
 def survey(jaxpr: Jaxpr, leaves: int) -> list[Uses]:
     """The uses of the first so many arguments. The jaxpr should have no dead code."""
     types = map(type_of, jaxpr.invars[:leaves])
     values = [_Value(Uses(), View(digits.axes_of(x.shape), (x.dtype,))) for x in types]
     results = _Walk(jaxpr, Surroundings(), False)([*values, *[None] * (len(jaxpr.invars) - leaves)])
     _block(results, "the function returns it")
-    return [value.uses for value in values]
+    found = [value.uses for value in values]
+    _spare_biases(found)
+    return found

@@ -64,6 +64,7 @@ class Selection(NamedTuple):
     indices: Callable[[Sequence[jax.Array]], Sequence[Index]]
     # For a gather, the named digits of its array of indices. An index of -1 there gives NaN.
     chosen: Axis | None = None
+    fill: float | None = None  # What a lookup of rows gives instead of that NaN.
 
     @property
     def takes_rows(self) -> bool:
@@ -141,7 +142,7 @@ def _gather(equation: Equation, view: View) -> Selection | None:
     numbers, fill = equation.params["dimension_numbers"], equation.params["fill_value"]
     fills = equation.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
     *batch, _ = type_of(equation.invars[1]).shape
-    if numbers.operand_batching_dims or 0 in batch or (fills and not np.isnan(fill)):
+    if numbers.operand_batching_dims or 0 in batch:
         return None
     if (parts := _single_steps(equation, view)) is None:
         return None
@@ -161,7 +162,10 @@ def _gather(equation: Equation, view: View) -> Selection | None:
         index = jnp.broadcast_to(jnp.where(is_inside, index, -1), batch)
         return [index.squeeze([i for i, name in enumerate(names) if not name])]
 
-    return Selection(picked, view._replace(axes=axes), indices, digits.joined(names))
+    found = Selection(picked, view._replace(axes=axes), indices, digits.joined(names))
+    if fills and not np.isnan(fill):
+        return found._replace(fill=float(fill)) if found.takes_rows else None
+    return found
 
 
 _SELECTIONS = {

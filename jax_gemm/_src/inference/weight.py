@@ -122,6 +122,8 @@ class Weight:
     def rows(self, selection: Selection, index: Index, aval: Aval) -> jax.Array:
         def run(packed: Packed, index: jax.Array) -> jax.Array:
             rows = _columns(packed, index.reshape(-1))
+            if selection.fill is not None:
+                rows = jnp.where(index.reshape(-1, 1) < 0, selection.fill, rows)
             source = (selection.chosen or (), self.layout.k)
             return self._typed(digits.regrouped(rows, source, selection.view.axes))
 

@@ -114,6 +114,22 @@ class DequantizationTest(backends.BackendTest):
         self.assertLess(compiled.memory_analysis().temp_size_in_bytes, Q.size)
         assert_accurate(compiled(X, Q, S), oracle.matmul(X, f(Q) * S, S, "gelu", X[:, :N]))
 
+    def test_a_broadcast_that_transposes(self):
+        self.use("cpu")
+        q, s = Q.T.copy(), scales(N, GROUPS)
+
+        def of_values(x, q):
+            return x @ (f(lax.broadcast_in_dim(q, (K, N), (1, 0))) * S)
+
+        def of_scales(x, q, s):
+            wide = lax.broadcast_in_dim(s, (N, 2, GROUPS, 16), (2, 0)).reshape(N, K)
+            return x @ (f(q) * wide).T
+
+        assert_accurate(jax.jit(self.accelerate(of_values))(X, q), oracle.matmul(X, f(Q) * S))
+        w = f(Q) * np.tile(repeated(s.T, 0, 16), (2, 1))
+        y = jax.jit(self.accelerate(of_scales))(X, q, s.T.copy())
+        assert_accurate(y, oracle.matmul(X, w))
+
     def test_an_offset_that_cancels_most_of_the_values(self):
         self.use("cpu")
         q, s, ct = 200 + (Q % 3).astype(np.uint8), S_BLOCKS, Random(3)(M, N)

@@ -54,6 +54,14 @@ class StoredKernelsTest(backends.BackendTest):
         expected = oracle.mlp(X, dequantize(up)[0], None, dequantize(down)[0], None, "silu")
         assert_close(nnx.jit(lambda block: block(X)[0])(block), expected)
 
+    @parameterized.parameters(*FORMS)
+    def test_for_inference_leaves_such_a_kernel(self, form):
+        layer, w = jg.nnx.Linear(16, 24, use_bias=False, rngs=nnx.Rngs(0)), weights(16, 24)
+        layer.kernel = nnx.Param(FORMS[form](w))
+        with self.assertWarnsRegex(UserWarning, "a QArray or a Packed already"):
+            layer = jg.nnx.for_inference(layer, quantize="int8")
+        assert_accurate(layer(X), oracle.matmul(X, dequantize(w)), "float32")
+
     def test_stock_layers_with_the_hook(self):
         w = weights(3, 16, 24)
         expected = np.einsum("bhk,hkn->bn", oracle.wide(X), dequantize(w))

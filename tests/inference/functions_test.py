@@ -80,6 +80,7 @@ def token(x):
 # For each use, the shape of the weight, and a function of it and of some rows.
 USES = {
     "transposed": ((48, D), lambda w, x: x @ w.T),
+    "transposed_by_a_broadcast": ((D, D), lambda w, x: x @ lax.broadcast_in_dim(w, (D, D), (1, 0))),
     "on_the_left": ((48, D), lambda w, x: jax.vmap(lambda row: w @ row)(x)),
     "vector": ((D, 48), lambda w, x: x[0] @ w),
     "heads_out": ((3, D, 16), lambda w, x: jnp.einsum("td,hdk->htk", x, w)),

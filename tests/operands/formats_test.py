@@ -89,6 +89,10 @@ class FormatsTest(parameterized.TestCase):
         restored = jax.tree.structure(today).unflatten(leaves)
         np.testing.assert_array_equal(restored.unpack().dequantize(), w.floats)
 
+    def test_a_number_becomes_a_float32_scale_that_is_not_weak(self):
+        q = jg.QArray(np.ones(2, "int8"), 0.5)
+        self.assertEqual((q.values.astype(jnp.bfloat16) * q.scale).dtype, np.float32)
+
     def test_pickles_and_structures(self):
         q = stack("q4_k", UNEVEN)[0].qarray
         for w in (q, packed("q4_k", UNEVEN)[0]):
@@ -184,6 +188,7 @@ BAD = {
         "must be finite",
     ),
     "fp4_zero": (lambda: jg.QArray(B.astype(jnp.float4_e2m1fn), 1, 0), TypeError, "no zero point"),
+    "inner_values": (lambda: jg.QArray(partial(), 1), TypeError, "but is a QArray"),
     "inner_zero": (lambda: jg.QArray(B, jg.QArray(B[:2], 1, 1)), TypeError, "plain scale"),
     "inner_int4": (lambda: jg.QArray(B, jg.QArray(B[:2].astype(jnp.int4), 1)), TypeError, "int8"),
     "sliced": (lambda: mapped(partial(), lambda x: x[: len(x) // 2]), ValueError, "partial block"),

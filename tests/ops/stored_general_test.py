@@ -202,6 +202,25 @@ class OtherProductsTest(backends.BackendTest):
         expected = oracle.gemm(a, dequantize(w), c, alpha, beta, bias, "gelu")
         assert_accurate(y.reshape(3, 24), expected, "float32")
 
+    @parameterized.parameters(False, True)
+    def test_a_transposed_a_is_quantised_along_k(self, is_stored):
+        self.use("cpu")
+        a, w = Random()(16, 3), quantized("kn", n=24)
+        if is_stored:
+            # Powers of two keep its values exact. Its blocks keep it from being read as it is.
+            a = jg.QArray(exact.integers(Random(), "int8", 16, 3), np.float32([[0.5], [2]]))
+        packed, rows = jg.pack(w, activations=jnp.int8), np.float32(dequantize(a).T)
+        expected = einsum("mk,kn->mn", exact.quantized_rows(rows), w)
+        assert_accurate(self.gemm(a, packed, transpose_a=True), expected, "float32")
+        assert_accurate(self.dot_general(a, packed, general("km,kn")[0]), expected, "float32")
+
+    def test_gemm_updates_a_view_in_place_with_a_stored_a(self):
+        self.use("cpu")
+        a, b, c = quantized("mk", m=3), Random()(16, 24), Random(2)(3, 24)
+        out = jg.view(jnp.asarray(c.ravel()), (3, 24), (24, 1))
+        y = self.gemm(a, b, out, out=out).reshape(3, 24)
+        assert_accurate(y, oracle.gemm(dequantize(a), b, c, 1, 1), "float32")
+
     @parameterized.parameters("qarray", "packed")
     def test_matmul_dact(self, form):
         self.use("cpu")

@@ -14,10 +14,11 @@ from typing import NamedTuple
 import jax
 
 from jax_gemm._src.core.aliases import Shape
+from jax_gemm._src.operands.blocks import count
 
 
 def _counts(shape: Shape, block: Sequence[int]) -> Shape:
-    return tuple(-(-size // step) for size, step in zip(shape, block, strict=True))
+    return tuple(count(size, step) for size, step in zip(shape, block, strict=True))
 
 
 def _first(entries: jax.Array, counts: Shape) -> jax.Array:
@@ -77,7 +78,7 @@ class Blocks(NamedTuple):
         entries, counts = self.entries, _counts(self.shape, block)
         for axis, (old, new) in enumerate(zip(self.block, block, strict=True)):
             if old != new:
-                entries = entries.repeat(-(-old // new), axis)
+                entries = entries.repeat(count(old, new), axis)
         return Blocks(_first(entries, counts), self.shape, block)
 
     def _run(self, axes: Sequence[int]) -> int:

@@ -17,7 +17,7 @@ from jax.extend.core import Literal
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.core.aliases import Atom, DType, Equation, Shape
 from jax_gemm._src.core.dtypes import FLOATS, QUANTIZED
-from jax_gemm._src.core.jaxprs import elements, type_of
+from jax_gemm._src.core.jaxprs import elements, read_order, type_of
 
 # These change only where an array lies, or what its type says about that.
 _PLACEMENTS = ("copy", "pvary", "reshard")
@@ -57,6 +57,12 @@ def _step(equation: Equation, name: str, axes: Iterable[int] = ()) -> Step:
     return Step(name, result.shape, result.dtype, tuple(axes))
 
 
+def _keeps_order(equation: Equation) -> bool:
+    """A reshape or a broadcast can also transpose."""
+    order = read_order(equation)
+    return list(order) == sorted(order)
+
+
 def as_move(equation: Equation) -> Step | None:
     """The step of an equation that keeps every element of its operand, once and unchanged."""
     name, params = equation.primitive.name, equation.params
@@ -64,7 +70,7 @@ def as_move(equation: Equation) -> Step | None:
         return _step(equation, name, params["permutation"])
     if name in _PLACEMENTS:
         return _step(equation, "place")
-    if name not in _RESHAPES or (name == "reshape" and params["dimensions"] is not None):
+    if name not in _RESHAPES or not _keeps_order(equation):
         return None
     keeps_count = elements(equation.invars[0]) == elements(equation.outvars[0])
     return _step(equation, "reshape") if keeps_count else None
@@ -72,7 +78,7 @@ def as_move(equation: Equation) -> Step | None:
 
 def _as_parameter_step(equation: Equation) -> Step | None:
     name, params = equation.primitive.name, equation.params
-    if name == "broadcast_in_dim":
+    if name == "broadcast_in_dim" and _keeps_order(equation):
         return _step(equation, "broadcast", params["broadcast_dimensions"])
     if name == "convert_element_type":
         return _step(equation, "convert")

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_gemm._src.core.aliases import Shape
 from jax_gemm._src.core.dtypes import describe
+from jax_gemm._src.operands import blocks
 
 WORDS = ("int32", "uint32")
 FLOAT_SCALES = ("float32", "float16", "bfloat16")
@@ -60,19 +61,10 @@ def concrete(caller: str, name: str, given: ArrayLike) -> np.ndarray:
     return np.asarray(given)
 
 
-def count_of(size: int, block: int) -> int:
-    """How many blocks cover `size` elements."""
-    return -(-size // block)
-
-
 def size_pair(caller: str, name: str, given: Sequence[int]) -> tuple[int, int]:
-    if np.shape(given) != (2,) or not all(_is_size(size) for size in given):
+    if np.shape(given) != (2,) or not all(blocks.is_size(size) for size in given):
         raise ValueError(f"{caller}: {name}={given!r} must be two positive integers, for N and K.")
     return int(given[0]), int(given[1])
-
-
-def _is_size(size: object) -> bool:
-    return isinstance(size, int | np.integer) and not isinstance(size, bool) and int(size) > 0
 
 
 def block_size(caller: str, name: str, given: int | None, size: int, count: int) -> int:
@@ -89,13 +81,13 @@ def block_size(caller: str, name: str, given: int | None, size: int, count: int)
             f"{caller}: {count} scales for {size} elements do not tell how many share one. Pass "
             f"{name}, from the checkpoint's quantization_config."
         )
-    if given != -1 and not _is_size(given):
+    if given != -1 and not blocks.is_size(given):
         raise ValueError(f"{caller}: {name}={given!r} must be a positive integer, or -1 for all.")
     block = size if given == -1 else min(int(given), size)
-    if count_of(size, block) != count:
+    if (needed := blocks.count(size, block)) != count:
         raise ValueError(
-            f"{caller}: with {given} for {name}, {size} elements need {count_of(size, block)} "
-            f"scales, but have {count}."
+            f"{caller}: with {given} for {name}, {size} elements need {needed} scales, but have "
+            f"{count}."
         )
     return block
 

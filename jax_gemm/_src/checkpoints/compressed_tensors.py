@@ -23,7 +23,6 @@ from jax_gemm._src.checkpoints.arguments import (
     block_size,
     check_shape,
     concrete,
-    count_of,
     groups_of_inputs,
     in_order_of,
     matrix_blocks,
@@ -33,6 +32,7 @@ from jax_gemm._src.checkpoints.arguments import (
 from jax_gemm._src.checkpoints.small_floats import MX_BLOCK
 from jax_gemm._src.core.aliases import Shape
 from jax_gemm._src.core.dtypes import describe
+from jax_gemm._src.operands.blocks import count
 from jax_gemm._src.operands.qarray import QArray
 
 _CALLER = "from_compressed_tensors"
@@ -55,7 +55,7 @@ def _width_and_k(
     if weight_shape is not None:
         shapes = np.atleast_1d(concrete(_CALLER, "weight_shape", weight_shape))
         k = int(shapes.flat[-1]) if shapes.size else 0
-        widths = [width for width in widths if count_of(k * width, word_bits) == words]
+        widths = [width for width in widths if count(k * width, word_bits) == words]
         if shapes.shape[-1] < 2 or (shapes[..., -2:] != (n, k)).any() or not widths:
             raise ValueError(
                 f"{_CALLER}: weight_shape={shapes.tolist()} does not fit "
@@ -97,7 +97,7 @@ def _fp4_scale(
     is_mx = stored.dtype.name in EXPONENTS
     name, steps = ("MXFP4", MX_BLOCK) if is_mx else ("NVFP4", _NVFP4_BLOCK)
     because = f"for {name} weights of the shape {shape}. MXFP6 is not supported"
-    wanted = (*shape[:-1], count_of(shape[-1], steps))
+    wanted = (*shape[:-1], count(shape[-1], steps))
     check_shape(_CALLER, "weight_scale", stored, wanted, because)
     if is_mx != (global_scale is None):
         raise ValueError(
@@ -131,7 +131,7 @@ def _zero_point(
         check_shape(_CALLER, name, stored, scales, because)
         return stored
     *leading, rows, groups = scales
-    check_shape(_CALLER, name, stored, (*leading, count_of(rows * width, 32), groups), because)
+    check_shape(_CALLER, name, stored, (*leading, count(rows * width, 32), groups), because)
     zero_point: jax.Array = _decode_zero_point(stored, width, rows)
     return zero_point
 

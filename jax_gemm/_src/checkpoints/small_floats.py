@@ -13,12 +13,12 @@ from jax_gemm._src.checkpoints.arguments import (
     FP8,
     OTHER_FP8,
     check_shape,
-    count_of,
     matrix_blocks,
     size_pair,
     stored_array,
 )
 from jax_gemm._src.core.dtypes import describe
+from jax_gemm._src.operands.blocks import count
 from jax_gemm._src.operands.qarray import QArray
 
 MX_BLOCK = 32
@@ -71,5 +71,5 @@ def from_block_fp8(
     scale = stored_array(caller, name, weight_scale_inv, FLOAT_SCALES + EXPONENTS)
     *leading, n, k = weight.shape
     because = f"to fit {describe('weight', weight)} with weight_block_size={(rows, steps)}"
-    check_shape(caller, name, scale, (*leading, count_of(n, rows), count_of(k, steps)), because)
+    check_shape(caller, name, scale, (*leading, count(n, rows), count(k, steps)), because)
     return QArray(weight, bits.as_scale(scale), block=matrix_blocks(weight, rows, steps))

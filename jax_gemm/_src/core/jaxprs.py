@@ -36,6 +36,19 @@ def elements(atom: Atom) -> int:
     return math.prod(map(typical_size, type_of(atom).shape))
 
 
+def read_order(equation: Equation) -> tuple[int, ...]:
+    """The order in which a transpose, reshape, squeeze or broadcast takes its operand's axes."""
+    params, axes = equation.params, range(type_of(equation.invars[0]).ndim)
+    match equation.primitive.name:
+        case "transpose":
+            return tuple(params["permutation"])
+        case "reshape" if params["dimensions"] is not None:
+            return tuple(params["dimensions"])
+        case "broadcast_in_dim":
+            return tuple(sorted(axes, key=params["broadcast_dimensions"].__getitem__))
+    return tuple(axes)
+
+
 def traced_equation(
     call: Callable[..., object], like: Equation, invars: Sequence[Atom], outvars: Sequence[Var]
 ) -> Equation:

@@ -11,8 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_gemm._src.core.activation import Activation, canonicalize, value
 from jax_gemm._src.core.dtypes import FLOATS
 from jax_gemm._src.core.promotion import readable_as
-from jax_gemm._src.operands.packed import Packed
-from jax_gemm._src.operands.qarray import QArray
+from jax_gemm._src.ops.contraction import is_stored
 from jax_gemm._src.ops.dot_general import dot_general
 
 try:
@@ -56,7 +55,7 @@ def activate(activation: Activation, z: jax.Array, caller: str) -> jax.Array:
 
 def stand_in(kernel: Any, param_dtype: DTypeLike) -> Any:
     """What takes a stored kernel's place when dtypes are promoted. An array stays as it is."""
-    if not isinstance(kernel, QArray | Packed):
+    if not is_stored(kernel):
         return kernel
     return jnp.zeros((), kernel.dtype if kernel.dtype.name in FLOATS else param_dtype)
 

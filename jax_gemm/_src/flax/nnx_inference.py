@@ -38,6 +38,7 @@ from jax_gemm._src.flax.nnx_packed import (
 from jax_gemm._src.inference import modes
 from jax_gemm._src.inference.modes import Mode, Path, Quantize
 from jax_gemm._src.operands.packed import Packed
+from jax_gemm._src.ops.contraction import is_stored
 
 Model = TypeVar("Model")
 # For each thing that the caller should know, the layers that it is true of.
@@ -87,6 +88,9 @@ def _is_split_inside(layer: Packable) -> bool:
 
 def _obstacle(layer: Packable, subclasses: bool) -> str | None:
     """Why a layer cannot be packed, as the end of a sentence."""
+    kernel = getattr(layer, "kernel", None)
+    if isinstance(kernel, nnx.Variable) and is_stored(kernel[...]):
+        return "their kernel is a QArray or a Packed already (jax_gemm.pack packs a QArray)"
     if not isinstance(layer, Experts):
         if has_own_call(type(layer)) and not subclasses:
             return (

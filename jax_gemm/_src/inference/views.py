@@ -15,7 +15,7 @@ from jax import lax
 
 from jax_gemm._src.core.aliases import DType, Equation
 from jax_gemm._src.core.dtypes import FLOATS
-from jax_gemm._src.core.jaxprs import type_of
+from jax_gemm._src.core.jaxprs import read_order, type_of
 from jax_gemm._src.inference import digits
 from jax_gemm._src.inference.digits import Axis
 
@@ -47,8 +47,7 @@ def restated(equation: Equation, view: View) -> View | None:
     before, after = (type_of(x).shape for x in (*equation.invars, *equation.outvars))
     if math.prod(before) != math.prod(after):
         return None
-    order = {"transpose": params.get("permutation"), "reshape": params.get("dimensions")}.get(name)
-    axes = digits.reshaped(view.axes if order is None else [view.axes[i] for i in order], after)
+    axes = digits.reshaped([view.axes[i] for i in read_order(equation)], after)
     return None if axes is None else view._replace(axes=axes)
 
 

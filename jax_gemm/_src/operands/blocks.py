@@ -8,7 +8,7 @@ checked against the shapes whenever it is used, because `jax.tree.map` and `vmap
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -31,7 +31,13 @@ class Cut(NamedTuple):
 
 
 def count(size: Size, block: Size) -> Size:
+    """How many blocks cover `size` elements."""
     return -(-size // block)
+
+
+def is_size(x: object) -> bool:
+    """Whether it is a positive integer."""
+    return isinstance(x, int | np.integer) and not isinstance(x, bool) and int(x) > 0
 
 
 def notes_of(shape: Shape, block: Sequence[Size]) -> Notes:
@@ -103,12 +109,11 @@ def misfit(name: str, params: Shaped, values: Shaped) -> ValueError:
 
 def stated(block: object, values: Shaped, params: Mapping[str, Shaped]) -> Notes:
     """Checks the argument `block` of a QArray."""
-
-    def is_size(x: Any) -> bool:
-        is_integer = isinstance(x, int | np.integer) and not isinstance(x, bool)
-        return bool(x > 0) if is_integer else jax.export.is_symbolic_dim(x)
-
-    if not (isinstance(block, Sequence) and len(block) == values.ndim and all(map(is_size, block))):
+    if not (
+        isinstance(block, Sequence)
+        and len(block) == values.ndim
+        and all(is_size(x) or jax.export.is_symbolic_dim(x) for x in block)
+    ):
         raise ValueError(
             f"QArray: block={block!r} must have one positive integer for each axis of "
             f"{describe('values', values)}, such as (32, 1) for blocks of 32 in [K, N] weights."

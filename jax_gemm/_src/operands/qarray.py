@@ -226,7 +226,8 @@ def _as_factor(name: str, factor: "ArrayLike | QArray") -> Factor:
     if jnp.iscomplexobj(factor):
         raise TypeError(f"QArray: {name} must be real.")
     array = jnp.asarray(factor)
-    return array if array.dtype.name in FACTORS else array.astype(np.float32)
+    # The cast also gives a Python number a dtype that is not weak.
+    return array.astype(array.dtype if array.dtype.name in FACTORS else np.float32)
 
 
 def _as_arrays(
@@ -236,6 +237,11 @@ def _as_arrays(
     offset: "ArrayLike | QArray | None",
 ) -> tuple[jax.Array, dict[str, Factor]]:
     """The values, and by name the parameters in their dtypes and with the rank of the values."""
+    if isinstance(values, Record):
+        raise TypeError(
+            f"QArray: values must be an array, but is a {type(values).__name__}. Only a scale or "
+            "an offset may be a QArray itself."
+        )
     values = jnp.asarray(values)
     if values.dtype.name not in QUANTIZED:
         raise TypeError(
@@ -355,9 +361,7 @@ def quantize(
         )
     axes = _shared_axes(w, axis)
     if block is not None and not (
-        isinstance(block, int | np.integer)
-        and block > 0
-        and not isinstance(block, bool)
+        blocks.is_size(block)
         and len(axes) == 1
         and not (jax.export.is_symbolic_dim(w.shape[axes[0]]) and w.shape[axes[0]] % block != 0)
     ):

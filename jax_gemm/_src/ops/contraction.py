@@ -142,10 +142,11 @@ def _call(caller: str, spec: GemmSpec, a: Factor, b: Factor, others: Operands) -
         for name, factor, axes in (("the other operand", a, spec.a), ("the weights", b, spec.b))
     )
     (k,) = summed_axes(spec)
-    dtype, formats, factors = encode(caller, x, w, k, (spec.ragged.group,) if spec.ragged else ())
+    kept = (spec.ragged.group,) if spec.ragged else ()
+    dtype, formats, factors, a_axes = encode(caller, x, w, k, kept)
     check_result(f"{caller}: the product with {w.text}", dtype, spec.out_dtype, spec.activation)
     operands = factors._replace(bias=others.bias, residual=others.residual, groups=others.groups)
-    return gemm(spec.replace(formats=formats), operands).y
+    return gemm(spec.replace(a=a_axes, formats=formats), operands).y
 
 
 def _with_packed(
@@ -163,10 +164,6 @@ def _with_packed(
     if isinstance(a, QArray) and varies_with_each_step(a, spec.a, (k,)):
         a = a.dequantize()
     spec = spec.replace(b=(*leading, n, k))
-    if b.format.activations is not None and not isinstance(a, QArray):
-        # The kernels quantise only rows that end in K.
-        rows = (*(label for label in spec.a if label != k), k)
-        spec, a = spec.replace(a=rows), a.transpose(positions(spec.a, rows))
     if not (later := tuple(label for label in summed if label != k)):
         return _call(caller, spec, a, b, others)
 

@@ -84,6 +84,7 @@ def _gemm(options: _Options, function: Unfused | None, arguments: Arguments) -> 
     a, b, bias, c, alpha, beta, out = Arguments(*map(_checked_again, arguments))
     if is_stored(a) or is_stored(b):
         a, b, c = map(_read, (a, b, c))
+        options = dataclasses.replace(options, in_out=())
     layers = Layers(options, a=a, b=b)
     rows = layers.input("a", options.transpose_a)
     weight = layers.weight("b", rows, K, N, options.transpose_b)

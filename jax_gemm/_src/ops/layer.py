@@ -234,7 +234,7 @@ class Layers:
         options = self.options
         labels = dict.fromkeys(x.axes + w.axes)
         k = next(label for label in x.axes if label in w.axes and label < BATCH)
-        dtype, formats, operands = encode(options.caller, x, w, k, self._params_keep)
+        dtype, formats, operands, a_axes = encode(options.caller, x, w, k, self._params_keep)
         out_dtype = options.dtype if last and options.dtype is not None else dtype
         if dtype == np.int32 and not last:
             out_dtype = np.dtype(np.float32)  # No kernel could take int32 into the next layer.
@@ -255,7 +255,7 @@ class Layers:
         bias_parts, bias_axes = self._bias(*bias, w, out)
         residual_parts, residual_axes = self._residual(*residual, out)
         spec = GemmSpec(
-            a=x.axes,
+            a=a_axes,
             b=w.axes,
             out=out,
             out_dtype=out_dtype,

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jax_gemm._src.core.aliases import DType, Shape, Size
-from jax_gemm._src.core.axes import Axes, Labelled
+from jax_gemm._src.core.axes import Axes, Labelled, positions
 from jax_gemm._src.core.dtypes import BYTES, FP8, held_in
 from jax_gemm._src.core.formats import (
     ALL_PLAIN,
@@ -240,14 +240,15 @@ class Encoded(NamedTuple):
     dtype: DType  # That of the product.
     formats: Formats
     operands: Operands
+    a_axes: Axes
 
 
 def _plain(caller: str, x: Labelled, w: Labelled) -> Encoded:
     dtype = promote(caller, (x.text, x.parts), (w.text, w.parts))
     if dtype == np.int32:
-        return Encoded(dtype, ALL_PLAIN, Operands(x.parts, w.parts))
+        return Encoded(dtype, ALL_PLAIN, Operands(x.parts, w.parts), x.axes)
     operands = Operands(readable_as(x.parts, dtype), readable_as(w.parts, dtype))
-    return Encoded(dtype, ALL_PLAIN, operands)
+    return Encoded(dtype, ALL_PLAIN, operands, x.axes)
 
 
 def encode(caller: str, x: Labelled, w: Labelled, k: int, kept: Axes) -> Encoded:
@@ -263,6 +264,11 @@ def encode(caller: str, x: Labelled, w: Labelled, k: int, kept: Axes) -> Encoded
         dtype = np.dtype(np.float32 if a.format.has_scale else np.int32)
     else:
         a, dtype = _float_rows(caller, x, w.parts[0], was_quantized), x.parts[0].dtype
+    a_axes = x.axes
+    if a.format.is_dynamic and a_axes[-1] != k:
+        # The kernels quantise only rows that end in K.
+        a_axes = (*(label for label in x.axes if label != k), k)
+        a = a._replace(parts=(a.parts[0].transpose(positions(x.axes, a_axes)),))
     b = _stored_factor(w, k, kept)
     operands = Operands(
         a.parts,
@@ -272,4 +278,4 @@ def encode(caller: str, x: Labelled, w: Labelled, k: int, kept: Axes) -> Encoded
         **{name: b.params.get(name.removeprefix("b_"), ()) for name in PARAMS["b"]},
         requantize=tuple(b.params[name][0] for name in REQUANTIZE if name in b.params),
     )
-    return Encoded(dtype, Formats(a.format, b.format), operands)
+    return Encoded(dtype, Formats(a.format, b.format), operands, a_axes)

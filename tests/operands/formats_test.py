@@ -110,6 +110,16 @@ class FormatsTest(parameterized.TestCase):
         self.assertEqual(jax.tree.map(lambda x: x[None], transposed(q)).block, (1, 2, 128))
         self.assertEqual(jg.QArray(values, np.ones((30, 1)), np.ones((2, 3), int)).block, (32, 2))
 
+    def test_refuses_blocks_whose_transposition_would_not_show(self):
+        values, scale = np.ones((10, 10), "int8"), np.arange(4.0).reshape(2, 2)
+        for block in ((8, 5), (5, 8), (8, 6)):
+            with self.assertRaisesRegex(ValueError, "2 blocks of different sizes"):
+                jg.QArray(values, scale, block=block)
+        alike = transposed(jg.QArray(values, scale, block=(8, 8)))
+        np.testing.assert_array_equal(
+            alike.dequantize(), scale.T.repeat([8, 2], 0).repeat([8, 2], 1)
+        )
+
     def test_equal_blocks_that_could_be_a_power_of_two_warn_once(self):
         values, scale = np.ones((960, 4), "int8"), np.arange(8.0)[:, None]
         x = np.eye(960, dtype="float32")[120]

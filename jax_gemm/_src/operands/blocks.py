@@ -135,7 +135,19 @@ def stated(block: object, values: Shaped, params: Mapping[str, Shaped]) -> Notes
                 f"QArray: block={tuple(block)} cuts axis {axis} of {describe('values', values)} "
                 f"into {wanted} blocks, which does not fit {_listed(params)}."
             )
-    return notes_of(values.shape, block)
+    notes = notes_of(values.shape, block)
+    for _, size, steps in notes:
+        twin = size, count(size, steps)
+        if twin[1] > 1 and any(
+            own != steps and (full, count(full, own)) == twin
+            for full, own in zip(values.shape, block, strict=True)
+        ):
+            raise ValueError(
+                f"QArray: block={tuple(block)} cuts two axes of {describe('values', values)} into "
+                f"{twin[1]} blocks of different sizes, so a transposition could not be told from "
+                "the shapes. Repeat the parameters along one of them, and pass a smaller block."
+            )
+    return notes
 
 
 def warn_if_ambiguous(values: Shaped, params: Mapping[str, Shaped]) -> None:

@@ -134,12 +134,15 @@ constexpr uint32_t OfBits(int bits) {
   return Where([bits](const DTypeTraits& traits) { return traits.bits == bits; });
 }
 
-// Hexadecimal digit i is the binary logarithm of the bytes that dtype number `first` + i takes.
-constexpr uint64_t SizeLogarithms(int first) {
+// A second word would put a branch into every address, and make some CUDA kernels spill.
+inline constexpr int kSizeDigits = 64 / 3;
+
+// Octal digit i is the binary logarithm of the bytes that dtype number i takes.
+constexpr uint64_t SizeLogarithms() {
   uint64_t digits = 0;
-  for (int i = 0; i < 16; ++i) {
-    for (int bits = TraitsOf(static_cast<DType>(first + i)).bits; bits > 8; bits /= 2) {
-      digits += uint64_t{1} << 4 * i;
+  for (int number = 0; number < kSizeDigits; ++number) {
+    for (int bits = TraitsOf(static_cast<DType>(number)).bits; bits > 8; bits /= 2) {
+      digits += uint64_t{1} << 3 * number;
     }
   }
   return digits;
@@ -153,10 +156,9 @@ inline constexpr uint32_t kIntegers = OfKind(DTypeKind::kSigned) | OfKind(DTypeK
 inline constexpr uint32_t kBytes = kIntegers & OfBits(8);
 inline constexpr uint32_t kHalfBytes = OfBits(4);
 inline constexpr uint32_t kSixBits = OfBits(6);
-inline constexpr uint64_t kFirstSizeLogarithms = SizeLogarithms(0);
-inline constexpr uint64_t kLaterSizeLogarithms = SizeLogarithms(16);
-inline constexpr bool kHasLaterRows = ~OfKind(DTypeKind::kUnknown) >> 16 != 0;
+inline constexpr uint64_t kSizeLogarithms = SizeLogarithms();
 
+static_assert(~OfKind(DTypeKind::kUnknown) >> kSizeDigits == 0, "widen the column of sizes");
 static_assert(TraitsOf(DType{kMaxDTypes}).kind == DTypeKind::kUnknown, "widen the columns");
 static_assert(~(OfBits(4) | OfBits(6) | OfBits(8) | OfBits(16) | OfBits(32) | OfBits(64) |
                 OfBits(128)) == 0,
@@ -172,11 +174,7 @@ JG_INLINE constexpr bool Has(uint32_t set, DType dtype) {
 
 // In bytes. A type of fewer than 8 bits, which no buffer has, counts as one.
 JG_INLINE constexpr int64_t SizeOf(DType dtype) {
-  const int number = static_cast<int>(dtype);
-  if (dtype_columns::kHasLaterRows && number >= 16) {
-    return int64_t{1} << (dtype_columns::kLaterSizeLogarithms >> 4 * (number - 16) & 0xF);
-  }
-  return int64_t{1} << (dtype_columns::kFirstSizeLogarithms >> 4 * number & 0xF);
+  return int64_t{1} << (dtype_columns::kSizeLogarithms >> 3 * static_cast<int>(dtype) & 7);
 }
 
 JG_INLINE constexpr int BitsOf(DType dtype) {

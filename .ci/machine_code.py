@@ -96,10 +96,11 @@ FAMILIES = (
 )
 
 # Limits that differ on one architecture, by family. For Blackwell, nvcc 13.0 does not quite fit the
-# largest tile into the 128 registers that two blocks on a multiprocessor leave it.
+# largest tiles into the 128 registers that two blocks on a multiprocessor leave them.
 EXCEPTIONS: dict[tuple[str, str], dict[str, Any]] = {
     ("tensor-core, 128 rows", "sm_100"): {"stack_bytes": 40, "spills": 6},
     ("tensor-core, 128 rows", "sm_120"): {"spills": 3},
+    ("panel, 16 rows", "sm_120"): {"stack_bytes": 8},
     # Here the loop that reads b's parameters has an FFMA too, and is taken for the main loop.
     ("decoding few-row", "sm_120"): {"floors": {"FFMA": 2.6}},
 }

@@ -111,7 +111,7 @@ class GgufFile:
     def _model(self, replace: Callable[[str, bool], nnx.Module] | None) -> llama.Llama:
         """`replace` makes a layer from the name of its matrix, and whether it is the embedding."""
         model = nnx.eval_shape(lambda: llama.Llama(self.config, nnx.Rngs(0)))
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(model.layers))
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.depth)
         places = []
         for (*path, kind), variable in nnx.to_flat_state(nnx.state(model)):
             dotted = ".".join(map(str, path))

@@ -114,7 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sentences", nargs="*")
     parser.add_argument("--model", default=MODEL, help="a name on Hugging Face, or a folder")
-    modes = ("packed", "int8", "int8_weights", "int4", "int4_weights")
+    modes = ("packed", "int8", "int8_blocks", "int8_weights", "int4", "int4_weights")
     parser.add_argument("--quantize", choices=modes, default="int8")
     args = parser.parse_args()
     mode = None if args.quantize == "packed" else args.quantize

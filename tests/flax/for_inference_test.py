@@ -116,9 +116,14 @@ class ForInferenceTest(backends.BackendTest):
         restored = nnx.merge(graph, through_orbax(self, nnx.state(fast), like))
         oracle.assert_same_bits(run(restored, X), y)
 
-    @parameterized.parameters((128, "int4_panels_v1", 4), (80, "int4_panels_v2", 2))
-    def test_int4_multiplies_blocks_of_int8_inputs(self, k, name, pieces):
-        """A partial last block keeps K whole."""
+    @parameterized.parameters(
+        ("int4", 128, "int4_panels_v1", 4, 0.09),
+        ("int4", 80, "int4_panels_v2", 2, 0.09),
+        ("int8_blocks", 128, "int8_panels_v1", 4, 0.0052),
+        ("int8_blocks", 96, "int8_panels_v1", 2, 0.0052),
+    )
+    def test_blocks_multiply_blocks_of_int8_inputs(self, mode, k, name, pieces, loss):
+        """A partial last block keeps K whole, and so does a block that two shards would share."""
         self.use("cpu")
 
         def make():
@@ -126,15 +131,15 @@ class ForInferenceTest(backends.BackendTest):
 
         with jax.set_mesh(mesh := mesh_of(AUTO)):
             layer = make()
-            fast, said = with_warnings(layer, "int4")
+            fast, said = with_warnings(layer, mode)
             self.assertEqual((packed_paths(fast), share(panels_of(fast))), ({(): name}, pieces))
             self.assertEqual("fewer devices" in said, pieces < 4)
-            fast = restored(self, fast, lambda: with_warnings(make(), "int4")[0], mesh)
+            fast = restored(self, fast, lambda: with_warnings(make(), mode)[0], mesh)
             q, x = fast.kernel.packed().unpack(), Random()(3, k)
             y = call(fast, x)
         w = np.asarray(q.values, np.float64) * np.repeat(np.asarray(q.scale, float), 32, 0)[:k]
         floats = np.asarray(layer.kernel[...])
-        self.assertLess(np.linalg.norm(w - floats), 0.09 * np.linalg.norm(floats))
+        self.assertLess(np.linalg.norm(w - floats), loss * np.linalg.norm(floats))
         blocks = np.pad(x, ((0, 0), (0, -k % 32))).reshape(3, -1, 32)
         scale = abs(blocks).max(-1, keepdims=True) / np.float32(127)
         seen = (np.rint(blocks / scale) * scale).reshape(3, -1)[:, :k]

@@ -166,11 +166,12 @@ class FunctionsTest(backends.BackendTest):
         *((backend, "int8_weights", 1e-5) for backend in ("host-nothing", "cuda", "xla")),
         *(("cpu", mode, 1e-5) for mode in (None, "int4_weights")),
         *((backend, mode, 0.02) for backend in ("cpu", "cuda") for mode in ("int8", "int4")),
+        *((backend, "int8_blocks", 0.02) for backend in ("cpu", "cuda")),
     )
     def test_modes_in_a_model(self, backend, mode, tolerance):
         self.use(backend)
 
-        width = 48  # The last block of "int4" is partial.
+        width = 48  # The last block of "int8_blocks" and "int4" is partial.
 
         def model(params, ids):
             x = params["table"][ids]

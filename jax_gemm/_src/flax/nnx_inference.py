@@ -44,8 +44,6 @@ Model = TypeVar("Model")
 # For each thing that the caller should know, the layers that it is true of.
 Remarks = dict[str, list[Path]]
 
-_PATHS_SHOWN = 4
-
 _COPIED = (
     "These layers got a packed copy of a tied kernel, which the model also holds in another form"
 )
@@ -168,7 +166,7 @@ def _pack_kernel(
     def run() -> Packed:
         return modes.packed_in(mode, value.reshape(shape).astype(dtype))
 
-    # The two int8 modes have the same weights.
+    # These two modes have the same weights.
     key = _Packing(id(layer.kernel), shape, dtype, "int8_weights" if mode == "int8" else mode)
     source: Source | None = made.get(key)
     if keeps_floats and mode is None and ranks == (1, 1) and not isinstance(layer, Experts):
@@ -209,11 +207,9 @@ def _pack_layers(model: nnx.Module, chosen: list[_Chosen], remarks: Remarks) -> 
 
 def _warn(remarks: Remarks) -> None:
     for remark, paths in remarks.items():
-        shown, more = ", ".join(map(str, paths[:_PATHS_SHOWN])), len(paths) - _PATHS_SHOWN
         warnings.warn(
-            f"for_inference: {remark}: {shown}{f' and {more} more' if more > 0 else ''}. To leave "
-            'a layer as it is, without this warning, pass a function that returns "unpacked" for '
-            "its path.",
+            f"for_inference: {remark}: {modes.listed(paths)}. To leave a layer as it is, without "
+            'this warning, pass a function that returns "unpacked" for its path.',
             stacklevel=3,
         )
 
@@ -228,10 +224,10 @@ def for_inference(model: Model, quantize: Quantize = None, *, subclasses: bool =
     `nnx.eval_shape(lambda: for_inference(make_model(), quantize))`.
 
     Args:
-      quantize: `None`; `"int8"` or `"int4"`, which quantise the inputs to int8 too;
-        `"int8_weights"`; or `"int4_weights"`. int4 comes in blocks of 32. Or a function that
-        returns one of those for a layer's path, such as `("blocks", 0, "up")`, or `"unpacked"` to
-        leave that layer as it is.
+      quantize: `None`; `"int8"`, `"int8_blocks"` or `"int4"`, which quantise the inputs to int8
+        too; `"int8_weights"`; or `"int4_weights"`. `"int8_blocks"` and int4 have a scale for each
+        32 inputs. Or a function that returns one of those for a layer's path, such as
+        `("blocks", 0, "up")`, or `"unpacked"` to leave that layer as it is.
       subclasses: whether to pack subclasses with a `__call__` of their own too, such as
         `nnx.LoRALinear`. They must read their kernel only through `super().__call__`.
 

@@ -45,7 +45,6 @@ Result = TypeVar("Result")
 _MIN_SIDE = 32
 # For few rows they also need so many weights in a matrix, by their bytes. XLA converts 16-bit ones.
 _MIN_WEIGHTS = {4: 1 << 17, 2: 1 << 12}
-_PATHS_SHOWN = 4
 
 
 def _flatten(params: PyTree) -> tuple[list[Path], list[Any], jax.tree_util.PyTreeDef]:
@@ -229,12 +228,11 @@ def _check_arguments(fn: object, quantize: Quantize, config: object, leaves: lis
 
 
 def _warn_of_lost_splits(paths: list[Path]) -> None:
-    shown, more = ", ".join(map(str, paths[:_PATHS_SHOWN])), len(paths) - _PATHS_SHOWN
     warnings.warn(
         "for_inference: These leaves are split over fewer devices than before, because a shard "
         "would not be whole panels of 16 outputs, or whole words and blocks of inputs: "
-        f"{shown}{f' and {more} more' if more > 0 else ''}. To leave one as it is, pass a function "
-        'that returns "unpacked" for its path.',
+        f"{modes.listed(paths)}. To leave one as it is, pass a function that returns "
+        '"unpacked" for its path.',
         stacklevel=3,
     )
 
@@ -257,9 +255,10 @@ def for_inference(
       params: any pytree. With `jax.ShapeDtypeStruct`s for its arrays, `packed` has them too, and is
         the target for restoring a checkpoint.
       example_args: arrays, `jax.ShapeDtypeStruct`s or anything else that `fn` takes.
-      quantize: `None`; `"int8"` or `"int4"`, which quantise the inputs of each product too;
-        `"int8_weights"`; or `"int4_weights"`. Or a function that returns one of those for a leaf's
-        path, such as `("blocks", 0, "up")`, or `"unpacked"` to leave that leaf as it is.
+      quantize: `None`; `"int8"`, `"int8_blocks"` or `"int4"`, which quantise the inputs of each
+        product too; `"int8_weights"`; or `"int4_weights"`. Or a function that returns one of those
+        for a leaf's path, such as `("blocks", 0, "up")`, or `"unpacked"` to leave that leaf as it
+        is.
       config: as in `accelerate`.
 
     >>> def model(params, ids):

@@ -2,23 +2,25 @@
 
 import math
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
+from jax_gemm._src.core.dtypes import unit_of
 from jax_gemm._src.operands import qarray
 from jax_gemm._src.operands.packed import Packed, pack
 from jax_gemm._src.operands.scale_search import quantize_searched
 
-_Name = Literal["int8", "int8_weights", "int4", "int4_weights", "unpacked"]
+_Name = Literal["int8", "int8_blocks", "int8_weights", "int4", "int4_weights", "unpacked"]
 Mode = _Name | None
 Path = tuple[str | int, ...]
 Quantize = Mode | Callable[[Path], Mode]
 
 _MODES = (None, *typing.get_args(_Name))
-_INT4_BLOCK, _INT4_PER_WORD = 32, 8
+_BLOCK = 32
+_PATHS_SHOWN = 4
 
 
 def mode_at(quantize: Quantize, path: Path) -> Mode:
@@ -28,16 +30,25 @@ def mode_at(quantize: Quantize, path: Path) -> Mode:
     return mode
 
 
+def listed(paths: Sequence[Path]) -> str:
+    """The first few, for a warning."""
+    shown, more = ", ".join(map(str, paths[:_PATHS_SHOWN])), len(paths) - _PATHS_SHOWN
+    return f"{shown} and {more} more" if more > 0 else shown
+
+
 def packed_in(mode: Mode, kernel: jax.Array) -> Packed:
     """Packs `[..., K, N]` weights. No column's arrays depend on another column."""
     if mode is None:
         return pack(kernel)
     if mode == "int4":
-        return pack(quantize_searched(kernel, -2, _INT4_BLOCK), activations=jnp.int8)
+        return pack(quantize_searched(kernel, -2, _BLOCK, "int4"), activations=jnp.int8)
+    if mode == "int8_blocks":
+        return pack(quantize_searched(kernel, -2, _BLOCK, "int8"), activations=jnp.int8)
     if mode != "int4_weights":
         return pack(qarray.quantize(kernel), activations=jnp.int8 if mode == "int8" else None)
-    block = math.gcd(kernel.shape[-2], _INT4_BLOCK)
-    return pack(qarray.quantize(kernel, jnp.int4, block=None if block % _INT4_PER_WORD else block))
+    block = math.gcd(kernel.shape[-2], _BLOCK)
+    fills_words = block % unit_of("int4").steps == 0
+    return pack(qarray.quantize(kernel, jnp.int4, block=block if fills_words else None))
 
 
 def stays_split(
@@ -53,7 +64,8 @@ def stays_split(
 
     uneven_n, uneven_k = packed.format.uneven
     panels, words = array.shape[-3:-1]
-    whole_blocks = packed.format.dtype != "int4" or divides(k_shards, packed.scale.shape[-2])
+    has_blocks = packed.format.dtype == "int4" or packed.format.quantizes_blocks
+    whole_blocks = not has_blocks or divides(k_shards, packed.scale.shape[-2])
     return (
         not uneven_n and divides(n_shards, panels),
         not uneven_k and divides(k_shards, words) and whole_blocks,

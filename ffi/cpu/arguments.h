@@ -204,4 +204,19 @@ struct FinishArgs {
   float* sums[2];  // For SumOf::kOutput: contiguous running sums, added to row by row.
 };
 
+// Contiguous rows of floats become (row - mean) / sqrt(variance + epsilon) * scale + bias. Unless
+// it `centers` them, the mean counts as 0. `to` may be `from`, if their dtypes are the same.
+struct NormalizeArgs {
+  int64_t rows;
+  int64_t size;
+  const std::byte* from;
+  DType from_dtype;
+  bool centers;
+  float epsilon;
+  Parameter scale;
+  Parameter bias;
+  std::byte* to;
+  DType to_dtype;
+};
+
 }  // namespace jax_gemm::cpu

@@ -118,6 +118,7 @@ struct Kernels {
   void (*rescale)(const Problem&, const FinishArgs&);  // In place, before `finish`.
   void (*finish)(const Problem&, const FinishArgs&);
   void (*finish_linear)(const Problem&, const FinishArgs&);
+  void (*normalize)(const NormalizeArgs&);
 };
 
 }  // namespace jax_gemm::cpu

@@ -1,6 +1,6 @@
-// The CPU handler and its Python module.
+// The CPU handlers and their Python module.
 //
-// The handler decodes XLA's call, has the core validate it, and runs the resulting problem on XLA's
+// A handler decodes XLA's call, has the core validate it, and runs the resulting problem on XLA's
 // own thread pool. It uses the most preferred instruction set that the processor has, unless Python
 // selects another. The module also counts the calls of each set, so that tests can see which ran.
 #include <nanobind/nanobind.h>
@@ -14,9 +14,11 @@
 #include <vector>
 
 #include "cpu/driver/gemm.h"
+#include "cpu/driver/normalize.h"
 #include "cpu/isa/list.h"
 #include "cpu/system/scratch.h"
 #include "xla/binding.h"
+#include "xla/cpu_joint.h"
 #include "xla/decode.h"
 
 namespace jax_gemm {
@@ -42,19 +44,41 @@ bool EndsInToken(ffi::RemainingArgs args) {
   return last.has_value() && last->element_type() == ffi::DataType::TOKEN;
 }
 
+// Calls run(kernels, threads), and counts the call.
+template <typename Run>
+void OnKernels(ffi::ThreadPool& pool, const Run& run) {
+  const cpu::ThreadPool threads(
+      pool.num_threads(), [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); });
+  const size_t isa = selected_isa;
+  run(cpu::SupportedKernels()[isa], threads);
+  calls_by_isa[isa].fetch_add(1, std::memory_order_relaxed);
+}
+
 ffi::Error CpuGemm(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
                    RawAttributes attributes) {
   return ReportErrors([&] {
     Call call = DecodeCall(args, rets, attributes);
     if (EndsInToken(args)) call.operands.pop_back();
-    const cpu::ThreadPool threads(pool.num_threads(), [&pool](std::function<void()> task) {
-      pool.Schedule(std::move(task));
+    OnKernels(pool, [&](const cpu::Kernels& kernels, const cpu::ThreadPool& threads) {
+      cpu::Gemm(MakeProblem(call), kernels, threads);
     });
-    const size_t isa = selected_isa;
-    cpu::Gemm(MakeProblem(call), cpu::SupportedKernels()[isa], threads);
-    calls_by_isa[isa].fetch_add(1, std::memory_order_relaxed);
   });
 }
+
+ffi::Error CpuJoint(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                    RawAttributes attributes) {
+  return ReportErrors([&] {
+    JointCall call = DecodeJointCall(args, rets, attributes);
+    OnKernels(pool, [&](const cpu::Kernels& kernels, const cpu::ThreadPool& threads) {
+      if (call.norm) cpu::Normalize(*call.norm, call.members.front(), kernels, threads);
+      for (const Problem& member : call.members) cpu::Gemm(member, kernels, threads);
+    });
+  });
+}
+
+XLA_FFI_DEFINE_HANDLER(
+    kJointHandler, CpuJoint,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs<RawAttributes>());
 
 XLA_FFI_DEFINE_HANDLER(
     kHandler, CpuGemm,
@@ -94,6 +118,7 @@ NB_MODULE(cpu, module) {
   calls_by_isa = std::vector<std::atomic<int64_t>>(cpu::SupportedKernels().size());
   DefineBackend(module, kHandler, &PlanGemm);
   module.attr("token_handler") = nanobind::capsule(reinterpret_cast<void*>(kTokenHandler));
+  module.attr("joint_handler") = nanobind::capsule(reinterpret_cast<void*>(kJointHandler));
   module.def("known_isas", &KnownIsas);
   module.def("supported_isas", &SupportedIsas);
   module.def("selected_isa", [] { return SupportedIsas()[selected_isa]; });

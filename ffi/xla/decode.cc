@@ -1,55 +1,12 @@
 #include "xla/decode.h"
 
-#include <cstring>
-#include <optional>
-#include <string_view>
-#include <type_traits>
-
 #include "xla/attributes.h"
-
-XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jax_gemm::Activation);
-XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jax_gemm::SumOf);
-XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jax_gemm::DType);
+#include "xla/source.h"
 
 namespace jax_gemm {
 namespace {
 
 namespace ffi = xla::ffi;
-
-// A source for AttributeReader.
-class XlaSource {
- public:
-  explicit XlaSource(RawAttributes attributes) : attrs_(attributes.attrs) {}
-
-  size_t size() const { return attrs_->size; }
-
-  JG_INLINE std::optional<size_t> Find(std::string_view name) const {
-    for (size_t i = 0; i < size(); ++i) {
-      const XLA_FFI_ByteSpan& key = *attrs_->names[i];
-      if (key.len == name.size() && std::memcmp(key.ptr, name.data(), name.size()) == 0) return i;
-    }
-    return std::nullopt;
-  }
-
-  template <typename T>
-  T Get(size_t entry, std::string_view name) const {
-    if constexpr (kIsSpan<T>) {
-      const auto values = Get<ffi::Span<typename T::element_type>>(entry, name);
-      return {values.begin(), values.size()};
-    } else if constexpr (std::is_same_v<T, XlaSource>) {
-      return XlaSource(Get<RawAttributes>(entry, name));
-    } else {
-      ffi::DiagnosticEngine diagnostic;
-      const std::optional<T> value =
-          ffi::AttrDecoding<T>::Decode(attrs_->types[entry], attrs_->attrs[entry], diagnostic);
-      if (value) return *value;
-      throw InvalidCall("attribute " + std::string(name) + ": " + diagnostic.Result());
-    }
-  }
-
- private:
-  const XLA_FFI_Attrs* attrs_;
-};
 
 DType ToDType(ffi::DataType type) {
   switch (type) {
@@ -86,14 +43,14 @@ DType ToDType(ffi::DataType type) {
   }
 }
 
+}  // namespace
+
 Buffer ToBuffer(const ffi::AnyBuffer& buffer) {
   const auto shape = buffer.dimensions();
   return {.data = static_cast<std::byte*>(buffer.untyped_data()),
           .dtype = ToDType(buffer.element_type()),
           .shape = {shape.begin(), shape.size()}};
 }
-
-}  // namespace
 
 Call DecodeCall(ffi::RemainingArgs args, ffi::RemainingRets rets, RawAttributes attributes) {
   Call call;

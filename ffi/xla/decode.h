@@ -39,6 +39,8 @@ T Unwrap(const xla::ffi::ErrorOr<T>& value) {
   return *value;
 }
 
+Buffer ToBuffer(const xla::ffi::AnyBuffer& buffer);
+
 // Throws InvalidCall.
 Call DecodeCall(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
                 RawAttributes attributes);

@@ -15,6 +15,7 @@
 #include "cpu/kernels/few_rows.h"
 #include "cpu/kernels/finish.h"
 #include "cpu/kernels/micro_kernel.h"
+#include "cpu/kernels/normalize.h"
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/pack_wide.h"
 #include "cpu/kernels/packed_rows.h"
@@ -173,6 +174,7 @@ constexpr Kernels kBaseKernels{
     .rescale = &Rescale<V>,
     .finish = &Finish<V>,
     .finish_linear = &FinishLinear<V>,
+    .normalize = &RowNormalizer<V>::Run,
 };
 
 }  // namespace jax_gemm::cpu

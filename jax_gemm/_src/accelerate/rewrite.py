@@ -10,15 +10,17 @@ JAX's caches know a jaxpr by its identity. So whatever does not change stays the
 the same jaxpr in the same place always gives the same rewritten one.
 """
 
+import functools
 import re
 import weakref
 from typing import NamedTuple, cast
 
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
 from jax_gemm._src.accelerate import fusion as fusion_lib
 from jax_gemm._src.accelerate import inlining, selection, stored_fusion, stored_selection
 from jax_gemm._src.accelerate.dataflow import Dataflow
+from jax_gemm._src.accelerate.joining import groups
 from jax_gemm._src.accelerate.reductions import Reductions, Surroundings
 from jax_gemm._src.accelerate.stored_selection import Loop
 from jax_gemm._src.backends import scopes as scopes_lib
@@ -84,6 +86,15 @@ class Rewriter:
         scopes = ("/".join(path[: i + 1]) for i in range(len(path)))
         return self._skip is not None and any(map(self._skip.search, scopes))
 
+    def _holds_skipped(self, outer: Path, equation: Equation) -> bool:
+        """Whether it is skipped, or anything inside it is."""
+        bodies = jaxprs_in_params(equation.params) if self._skip else ()
+        return self._is_skipped(outer, equation) or any(
+            self._holds_skipped(self._path(outer, equation), x)
+            for body in bodies
+            for x in body.eqns
+        )
+
     def _inside(
         self, flow: Dataflow, equation: Equation, outer: _Place, reductions: Reductions
     ) -> Equation:
@@ -136,9 +147,12 @@ class Rewriter:
                 equations += replaced[index]
             else:
                 equations.append(self._inside(flow, equation, place, reductions))
-        if list(map(id, equations)) == list(map(id, original.eqns)):
-            return None
         rewritten: Jaxpr = jaxpr.replace(eqns=equations)
+        if self._platform == "cpu":
+            holds_skipped = functools.partial(self._holds_skipped, place.path)
+            rewritten = groups.joined(rewritten, place.surroundings, holds_skipped)
+        if list(map(id, rewritten.eqns)) == list(map(id, original.eqns)):
+            return None
         if original is given:
             return rewritten
         return ClosedJaxpr(rewritten, cast(ClosedJaxpr, given).consts)

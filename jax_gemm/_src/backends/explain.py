@@ -18,6 +18,8 @@ from jax.interpreters import partial_eval
 from jax_gemm._src.backends import blas as blas_lib
 from jax_gemm._src.backends import leaf_notes, scopes, site
 from jax_gemm._src.backends.choice import Nested
+from jax_gemm._src.backends.joint import Joint, joint_p
+from jax_gemm._src.backends.joint_call import Joined
 from jax_gemm._src.backends.lowering import DECIDERS
 from jax_gemm._src.backends.reasons import Reason
 from jax_gemm._src.core import results as results_lib
@@ -68,6 +70,22 @@ def _stock_entry(equation: Equation) -> Explained:
     return Explained(operands, "xla", equation.primitive.name, (), reason.value)
 
 
+def _joined_entries(joint: Joint, decision: Joined) -> Iterator[Explained]:
+    """`joint` has the operands' types."""
+    norm, count = joint.norm, len(joint.members)
+    steps = ("layer_norm" if norm.centers else "rms_norm",) if norm else ()
+    for i, (member, alone) in enumerate(zip(joint.members, decision.choices, strict=True), 1):
+        kernel = [alone.kernel]
+        if count > 1:
+            kernel.append(f"{i} of {count} in one call")
+        if any(read.stack for read in member.reads):
+            kernel.append("in its stack")
+        note = None if member.is_stock else scopes.noted_in(member.scopes)
+        reason = f"{alone.reason}; {note.value}" if note else alone.reason
+        operands = _operands([read.operand for read in member.reads])
+        yield Explained(operands, alone.backend, ", ".join(kernel), steps + alone.fused, reason)
+
+
 def _explain(equation: Equation, platform: str) -> list[Explained]:
     primitive, params = equation.primitive, equation.params
     operands, results = types_of(equation.invars), types_of(equation.outvars)
@@ -84,6 +102,8 @@ def _explain(equation: Equation, platform: str) -> list[Explained]:
     if isinstance(decision, Nested):
         with jax.sharding.use_abstract_mesh(decision.mesh or jax.sharding.get_abstract_mesh()):
             return list(_walk(jax.make_jaxpr(decision.run)(*operands).jaxpr, platform))
+    if isinstance(decision, Joined):
+        return list(_joined_entries(params["joint"].on(operands), decision))
     if primitive is blas_lib.blas_p:
         operands = blas_lib.tensor_types(params["blas"], operands)
     note = scopes.noted(equation)
@@ -100,7 +120,7 @@ def _walk(jaxpr: Jaxpr, platform: str) -> Iterator[Explained]:
             yield from _walk(inner, platform)
         if name in PRODUCTS:
             yield _stock_entry(equation)
-        elif equation.primitive in (gemm_p, widened_p, chain_p, blas_lib.blas_p):
+        elif equation.primitive in (gemm_p, widened_p, chain_p, blas_lib.blas_p, joint_p):
             with equation.ctx.manager:  # Its mesh, which inside a shard_map is not the caller's.
                 found = _explain(equation, platform)
             yield from found

@@ -8,15 +8,16 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_gemm._src.backends import blas, choice, native, site
+from jax_gemm._src.backends import blas, choice, joint, joint_call, native, site
 from jax_gemm._src.core.axes import cast_like
 from jax_gemm._src.primitive.primitive import gemm_p
 from jax_gemm._src.sharding import partition
 
 # For each primitive with kernels: `decide(site, operand_types, result_types, **parameters)`.
-DECIDERS: dict[Primitive, Callable[..., choice.Decision]] = {
+DECIDERS: dict[Primitive, Callable[..., choice.Decision | joint_call.Joined]] = {
     gemm_p: choice.decide,
     blas.blas_p: blas.decide,
+    joint.joint_p: joint_call.decide,
 }
 
 
@@ -31,8 +32,9 @@ def _lower(
     if platform is None:
         platforms = ctx.platforms or ctx.module_context.platforms
         platform = next(name for name in platforms if name not in native.LIBRARIES)
-    spec = params["spec"]
-    if spec.config.backend is None:
+    # A joint call has no spec of its own, and is only ever split as its plain program.
+    spec = params.get("spec")
+    if spec and spec.config.backend is None:
         native.warn_if_missing(platform)
     here = site.while_lowering(ctx, platform)
     decision = DECIDERS[primitive](here, ctx.avals_in, ctx.avals_out, **params)
@@ -41,7 +43,7 @@ def _lower(
         return list(map(cast_like, decision.run(*flat), ctx.avals_out))
 
     if isinstance(decision, choice.Choice) and decision.is_split_by_callback:
-        return partition.lower_on_auto_axes(ctx, spec, run, *operands)
+        return partition.lower_on_auto_axes(ctx, params["spec"], run, *operands)
     return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 

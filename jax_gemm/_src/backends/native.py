@@ -16,8 +16,8 @@ from jax_gemm._src.backends import cuda_stack
 
 SCHEMA_VERSION = 1
 
-# No exported program has this call, so it is no part of the schema.
-TOKEN_TARGET = "jax_gemm_token"
+# No exported program has these calls, so they are no part of the schema.
+TOKEN_TARGET, JOINT_TARGET = "jax_gemm_token", "jax_gemm_cpu_joint"
 
 _REBUILD = {
     "cpu": "Build it with `pip install .` in the jax_gemm source folder.",
@@ -100,6 +100,8 @@ def load(name: str, platform: str, module_name: str) -> Library:
     jax.ffi.register_ffi_target(library.target, stages, "CUDA" if platform == "cuda" else platform)
     if name == "cpu":
         jax.ffi.register_ffi_target(TOKEN_TARGET, module.token_handler, platform)
+        if hasattr(module, "joint_handler"):
+            jax.ffi.register_ffi_target(JOINT_TARGET, module.joint_handler, platform)
     return library
 
 

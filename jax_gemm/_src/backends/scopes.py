@@ -6,6 +6,8 @@ transformation, so `explain` finds it on the product's gradients too.
 
 from typing import cast
 
+from jax.extend.source_info_util import NameStack
+
 from jax_gemm._src.backends.reasons import Reason
 from jax_gemm._src.core.aliases import Equation
 from jax_gemm._src.core.compat import Scope
@@ -23,9 +25,13 @@ def names(equation: Equation) -> tuple[str, ...]:
     return tuple(x.name for x in stack if isinstance(x, Scope) and not _is_note(x))
 
 
-def noted(equation: Equation) -> Reason | None:
-    notes = filter(_is_note, reversed(equation.source_info.name_stack.stack))
+def noted_in(scopes: NameStack) -> Reason | None:
+    notes = filter(_is_note, reversed(scopes.stack))
     return next((Reason[note.name.removeprefix(_NOTE)] for note in notes), None)
+
+
+def noted(equation: Equation) -> Reason | None:
+    return noted_in(equation.source_info.name_stack)
 
 
 def with_note(equation: Equation, reason: Reason | None) -> Equation:

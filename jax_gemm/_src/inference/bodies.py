@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
+from jax_gemm._src.backends import joint
 from jax_gemm._src.core.aliases import Atom, Equation
 from jax_gemm._src.core.jaxprs import open_jaxpr
 
 # A weight can also leave these as a result. Each has its body under this name.
-CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr"}
+_BODIES = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr"}
+# The body of a joint call, which an earlier `accelerate` made, is its plain program.
+CALLS = (*_BODIES, joint.joint_p.name)
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
@@ -42,9 +45,11 @@ def scan_parts(scan: Equation) -> ScanParts:
 
 def bodies_of(equation: Equation) -> list[Body]:
     """It is empty for any other equation."""
+    if equation.primitive is joint.joint_p:
+        equation = joint.plain_equation(equation)
     name, params, count = equation.primitive.name, equation.params, len(equation.invars)
     if name in CALLS or name in CUSTOM_DERIVATIVES:
-        return [Body(params[CALLS.get(name, "call_jaxpr")], range(count))]
+        return [Body(params[_BODIES.get(name, "call_jaxpr")], range(count))]
     # `lax.platform_dependent` makes a cond that `lax.switch` could not make again.
     if name == "cond" and params.get("branches_platforms") is None:
         return [Body(branch, range(1, count)) for branch in params["branches"]]

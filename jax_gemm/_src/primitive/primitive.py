@@ -48,6 +48,10 @@ def make_gemm_primitive(name: str) -> Primitive:
     return primitive
 
 
+def is_gemm_primitive(primitive: Primitive) -> bool:
+    return primitive in _PRIMITIVES
+
+
 gemm_p = make_gemm_primitive("jax_gemm")
 
 
@@ -131,4 +135,4 @@ def gemms_saveable(primitive: Primitive, *args: object, **params: object) -> boo
     [4.0, 4.0]
     """
     dots_saveable: Callable[..., bool] = jax.checkpoint_policies.dots_saveable
-    return primitive in _PRIMITIVES or dots_saveable(primitive, *args, **params)
+    return is_gemm_primitive(primitive) or dots_saveable(primitive, *args, **params)

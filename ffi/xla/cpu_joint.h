@@ -1,0 +1,26 @@
+// Decodes a joint call: several products, after an optional normalisation of their rows.
+//
+// jax_gemm/_src/backends/joint_call.py makes these calls and describes their attributes. No
+// exported program has one, so they are no part of the schema. Each member becomes an ordinary
+// Call, which the core validates as it does any other.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/problem.h"
+#include "cpu/arguments.h"
+#include "xla/decode.h"
+
+namespace jax_gemm {
+
+struct JointCall {
+  std::optional<cpu::NormalizeArgs> norm;
+  std::vector<Problem> members;  // At least one.
+};
+
+// Throws InvalidCall. It reads the indices into stacks, so the operands must be ready.
+JointCall DecodeJointCall(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
+                          RawAttributes attributes);
+
+}  // namespace jax_gemm

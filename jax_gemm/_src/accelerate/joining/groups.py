@@ -1,0 +1,270 @@
+"""Gathers the products of one jaxpr into joint calls.
+
+A call costs a few microseconds, and each of XLA's steps between two calls costs as much again. So
+products of the same rows become one call, and so does a product with the normalisation before it.
+
+A joint call takes the place of its last member, and whatever needs an earlier one moves behind it.
+That must not raise the program's peak memory, so products join only if the program holds all their
+results at once anyway, and if their weights are not temporary copies.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+
+from jax.extend.core import Jaxpr, Literal, Var, jaxprs_in_params
+
+from jax_gemm._src.accelerate import fusion as fusion_lib
+from jax_gemm._src.accelerate.dataflow import Dataflow
+from jax_gemm._src.accelerate.joining import normalization
+from jax_gemm._src.accelerate.joining.expressions import Expressions, Node
+from jax_gemm._src.accelerate.joining.normalization import Normalization
+from jax_gemm._src.accelerate.reductions import Reductions, Surroundings
+from jax_gemm._src.backends import joint as joint_lib
+from jax_gemm._src.backends import joint_call, scopes
+from jax_gemm._src.backends.joint import Joint, Member, Norm, Read
+from jax_gemm._src.backends.reasons import Reason
+from jax_gemm._src.core.aliases import Atom, Equation
+from jax_gemm._src.core.config import Config
+from jax_gemm._src.core.jaxprs import PRODUCTS, elements, read_order, type_of
+from jax_gemm._src.primitive.primitive import is_gemm_primitive
+
+
+@dataclasses.dataclass
+class _Group:
+    """Products of the same rows, by the indices of their equations."""
+
+    members: dict[int, Member]
+    norm: Norm | None = None
+    # The equations of the normalisation, and those that cast or reshape its result for a member.
+    inside: set[int] = dataclasses.field(default_factory=set)
+    returned: tuple[Var, ...] = ()  # The normalised rows, if anything else reads them too.
+
+    @property
+    def place(self) -> int:
+        return max(self.members)
+
+    @property
+    def rows(self) -> Atom:
+        rows: Atom = self.members[self.place].reads[0].operand
+        return rows
+
+
+def _variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [x for x in atoms if not isinstance(x, Literal)]
+
+
+def _bytes(variables: Iterable[Var]) -> int:
+    arrays = (x for x in variables if hasattr(x.aval, "dtype"))
+    return sum(elements(x) * type_of(x).dtype.itemsize for x in arrays)
+
+
+def _multiplies(equation: Equation) -> bool:
+    if equation.primitive.name in PRODUCTS or is_gemm_primitive(equation.primitive):
+        return True
+    return any(_multiplies(x) for inner in jaxprs_in_params(equation.params) for x in inner.eqns)
+
+
+def _live(jaxpr: Jaxpr) -> list[Equation]:
+    """A fusion leaves behind the casts and transposes that it has looked through."""
+    needed, live = set(_variables(jaxpr.outvars)), []
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or needed.intersection(equation.outvars):
+            needed.update(_variables(equation.invars))
+            live.append(equation)
+    return live[::-1]
+
+
+def _identity(node: Node) -> Hashable:
+    """It is the same for arrays that are the same value after the same casts, in any shape."""
+    *steps, origin = node.lineage()
+    return origin, tuple(x.aval.dtype for x in steps if x.aval.dtype != x.inputs[0].aval.dtype)
+
+
+class _Planner:
+    def __init__(self, flow: Dataflow, surroundings: Surroundings) -> None:
+        self._flow, self._expressions = flow, Expressions(flow)
+        self._reductions = Reductions(flow, surroundings)
+
+    def groups(self) -> list[_Group]:
+        """Those that gain from a joint call."""
+        groups: list[_Group] = []
+        latest: dict[Hashable, _Group] = {}
+        for index in range(len(self._flow.equations)):
+            if (member := self._member(index)) is None:
+                continue
+            key = _identity(self._expressions.of(member.reads[0].operand)), member.spec.config
+            if not self._may_have_company(member):
+                groups.append(_Group({index: member}))
+            elif key in latest and self._can_wait(latest[key], index):
+                latest[key].members[index] = member
+            else:
+                latest[key] = _Group({index: member})
+                groups.append(latest[key])
+        ours = (x for x in groups if not all(member.is_stock for member in x.members.values()))
+        return [x for x in map(self._with_norm, ours) if x.norm or len(x.members) > 1]
+
+    def _member(self, index: int) -> Member | None:
+        equation = self._flow.equations[index]
+        if index in self._flow.closed or equation.ctx.xla_metadata or equation.ctx.compute_type:
+            return None
+        member = joint_lib.as_member(equation) or self._small_product(index)
+        return member if member and joint_call.on_cpu(member.map(type_of)) else None
+
+    def _small_product(self, index: int) -> Member | None:
+        """A stock product for which a call would be too much, but a share of one is not."""
+        equation = self._flow.equations[index]
+        if equation.primitive.name != "dot_general" or scopes.noted(equation) is not Reason.small:
+            return None
+        if not joint_lib.is_on_one_device(equation) or self._reductions.precedes(*equation.outvars):
+            return None
+        fusion = fusion_lib.Fusion(self._flow, index, Config())
+        spec = fusion.spec.product(out=fusion_lib.label(equation)[2])
+        return Member.of(equation, spec, fusion.operands[:2])
+
+    def _is_stored(self, atom: Atom) -> bool:
+        """Whether it is an argument or a constant, in any shape."""
+        while (equation := self._flow.any_maker(atom)) is not None:
+            if equation.primitive.name not in ("reshape", "squeeze", "broadcast_in_dim", "name"):
+                return False
+            order, (source,) = read_order(equation), equation.invars
+            if elements(source) != elements(atom) or order != tuple(sorted(order)):
+                return False
+            atom = source
+        return True
+
+    def _may_have_company(self, member: Member) -> bool:
+        """Whether it keeps no large temporary array alive while it waits for the others."""
+        reads = member.spec.operands(member.reads)
+        return all(self._is_stored(read.operand) for read in (*reads.b, *reads.residual))
+
+    def _dependents(self, variables: Iterable[Var], end: int, but: set[int]) -> set[int]:
+        """The equations up to `end` that need any of the variables, except through `but`."""
+        found: set[int] = set()
+        waiting = list(variables)
+        while waiting:
+            for user in self._flow.users(waiting.pop()):
+                if user <= end and user not in found and user not in but:
+                    found.add(user)
+                    waiting += self._flow.equations[user].outvars
+        return found
+
+    def _can_move(self, indices: Iterable[int]) -> bool:
+        """Whether equations can move behind a call. No product may, so calls form no cycle."""
+        equations = [self._flow.equations[i] for i in indices]
+        return not any(x.effects or _multiplies(x) for x in equations)
+
+    def _can_wait(self, group: _Group, index: int) -> bool:
+        """Whether the members can be computed as late as the product with this index."""
+        flow = self._flow
+        results = [flow.equations[i].outvars[0] for i in group.members]
+        moved = self._dependents(results, index, set())
+        values = [*results, *(x for i in moved for x in flow.equations[i].outvars)]
+        held = [x for x in values if max(flow.users(x), default=0) > index]
+        return self._can_move(moved) and _bytes(held) >= _bytes(results)
+
+    def _with_norm(self, group: _Group) -> _Group:
+        """The same group, with the normalisation of its rows if it can take that in."""
+        *_, origin = self._expressions.of(group.rows).lineage()
+        found = (self._taking_in(group, origin, x) for x in normalization.normalizations(origin))
+        return next(filter(None, found), group)
+
+    def _taking_in(self, group: _Group, origin: Node, found: Normalization) -> _Group | None:
+        flow, node_of = self._flow, self._expressions.of
+        inside = normalization.equations_of(origin, found)
+        for member in group.members.values():
+            for atom in (*member.operands, *(read.operand for read in member.reads)):
+                if (lineage := list(node_of(atom).lineage()))[-1] is origin:
+                    inside.update(x.index for x in lineage if x.index is not None)
+
+        # The call can stand in for the rows as the members read them, and for no other value.
+        made = [x for i in inside for x in flow.equations[i].outvars]
+        identity, own = _identity(node_of(group.rows)), inside | set(group.members)
+        same = [x for x in made if _identity(node_of(x)) == identity]
+        returned = tuple(x for x in made if not own.issuperset(flow.users(x)))
+        reads = [read.operand for member in group.members.values() for read in member.reads]
+        needed = [*returned, *(x for x in _variables(reads) if x in made)]
+        if len(returned) > 1 or not all(x in same for x in needed):
+            return None
+        moved = self._dependents(returned, group.place, own)
+        operands = [x for member in group.members.values() for x in member.operands]
+        if not self._can_move(moved) or any(flow.open_maker(x) in moved for x in operands + reads):
+            return None
+
+        # Rows that nothing else needs must not stay alive beside the members' results.
+        later = moved | set(group.members)
+        is_needed = any(i > group.place or i in later for i in self._readers(found.rows, inside))
+        if not is_needed and type_of(found.rows).dtype != type_of(group.rows).dtype:
+            return None
+        scale, bias = (None if x is None else Read(x) for x in (found.scale, found.bias))
+        norm = Norm(Read(found.rows), found.size, found.centers, found.epsilon, scale, bias)
+
+        def reading_rows(member: Member) -> Member:
+            flags = [any(read.operand is x for x in same) for read in member.reads]
+            pairs = zip(member.reads, flags, strict=True)
+            return member._replace(reads=tuple(Read(x.operand, flag) for x, flag in pairs))
+
+        members = {i: reading_rows(member) for i, member in group.members.items()}
+        return _Group(members, norm._replace(is_in_place=not is_needed), inside, returned)
+
+    def _readers(self, var: Var, but: set[int]) -> Iterator[int]:
+        """The equations that read a value, after any casts and reshapes."""
+        for user in set(self._flow.users(var)) - but:
+            results = self._flow.equations[user].outvars if user < len(self._flow.equations) else ()
+            if len(results) == 1 and self._expressions.of(results[0]).keeps_elements:
+                yield from self._readers(results[0], but)
+            else:
+                yield user
+
+
+def _call(flow: Dataflow, group: _Group, names: dict[Var, Var]) -> Equation:
+    results = [flow.equations[i].outvars[0] for i in group.members]
+    results += [names[x] for x in group.returned]
+    joint = Joint(tuple(group.members.values()), group.norm, group.returned)
+    return joint_lib.equation_of(joint, flow.equations[group.place], results)
+
+
+def _in_order(equations: Sequence[Equation]) -> list[Equation]:
+    """Each equation stays where it is, unless it has to wait for an operand."""
+    missing = {x for equation in equations for x in equation.outvars}
+    ordered: list[Equation] = []
+    waiting: list[Equation] = []
+    for latest in equations:
+        # What waits is in order, and none of it can follow unless the latest does.
+        candidates, waiting = [latest, *waiting], []
+        for equation in candidates:
+            if missing.isdisjoint(_variables(equation.invars)):
+                ordered.append(equation)
+                missing.difference_update(equation.outvars)
+            else:
+                waiting.append(equation)
+        if waiting and waiting[0] is latest:
+            waiting = [*waiting[1:], latest]
+    assert not waiting
+    return ordered
+
+
+def joined(
+    jaxpr: Jaxpr, surroundings: Surroundings, is_skipped: Callable[[Equation], bool]
+) -> Jaxpr:
+    """The same object, if there is nothing to join."""
+    if not any(map(joint_lib.as_member, jaxpr.eqns)):
+        return jaxpr
+    flow = Dataflow(jaxpr.replace(eqns=_live(jaxpr)))
+    flow.closed.update(i for i, x in enumerate(flow.equations) if is_skipped(x))
+    if not (groups := _Planner(flow, surroundings).groups()):
+        return jaxpr
+
+    # Others read the normalised rows from the call. Its plain program still reads the original.
+    names = {x: Var(x.aval) for group in groups for x in group.returned}
+    owners = {i: group for group in groups for i in (*group.inside, *group.members)}
+
+    def renamed(atoms: Sequence[Atom], owner: _Group | None = None) -> list[Atom]:
+        own = owner.returned if owner else ()
+        return [x if isinstance(x, Literal) or x in own else names.get(x, x) for x in atoms]
+
+    calls = {group.place: _call(flow, group, names) for group in groups}
+    taken = {i for group in groups for i in group.members} - set(calls)
+    kept = {i: calls.get(i, x) for i, x in enumerate(flow.equations) if i not in taken}
+    equations = [x.replace(invars=renamed(x.invars, owners.get(i))) for i, x in kept.items()]
+    result: Jaxpr = jaxpr.replace(eqns=_in_order(equations), outvars=renamed(jaxpr.outvars))
+    return result

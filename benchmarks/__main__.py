@@ -8,20 +8,16 @@ change in the machine's load falls on all alike. The report gives each peer's be
 import argparse
 import contextlib
 import dataclasses
-import importlib.metadata
 import itertools
 import json
 import os
 import pathlib
-import platform
 import re
 import statistics
-import subprocess
 import sys
 
 from benchmarks import cases, gpu, grouped_cases, packed_cases, report
 from benchmarks.peers import DISTRIBUTIONS, OURS, PEERS, STOCK, YARDSTICKS, ranked
-from benchmarks.runtimes import THREADS
 from benchmarks.worker import Worker
 from scripts.evidence import journal
 
@@ -77,25 +73,6 @@ def measure(case: cases.Case, device: str, workers: dict[str, Worker], rounds: i
     return row
 
 
-def describe_machine(device: str) -> str:
-    if device == "cuda" and gpu.IS_REHEARSAL:
-        return "the host double"
-    if device == "cuda":
-        query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-        return subprocess.check_output(query, text=True).splitlines()[0]
-    info = pathlib.Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    return f"{model[1] if model else platform.machine()}, {THREADS} cores"
-
-
-def installed_versions() -> dict[str, str]:
-    versions = {}
-    for name in ("jax_gemm", *DISTRIBUTIONS):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
-
-
 def measure_all(chosen: list[cases.Case], device: str, rounds: int) -> list[report.Row]:
     # Some systems pin OpenBLAS to an older, slower kernel.
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
@@ -121,7 +98,7 @@ def write_report(
     chosen: list[cases.Case], rows: list[report.Row], device: str, folder: pathlib.Path
 ) -> None:
     """Prints the tables, and writes them to `folder` with the raw times and a plot."""
-    machine, versions = describe_machine(device), installed_versions()
+    machine, versions = report.describe_machine(device), report.installed_versions(*DISTRIBUTIONS)
     heading = f"{machine}; {', '.join(f'{name} {v}' for name, v in versions.items())}"
     kinds = itertools.groupby(zip(chosen, rows, strict=True), lambda pair: type(pair[0]))
     tables = "\n\n".join(report.table([row for _, row in pairs]) for _, pairs in kinds)

@@ -1,9 +1,16 @@
 """The table and the plot of a run."""
 
+import contextlib
 import dataclasses
+import importlib.metadata
 import pathlib
+import platform
+import re
+import subprocess
 
+from benchmarks import gpu
 from benchmarks.peers import LIMIT, OURS, PEERS, STOCK, YARDSTICKS
+from benchmarks.runtimes import THREADS
 
 
 @dataclasses.dataclass
@@ -22,14 +29,43 @@ class Row:
         return min(times) / self.best[OURS] if times and OURS in self.best else None
 
 
+def describe_machine(device: str) -> str:
+    if device == "cuda" and gpu.IS_REHEARSAL:
+        return "the host double"
+    if device == "cuda":
+        query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        return subprocess.check_output(query, text=True).splitlines()[0]
+    info = pathlib.Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return f"{model[1] if model else platform.machine()}, {THREADS} cores"
+
+
+def installed_versions(*names: str) -> dict[str, str]:
+    versions = {}
+    for name in ("jax_gemm", *names):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
 def _number(value: float | None, form: str) -> str:
     return "" if value is None else form.format(value)
 
 
-def _milliseconds(seconds: float | None) -> str:
+def milliseconds(seconds: float | None) -> str:
     if seconds is None:
         return ""
     return f"{seconds * 1e3:.0f}" if seconds >= 0.0995 else f"{seconds * 1e3:#.3g}"
+
+
+def markdown(lines: list[list[str]]) -> str:
+    """A table whose first line is its heading, and whose first column names the rows."""
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    rule = ["-" * first, *("-" * (width - 1) + ":" for width in widths)]
+    return "\n".join(
+        f"| {' | '.join([name.ljust(first), *map(str.rjust, cells, widths)])} |"
+        for name, *cells in (lines[0], rule, *lines[1:])
+    )
 
 
 def table(rows: list[Row]) -> str:
@@ -38,19 +74,14 @@ def table(rows: list[Row]) -> str:
     yardsticks = [name for name in YARDSTICKS if any(name in row.best for row in rows)]
     lines = [["Case", *peers, "vs JAX", "vs best", *(f"of {name}" for name in yardsticks)]]
     for row in rows:
-        times = [_milliseconds(row.best.get(peer)) for peer in peers]
+        times = [milliseconds(row.best.get(peer)) for peer in peers]
         ratios = (
             _number(row.speedup(STOCK), "{:.2f}"),
             _number(row.speedup(*row.ranked), "{:.2f}"),
             *(_number(row.speedup(name), "{:.0%}") for name in yardsticks),
         )
         lines.append([row.case, *times, *ratios])
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
-    return "\n".join(
-        f"| {' | '.join([name.ljust(first), *map(str.rjust, cells, widths)])} |"
-        for name, *cells in lines
-    )
+    return markdown(lines)
 
 
 def plot(rows: list[Row], title: str, path: pathlib.Path) -> None:

@@ -1,11 +1,6 @@
-"""Runs one peer in a process of its own, which is stopped whenever it is another's turn.
+"""Runs one peer on single products, in a process of its own."""
 
-Idle thread pools spin, and would otherwise take the cores from the peer being timed.
-"""
-
-import multiprocessing
-import os
-import signal
+import functools
 import sys
 import time
 from multiprocessing.connection import Connection
@@ -14,6 +9,7 @@ from typing import cast
 from benchmarks import gpu
 from benchmarks.cases import Array, Case, Run, Tensor, comparable, sample
 from benchmarks.peers import prepare
+from benchmarks.process import NoAnswerError, Process
 
 _QUEUED = {"cpu": 1, "cuda": gpu.QUEUED}
 
@@ -74,29 +70,17 @@ class Worker:
         self._start()
 
     def _start(self) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
-        args = (self._name, self._device, theirs)
-        self._process = context.Process(target=_serve, args=args, daemon=True)
-        self._process.start()
-        theirs.close()
+        serve = functools.partial(_serve, self._name, self._device)
+        self._process = Process(serve, _PATIENCE[self._device])
 
     def _ask(self, request: Case | float) -> object:
-        pid = self._process.pid
-        assert pid is not None
-        os.kill(pid, signal.SIGCONT)
+        self._process.send(request)
         try:
-            self._connection.send(request)
-            if self._connection.poll(_PATIENCE[self._device]):
-                reply = self._connection.recv()
-                os.kill(pid, signal.SIGSTOP)
-                return reply
-            problem = f"it gave no answer in {_PATIENCE[self._device]} s"
-        except (EOFError, ConnectionError):
-            problem = "its process crashed"
-        self.close()
-        self._start()
-        return problem
+            return self._process.receive()
+        except NoAnswerError as problem:
+            self.close()
+            self._start()
+            return str(problem)
 
     def prepare(self, case: Case) -> list[Array] | str | None:
         """The case's results, an error's message, or None if the peer does not take the case."""
@@ -107,5 +91,4 @@ class Worker:
         return cast(list[float] | str, self._ask(seconds))
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.join()
+        self._process.close()

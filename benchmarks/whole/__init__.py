@@ -1,0 +1,1 @@
+"""Whole models on a CPU, beside llama.cpp and ONNX Runtime."""

@@ -12,9 +12,7 @@ from jax_gemm._src.core.dtypes import describe
 from jax_gemm._src.operands import blocks
 
 WORDS = ("int32", "uint32")
-FLOAT_SCALES = ("float32", "float16", "bfloat16")
 EXPONENTS = ("uint8", "float8_e8m0fnu")
-FP8 = ("float8_e4m3fn", "float8_e5m2")
 OTHER_FP8 = {name: f"AMD's {name}" for name in ("float8_e4m3fnuz", "float8_e5m2fnuz")}
 
 

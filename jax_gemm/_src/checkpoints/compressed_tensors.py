@@ -16,8 +16,6 @@ from jax.typing import ArrayLike
 from jax_gemm._src.checkpoints import bits
 from jax_gemm._src.checkpoints.arguments import (
     EXPONENTS,
-    FLOAT_SCALES,
-    FP8,
     OTHER_FP8,
     WORDS,
     block_size,
@@ -31,7 +29,7 @@ from jax_gemm._src.checkpoints.arguments import (
 )
 from jax_gemm._src.checkpoints.small_floats import MX_BLOCK
 from jax_gemm._src.core.aliases import Shape
-from jax_gemm._src.core.dtypes import describe
+from jax_gemm._src.core.dtypes import FLOATS, FP8, describe
 from jax_gemm._src.operands.blocks import count
 from jax_gemm._src.operands.qarray import QArray
 
@@ -106,7 +104,7 @@ def _fp4_scale(
         )
     if is_mx:
         return bits.as_scale(stored), steps
-    divisor = stored_array(_CALLER, "weight_global_scale", global_scale, FLOAT_SCALES)
+    divisor = stored_array(_CALLER, "weight_global_scale", global_scale, FLOATS)
     divisor = _with_rank("weight_global_scale", divisor, shape)
     check_shape(_CALLER, "weight_global_scale", divisor, (*shape[:-2], 1, 1), "one for a matrix")
     return QArray(stored, 1 / divisor.astype(np.float32)), steps
@@ -145,8 +143,6 @@ def _decode_zero_point(words: jax.Array, width: int, rows: int) -> jax.Array:
 def _decode(
     weight: jax.Array, order: jax.Array | None, width: int, k: int, signed: bool
 ) -> jax.Array:
-    if weight.dtype.name in ("int8", *FP8):
-        return in_order_of(order, weight)
     codes = in_order_of(order, bits.fields(weight, width)[..., :k])
     if weight.dtype == np.uint8:
         return bits.as_fp4(codes)
@@ -204,7 +200,7 @@ def from_compressed_tensors(
     elif weight_global_scale is not None:
         raise ValueError(f"{_CALLER}: weight_global_scale is supported only for NVFP4.")
     else:
-        scale = stored_array(_CALLER, "weight_scale", weight_scale, FLOAT_SCALES + EXPONENTS)
+        scale = stored_array(_CALLER, "weight_scale", weight_scale, FLOATS + EXPONENTS)
         scale = _with_rank("weight_scale", bits.as_scale(scale), shape)
 
     row_count, groups = scale.shape[-2:]
@@ -222,6 +218,8 @@ def from_compressed_tensors(
     if zero_point is not None and width == 4:
         # `pack` keeps the zero points of uint4 in bytes, but may widen those of int4.
         signed, zero_point = False, zero_point + 8
-    is_ready = stored.dtype.name in ("int8", *FP8) and order is None
-    values = stored if is_ready else _decode(stored, order, width, k, signed)
+    if stored.dtype.name in ("int8", *FP8):
+        values = in_order_of(order, stored)
+    else:
+        values = _decode(stored, order, width, k, signed)
     return QArray(values, scale, zero_point, block=matrix_blocks(values, rows, steps))

@@ -13,7 +13,6 @@ from jax.typing import ArrayLike
 
 from jax_gemm._src.checkpoints import bits
 from jax_gemm._src.checkpoints.arguments import (
-    FLOAT_SCALES,
     WORDS,
     block_size,
     check_shape,
@@ -22,7 +21,7 @@ from jax_gemm._src.checkpoints.arguments import (
     matrix_blocks,
     stored_array,
 )
-from jax_gemm._src.core.dtypes import describe
+from jax_gemm._src.core.dtypes import FLOATS, describe
 from jax_gemm._src.operands.qarray import QArray
 
 # Where in its word AWQ keeps each of eight outputs: the even ones first, and then the odd ones.
@@ -86,7 +85,7 @@ def from_gptq(
         )
     qweight = stored_array(caller, "qweight", qweight, WORDS, 2, _GPTQ_VARIANTS)
     qzeros = stored_array(caller, "qzeros", qzeros, WORDS, 2)
-    scales = stored_array(caller, "scales", scales, FLOAT_SCALES, 2)
+    scales = stored_array(caller, "scales", scales, FLOATS, 2)
     (*leading, words, n), groups = qweight.shape, scales.shape[-2]
     because = f"to fit {describe('qweight', qweight)}"
     hint = ". These shapes are AWQ's: call from_awq" if scales.shape[-1] == 8 * n else ""
@@ -124,7 +123,7 @@ def from_awq(
     caller = "from_awq"
     qweight = stored_array(caller, "qweight", qweight, WORDS, 2, _AWQ_VARIANTS)
     qzeros = stored_array(caller, "qzeros", qzeros, WORDS, 2)
-    scales = stored_array(caller, "scales", scales, FLOAT_SCALES, 2)
+    scales = stored_array(caller, "scales", scales, FLOATS, 2)
     (*leading, k, words), groups = qweight.shape, scales.shape[-2]
     because = f"to fit {describe('qweight', qweight)} as 4 bits in the GEMM layout"
     if groups == k:

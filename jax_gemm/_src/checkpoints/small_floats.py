@@ -9,15 +9,13 @@ from jax.typing import ArrayLike
 from jax_gemm._src.checkpoints import bits
 from jax_gemm._src.checkpoints.arguments import (
     EXPONENTS,
-    FLOAT_SCALES,
-    FP8,
     OTHER_FP8,
     check_shape,
     matrix_blocks,
     size_pair,
     stored_array,
 )
-from jax_gemm._src.core.dtypes import describe
+from jax_gemm._src.core.dtypes import FLOATS, FP8, describe
 from jax_gemm._src.operands.blocks import count
 from jax_gemm._src.operands.qarray import QArray
 
@@ -68,7 +66,7 @@ def from_block_fp8(
     caller, name = "from_block_fp8", "weight_scale_inv"
     rows, steps = size_pair(caller, "weight_block_size", weight_block_size)
     weight = stored_array(caller, "weight", weight, FP8, 2, OTHER_FP8)
-    scale = stored_array(caller, name, weight_scale_inv, FLOAT_SCALES + EXPONENTS)
+    scale = stored_array(caller, name, weight_scale_inv, FLOATS + EXPONENTS)
     *leading, n, k = weight.shape
     because = f"to fit {describe('weight', weight)} with weight_block_size={(rows, steps)}"
     check_shape(caller, name, scale, (*leading, count(n, rows), count(k, steps)), because)

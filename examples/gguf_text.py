@@ -1,9 +1,6 @@
-"""Builds a model's tokenizer and its chat prompt from the entries of its GGUF file."""
-
-from typing import NoReturn
+"""Builds a model's tokenizer and its chat template from the entries of its GGUF file."""
 
 import gguf
-import jinja2.sandbox
 from tokenizers import (
     CompiledTokenizer,
     Regex,
@@ -14,6 +11,7 @@ from tokenizers import (
     pre_tokenizers,
 )
 
+from examples.chat.template import ChatTemplate
 from examples.gguf_file import GgufFile
 
 # A file only names the way in which its text is cut into words. Each pattern cuts in its turn.
@@ -72,28 +70,21 @@ def tokenizer(file: GgufFile) -> CompiledTokenizer:
     return result.compile()
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def ends(file: GgufFile) -> list[int]:
+    """The tokens that end a text, and a turn."""
+    end = file.config["eos_token_id"]
+    return [end, file.entry("tokenizer.ggml.eot_token_id", end)]
 
 
-def chat_prompt(file: GgufFile, question: str) -> str:
-    """The template is a program from a stranger, so it runs in a sandbox."""
+def chat_template(file: GgufFile) -> ChatTemplate:
     tokens = file.entry("tokenizer.ggml.tokens")
-    start = tokens[file.entry("tokenizer.ggml.bos_token_id", 0)]
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-    try:
-        text: str = sandbox.from_string(file.entry("tokenizer.chat_template")).render(
-            messages=[{"role": "user", "content": question}],
-            add_generation_prompt=True,
-            bos_token=start,
-            eos_token=tokens[file.config["eos_token_id"]],
-            raise_exception=_refuse,
-        )
-    except jinja2.TemplateError as error:
-        raise ValueError(f"its chat template fails: {error}") from error
-    # Older files leave this entry out, and llama.cpp then goes by the tokenizer.
+    # Older files leave out whether a text needs a start, and llama.cpp then goes by the tokenizer.
     is_llama = file.entry("tokenizer.ggml.model") == "llama" or (
         file.entry("tokenizer.ggml.pre", "") == "llama-bpe"
     )
-    needs_start = file.entry("tokenizer.ggml.add_bos_token", is_llama)
-    return start + text.removeprefix(start) if needs_start else text
+    return ChatTemplate(
+        file.entry("tokenizer.chat_template"),
+        start=tokens[file.entry("tokenizer.ggml.bos_token_id", 0)],
+        end=tokens[file.config["eos_token_id"]],
+        needs_start=file.entry("tokenizer.ggml.add_bos_token", is_llama),
+    )

@@ -1,224 +1,154 @@
-"""Runs SmolLM2 as a stock Flax model, then through accelerate and for_inference.
+"""Chats with SmolLM2, a stock Flax model that for_inference and accelerate speed up.
 
-pip install ".[examples]"
-python -m examples.smollm "Why is the sky blue?"
-python -m examples.smollm --weights int8
-python -m examples.smollm --model SmolLM2-135M-Instruct-Q4_0.gguf
+    pip install ".[examples]"
+    python -m examples.smollm
+    python -m examples.smollm --weights int8_blocks --system "Answer in one sentence."
+    python -m examples.smollm --model SmolLM2-135M-Instruct-Q4_0.gguf < questions.txt
+    python -m examples.smollm "Why is the sky blue?" --weights packed int8_blocks int4
+
+It holds a conversation, with one message to each line of its input. Given a question, several
+--weights or an empty pipe, it gives one answer instead, and then compares its speed and quality
+with those of the stock model.
 """
 
 import argparse
-import functools
+import itertools
 import os
+import pathlib
 import sys
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Iterator
 
 import jax
-import numpy as np
 
-import jax_gemm as jg
-from examples import llama
-from examples.language import (
-    PREFILL_TOKENS,
-    SAMPLE,
-    Predictions,
-    model_file,
-    print_comparison,
-    stream,
-    tokens_per_second,
-)
+from examples.chat import loading, terminal
+from examples.chat.comparison import compare
+from examples.chat.conversation import Conversation
+from examples.chat.runner import Context
+from examples.chat.sampling import Sampler
 
-if TYPE_CHECKING:
-    from tokenizers import CompiledTokenizer
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHAT = (
-    "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
-    "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-)
-
-Path = tuple[str | int, ...]
-Quantization = Literal["int8", "int8_weights", "int4", "int4_weights"] | None
-Step = Callable[..., tuple[jax.Array, llama.Cache]]
+DEFAULT_QUESTION = "What is a matrix, in two sentences?"
+DEFAULT_CONTEXT = 2048
 
 
-def int8(path: Path) -> Quantization:
-    """The head and `down_proj` keep float inputs, because a few of those dwarf the others."""
-    return "int8_weights" if path[-1] in ("lm_head", "down_proj") else "int8"
+def _text(argument: str) -> str:
+    """Bytes that are not text would stop the tokenizer."""
+    return argument.encode(errors="replace").decode()
 
 
-def int4(path: Path) -> Quantization:
-    """The head keeps 8 bits, as it does in llama.cpp's Q4_0."""
-    return "int8_weights" if "lm_head" in path else "int4"
-
-
-def int4_weights(path: Path) -> Quantization:
-    return "int8_weights" if "lm_head" in path else "int4_weights"
-
-
-class Mode(NamedTuple):
-    quantize: Quantization | Callable[[Path], Quantization]  # What to pass to for_inference.
-    bound: float  # The KL divergence from the stock model that it must stay under.
-
-
-MODES = {
-    "packed": Mode(None, 0.01),
-    "int8_weights": Mode("int8_weights", 0.03),
-    "int8": Mode(int8, 0.1),
-    "int4": Mode(int4, 0.207),  # That of llama.cpp's Q4_0.
-    "int4_weights": Mode(int4_weights, 0.5),
-}
-
-
-class Runner:
-    """A model's jitted step. Its arrays are a flat list, which costs least to pass in each call."""
-
-    def __init__(
-        self, model: llama.Llama, wrap: Callable[[Step], Step] = lambda step: step
-    ) -> None:
-        self.model, (self.arrays, tree) = model, jax.tree.flatten(model)
-
-        def step(
-            arrays: list[jax.Array], cache: llama.Cache, tokens: jax.Array, start: int, last: int
-        ) -> tuple[jax.Array, llama.Cache]:
-            traced: llama.Llama = jax.tree.unflatten(tree, arrays)
-            return traced(cache, tokens, start, last)
-
-        self.step = jax.jit(wrap(step), static_argnums=4, donate_argnums=1)
-
-    def generate(self, prompt: list[int], count: int, end: int) -> Iterator[int]:
-        """Yields up to `count` greedy tokens."""
-        cache, tokens, start = self.model.empty_cache(len(prompt) + count), prompt, 0
-        for _ in range(count):
-            logits, cache = self.step(self.arrays, cache, np.array(tokens, np.int32), start, 1)
-            tokens, start = [int(np.asarray(logits).argmax())], start + len(tokens)
-            if tokens == [end]:
-                return
-            yield tokens[0]
-
-    def timed_step(self, tokens: list[int], start: int) -> Callable[[], None]:
-        cache = self.model.empty_cache(start + len(tokens))
-
-        def run() -> None:
-            nonlocal cache
-            logits, cache = self.step(self.arrays, cache, np.array(tokens, np.int32), start, 1)
-            logits.block_until_ready()
-
-        return run
-
-    def log_probabilities(self, tokens: list[int]) -> Predictions:
-        cache = self.model.empty_cache(len(tokens))
-        logits, _ = self.step(self.arrays, cache, np.array(tokens, np.int32), 0, len(tokens))
-        return np.asarray(jax.nn.log_softmax(logits), np.float64)
-
-
-class Chat(NamedTuple):
-    """A model that is ready to answer one question."""
-
-    config: llama.Config
-    tokenizer: "CompiledTokenizer"
-    prompt: str
-    answerer: Runner
-    # Makes all the forms to compare, the stock model first.
-    runners: Callable[[], dict[str, Runner]]
-    bounds: dict[str, float]  # The KL divergences from the stock model that they must stay under.
-
-
-def from_checkpoint(name: str, question: str, modes: list[str]) -> Chat:
-    from tokenizers import Tokenizer
-
-    model, config = llama.load(name)
-    tokenizer = Tokenizer.from_file(model_file(name, "tokenizer.json")).compile()
-
-    @functools.cache
-    def converted(mode: str) -> Runner:
-        return Runner(jg.nnx.for_inference(model, MODES[mode].quantize), jg.accelerate)
-
-    def runners() -> dict[str, Runner]:
-        unchanged = {"stock Flax": Runner(model), "accelerate": Runner(model, jg.accelerate)}
-        return unchanged | {mode: converted(mode) for mode in modes}
-
-    # The bounds for quantised weights were set for the default model.
-    bounds = {key: mode.bound for key, mode in MODES.items() if name == DEFAULT_MODEL}
-    bounds |= dict.fromkeys(("accelerate", "packed"), MODES["packed"].bound)
-    return Chat(config, tokenizer, CHAT.format(question), converted(modes[0]), runners, bounds)
-
-
-def from_gguf(path: str, question: str) -> Chat:
-    from examples import gguf_text
-    from examples.gguf_file import GgufFile
-
-    file = GgufFile(path)
-    tokenizer, prompt = gguf_text.tokenizer(file), gguf_text.chat_prompt(file, question)
-    answerer = Runner(file.packed_model(int8_inputs=True), jg.accelerate)
-    print(file.describe_matrices(), end="\n\n")
-
-    def runners() -> dict[str, Runner]:
-        return {
-            "stock Flax": Runner(file.stock_model()),
-            "float inputs": Runner(file.packed_model(int8_inputs=False), jg.accelerate),
-            "int8 inputs": answerer,
-        }
-
-    bounds = {"float inputs": 0.001, "int8 inputs": 0.05}
-    return Chat(file.config, tokenizer, prompt, answerer, runners, bounds)
-
-
-def compare(chat: Chat) -> list[str]:
-    """Prints the speed and quality of each form, and returns those that miss their bounds."""
-    runners, text = chat.runners(), chat.tokenizer.encode(SAMPLE).ids[: PREFILL_TOKENS + 1]
-    prefill, decode = (
-        tokens_per_second([x.timed_step(tokens, start) for x in runners.values()], len(tokens))
-        for tokens, start in ((text[:-1], 0), (text[-1:], PREFILL_TOKENS))
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    found = {name: runner.log_probabilities(text[:-1]) for name, runner in runners.items()}
-    divergences = print_comparison(found, text, prefill, decode)
-    return [name for name, kl in divergences.items() if not kl < chat.bounds.get(name, np.inf)]
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("question", nargs="?", default="What is a matrix, in two sentences?")
-    parser.add_argument("--tokens", type=int, default=80, help="the most to generate")
-    parser.add_argument(
-        "--model", default=DEFAULT_MODEL, help="a Hugging Face name, a folder, or a GGUF file"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("question", nargs="?", type=_text)
+    add("--model", default=loading.DEFAULT_MODEL, help="a Hugging Face name, folder or GGUF file")
+    add(
         "--weights",
         nargs="+",
-        choices=MODES,
+        choices=loading.MODES,
         help="the forms to compare, by default packed and int8; the first one answers",
     )
-    parser.add_argument(
-        "--answer-only", action="store_true", help="do not compare with the stock model"
-    )
-    args = parser.parse_args()
+    add("--answer-only", action="store_true", help="do not compare with the stock model")
+    add("--system", type=_text, help="instructions in place of the model's own")
+    add("--tokens", type=int, help="the most in an answer: 512, or 80 for a single question")
+    add("--context", type=int, help=f"the most tokens to remember: {DEFAULT_CONTEXT}")
+    add("--temperature", type=float, help="0 is greedy: 0.6, or 0 for a single question")
+    add("--top-k", type=int, default=40, help="draw among so many tokens, or all for 0: 40")
+    add("--top-p", type=float, default=0.9, help="and among the likeliest that sum to this: 0.9")
+    add("--seed", type=int, help="makes the answers repeatable")
+    return parser
+
+
+def _keep_compiled_programs() -> None:
+    """Turns JAX's persistent cache on, in the user's cache folder unless JAX has been given one."""
+    if jax.config.jax_compilation_cache_dir is None:
+        home = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        jax.config.update("jax_compilation_cache_dir", str(home / "jax_gemm" / "examples"))
+    # Packing the weights takes many programs that each compile in less than the default second.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _messages(args: argparse.Namespace) -> Iterator[str] | None:
+    """Those of a conversation, or None if there is a single question."""
+    if args.question is not None or len(args.weights or ()) > 1 or sys.stdin is None:
+        return None
+    lines = terminal.lines()
+    if sys.stdin.isatty():
+        return lines
+    first = next(lines, None)
+    return None if first is None else itertools.chain([first], lines)
+
+
+def _load(parser: argparse.ArgumentParser, args: argparse.Namespace) -> loading.ChatModel:
     is_gguf = args.model.lower().endswith(".gguf") or os.path.isfile(args.model)
     if is_gguf and args.weights:
         parser.error("a GGUF file runs with the weights that it holds, and takes no --weights")
     try:
         if is_gguf:
-            chat = from_gguf(args.model, args.question)
-        else:
-            chat = from_checkpoint(args.model, args.question, args.weights or ["packed", "int8"])
+            return loading.from_gguf(args.model)
+        return loading.from_checkpoint(args.model, args.weights or ["packed", "int8"])
     except ImportError as error:
         parser.exit(1, f'{error}. Run: pip install ".[examples]"\n')
     except (OSError, ValueError) as error:
         parser.exit(1, f"Cannot load {args.model}: {error}\n")
-    prompt = chat.tokenizer.encode(chat.prompt).ids
-    if not 0 < args.tokens <= chat.config["max_position_embeddings"] - len(prompt):
-        parser.error(f"after {len(prompt)} tokens, the model cannot generate {args.tokens}")
 
-    print(args.question, end="\n\n", flush=True)
-    stream(chat.answerer.generate(prompt, args.tokens, chat.config["eos_token_id"]), chat.tokenizer)
-    print()
+
+def _conversation(
+    parser: argparse.ArgumentParser, args: argparse.Namespace, is_single: bool
+) -> tuple[Conversation, loading.ChatModel]:
+    most, temperature = (80, 0.0) if is_single else (512, 0.6)
+    most = most if args.tokens is None else args.tokens
+    temperature = temperature if args.temperature is None else args.temperature
+    if most < 1:
+        parser.error(f"--tokens must be at least 1, not {most}")
+    try:
+        sampler = Sampler(temperature, args.top_k, args.top_p, args.seed)
+    except ValueError as error:
+        parser.error(str(error))
+
+    model = _load(parser, args)
+    longest, size = model.config["max_position_embeddings"], args.context
+    if size is None:
+        # A single question gets the room that it needs. Its template takes less than the rest.
+        asked = len(model.language.encode(args.question or "")) + most if is_single else 0
+        size = min(longest, DEFAULT_CONTEXT * (1 + (asked + 256) // DEFAULT_CONTEXT))
+    if not 1 < size <= longest:
+        parser.error(f"--context must be from 2 to {longest} for this model, not {size}")
+    context = Context(model.answerer, size)
+    return Conversation(context, model.language, sampler, most, args.system), model
+
+
+def main() -> int:
+    parser = _parser()
+    args = parser.parse_args()
+    _keep_compiled_programs()
+    messages = _messages(args)
+    conversation, model = _conversation(parser, args, is_single=messages is None)
+    for note in model.notes:
+        terminal.remark(note)
+    conversation.context.compile()
+    if messages is not None:
+        is_typed = sys.stdin.isatty()
+        return int(not terminal.converse(conversation, messages, is_typed) and not is_typed)
+
+    question = DEFAULT_QUESTION if args.question is None else args.question
+    print(question, end="\n\n", flush=True)
+    if not terminal.converse(conversation, [question], is_typed=False):
+        return 1
     if args.answer_only:
         return 0
     print("\nCompiling and timing each model takes a while.\n", flush=True)
-    if too_far := compare(chat):
+    if too_far := compare(model):
         print(f"Too far from the stock model: {', '.join(too_far)}")
     return int(bool(too_far))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        # The reader has left. Python would fail again when it flushes the output at its exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -92,7 +92,7 @@ class GgufExampleTest(parameterized.TestCase):
     def test_the_model_is_the_file_s(self):
         weights, file, tokens = write(self.path), self.open(), [0, 4, 6, 7, 12]
         self.assertIn("does not serve 1 Q5_0", file.describe_matrices())
-        runner = import_or_skip("examples.smollm").Runner
+        runner = import_or_skip("examples.chat.runner").Runner
         # Rounding Q5_0 to float16 moves a weight by up to 2**-11 of its size.
         for model, tolerance in ((file.stock_model(), 2e-5), (file.packed_model(False), 2e-3)):
             run, inputs = runner(model), np.int32(tokens)
@@ -106,7 +106,8 @@ class GgufExampleTest(parameterized.TestCase):
         write(self.path)
         text, file = import_or_skip("examples.gguf_text"), self.open()
         tokenizer = text.tokenizer(file)
-        ids = tokenizer.encode(text.chat_prompt(file, "ab ab11")).ids
+        prompt = text.chat_template(file)([{"role": "user", "content": "ab ab11"}])
+        ids = tokenizer.encode(prompt).ids
         self.assertEqual(ids, [0, 4, 6, 7, 7, 1])
         self.assertEqual(tokenizer.decode(ids), "ab ab11")
 

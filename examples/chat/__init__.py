@@ -1,0 +1,1 @@
+"""The parts of the chat program, which `python -m examples.smollm` starts."""

@@ -51,7 +51,7 @@ struct PackArgs {
 
 // What is known of one block of a row of A, when A is quantised in b's blocks. The integers wrap.
 struct RowBlock {
-  float scale;     // NaN if the block was not finite. Its bytes are then 0.
+  float scale;     // NaN if the block was not finite.
   uint32_t start;  // From which the products with b's bytes are summed, to make up for their bias.
   uint32_t sum;    // Of its bytes, for b's zero points and offsets.
 };

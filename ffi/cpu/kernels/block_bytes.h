@@ -12,6 +12,7 @@
 #include "core/quantize.h"
 #include "cpu/arguments.h"
 #include "cpu/kernels/decode.h"
+#include "cpu/kernels/reduce.h"
 #include "cpu/kernels/vector.h"
 
 namespace jax_gemm::cpu {
@@ -21,6 +22,9 @@ template <typename V>
 inline constexpr bool kHasDotBytes = requires { V::kByteOfA; };
 template <typename V>
 inline constexpr bool kTakesUnsignedB = requires { requires V::kByteOfA == DType::kU8; };
+
+// Nearly all blocks are whole runs of this many steps, so the loops over a run are unrolled.
+inline constexpr int64_t kRunSteps = 32;
 
 // How the bytes of b come from its elements.
 struct ByteForm {
@@ -113,58 +117,59 @@ void DecodeBlocks(const DecodeArgs& args) {
   }
 }
 
-// Combines all lanes of x, each of which is a T, by halving the vector.
-template <typename T, typename Lanes, typename Combine>
-JG_INLINE T Reduce(Lanes x, const Combine& combine) {
-  if constexpr (sizeof x == 2 * sizeof(T)) {
-    return combine(T{x[0]}, T{x[1]});
-  } else {
-    using Half [[gnu::vector_size(sizeof x / 2)]] = T;
-    Half low;
-    Half high;
-    __builtin_memcpy(&low, &x, sizeof low);
-    __builtin_memcpy(&high, reinterpret_cast<const std::byte*>(&x) + sizeof low, sizeof high);
-    return Reduce<T>(combine(low, high), combine);
-  }
-}
-
-// Quantises one block symmetrically. It writes whole vectors, with 0 after the last element.
-template <typename V, DType kType>
-JG_INLINE RowBlock QuantizeBlock(const std::byte* from, int64_t size, int32_t bias, int8_t* to) {
+// Quantises up to one block for each lane, symmetrically. One block alone would be a long chain of
+// dependent instructions. It writes whole vectors, with 0 after the last element of a finite block.
+// With kAreRuns, each block is one whole run.
+template <typename V, DType kType, bool kAreRuns>
+[[gnu::noinline]] void QuantizeSomeBlocks(const std::byte* from, int64_t size, int64_t block, int32_t bias,
+                                  int8_t* values, RowBlock* blocks) {
   using F = typename V::F;
   using S = typename V::S;
+  using U = typename V::U;
   using Bytes [[gnu::vector_size(V::kLanes)]] = int8_t;
-  const auto read = [&](int64_t at) JG_LAMBDA {
-    return V::template Gather<kType>(from + at * SizeOf(kType), 1, size - at);
+  if (kAreRuns) block = kRunSteps;
+  const int64_t count = CeilDiv(size, block);
+  const auto for_each_vector = [&](int64_t i, const auto& visit) JG_LAMBDA {
+    const int64_t steps = kAreRuns ? block : Min(block, size - i * block);
+    for (int64_t step = 0; step < steps; step += V::kLanes) {
+      const int64_t at = i * block + step;
+      visit(at, V::template Gather<kType>(from + at * SizeOf(kType), 1, steps - step));
+    }
   };
-  // As integers, magnitudes keep their order, and infinity and NaN are the greatest.
-  const auto greater = [](auto x, auto y) JG_LAMBDA { return x < y ? y : x; };
-  S magnitudes{};
-  for (int64_t at = 0; at < size; at += V::kLanes) {
-    magnitudes = greater(magnitudes, S(read(at)) & 0x7FFFFFFF);
-  }
-  const auto most = Reduce<int32_t>(magnitudes, greater);
-  if (most >= 0x7F800000) {
-    __builtin_memset(to, 0, size);
-    return {.scale = RowQuantizer::kNaN, .start = 0, .sum = 0};
-  }
-  const float quotient = __builtin_bit_cast(float, most) / 127;
-  const float scale = quotient == 0 ? 1 : quotient;
 
-  S sums{};
-  for (int64_t at = 0; at < size; at += V::kLanes) {
-    // Added to this number, a quotient is rounded to even, and lies in its lowest bits.
-    const F rounder = V::Splat(0x1.8p23F);
-    S steps = S(read(at) / scale + rounder) - S(rounder);
-    // Only a subnormal scale is coarse enough to need this.
-    steps = greater(steps > 127 ? S{} + 127 : steps, S{} - 127);
-    sums += steps;
-    const Bytes bytes = __builtin_convertvector(steps, Bytes);
-    __builtin_memcpy(to + at, &bytes, sizeof bytes);
+  const auto greater = [](auto x, auto y) JG_LAMBDA { return x < y ? y : x; };
+  const auto measure = [&](int64_t i) JG_LAMBDA {
+    S most{};
+    for_each_vector(i, [&](int64_t, F x) JG_LAMBDA { most = greater(most, Magnitudes<V>(x)); });
+    return most;
+  };
+  const S most = ReduceEach<V, int32_t>(count, measure, greater);
+  const F quotients = F(most) / 127;
+  float scales[V::kLanes];
+  V::Store(scales, most >= kInfiniteMagnitude ? V::Splat(RowQuantizer::kNaN)
+                                      : (quotients == 0 ? V::Splat(1) : quotients));
+
+  const auto quantize = [&](int64_t i) JG_LAMBDA {
+    const F scale = V::Splat(scales[i]);
+    U sums{};
+    for_each_vector(i, [&](int64_t at, F x) JG_LAMBDA {
+      // Added to this number, a quotient is rounded to even, and lies in its lowest bits.
+      const F rounder = V::Splat(0x1.8p23F);
+      auto steps = S(U(x / scale + rounder) - U(rounder));
+      // Only a scale that is subnormal or NaN needs this.
+      steps = greater(steps > 127 ? S{} + 127 : steps, S{} - 127);
+      sums += U(steps);
+      const Bytes bytes = __builtin_convertvector(steps, Bytes);
+      __builtin_memcpy(values + at, &bytes, sizeof bytes);
+    });
+    return sums;
+  };
+  const U sums =
+      ReduceEach<V, uint32_t>(count, quantize, [](auto x, auto y) JG_LAMBDA { return x + y; });
+  for (int64_t i = 0; i < count; ++i) {
+    blocks[i] = {
+        .scale = scales[i], .start = sums[i] * static_cast<uint32_t>(-bias), .sum = sums[i]};
   }
-  const auto sum =
-      Reduce<uint32_t>(typename V::U(sums), [](auto x, auto y) JG_LAMBDA { return x + y; });
-  return {.scale = scale, .start = sum * static_cast<uint32_t>(-bias), .sum = sum};
 }
 
 // Puts each 8 bytes into the order 0, 2, 4, 6, 1, 3, 5, 7. It reads and writes whole vectors.
@@ -188,10 +193,13 @@ void QuantizeBlocks(const QuantizeBlocksArgs& args) {
   const int64_t block = args.block;
   __builtin_memset(args.values + size, 0, kRowPadding);
   WithDType(args.dtype, [&]<DType kType>() {
+    const auto quantize = block == kRunSteps && size % kRunSteps == 0
+                              ? &QuantizeSomeBlocks<V, kType, true>
+                              : &QuantizeSomeBlocks<V, kType, false>;
     RowBlock* to = args.blocks;
-    for (int64_t at = 0; at < size; at += block) {
-      *to++ = QuantizeBlock<V, kType>(args.row + at * SizeOf(kType), Min(block, size - at), bias,
-                                      args.values + at);
+    for (int64_t at = 0; at < size; at += V::kLanes * block, to += V::kLanes) {
+      quantize(args.row + at * SizeOf(kType), Min(V::kLanes * block, size - at), block, bias,
+               args.values + at, to);
     }
   });
   if (BitsOf(args.b_dtype) < 8) SortEvenStepsFirst<V>(args.values, size);

@@ -4,6 +4,10 @@
 // is added to the result, block after block. One kernel does this for few rows, on the packed
 // words, and for many, on a b that was decoded to bytes. As it never starts a float sum anew, the
 // bits do not depend on how K is cut into chunks, as long as those are whole blocks.
+//
+// Most formats are plain: their blocks are whole runs, and have a scale but no other parameter. For
+// those the kernel is compiled once more, with its loop over a run unrolled. On packed words it
+// then reads the scales as they are stored, and needs no table.
 #pragma once
 
 #include <type_traits>
@@ -19,12 +23,22 @@ namespace jax_gemm::cpu {
 // Without a dot product of bytes, each multiplication needs registers of its own.
 template <typename V>
 inline constexpr int kBlockTileRows = kHasDotBytes<V> ? V::kTileRows : 4;
-inline constexpr int kMaxBlockPass = 4;  // The rows for which packed words are decoded at once.
+
+// The sums that the registers hold beside the operands.
+template <typename V>
+inline constexpr int kSumRegisters = V::kTileRows * V::kTileVectors;
+
+// The rows for which packed words are decoded at once, which takes further registers.
+template <typename V>
+inline constexpr int kMaxBlockPass = kSumRegisters<V> >= 24 ? kBlockTileRows<V> : 4;
 
 // Few rows take more columns, so that several sums and several streams from memory are under way.
+// More rows take fewer, down to a panel, so that their floats fit the registers too.
 template <typename V>
 constexpr int BlockTileVectors(int64_t rows) {
-  return rows <= 2 ? 4 : Max<int>(V::kTileVectors, kPanel / V::kLanes);
+  if (rows <= 2) return 4;
+  const bool fit = 2 * rows <= V::kTileRows;
+  return Max<int>(fit ? V::kTileVectors : V::kTileVectors / 2, kPanel / V::kLanes);
 }
 
 // Whether elements of so many bits are first summed in 16 bits, and for how many quads. A lane
@@ -45,7 +59,7 @@ struct BlockTile {
   const std::byte* b;
   int64_t b_panel_bytes;
   uint32_t flip;
-  const float* table;  // As parameters.h lays it out.
+  Parameter table;  // As parameters.h lays it out, or for a plain format just the scales.
   int64_t table_panel_stride;
   int64_t plane;
   bool has_zero_points;
@@ -56,23 +70,26 @@ struct BlockTile {
   // From each packed word to the one to prefetch, in bytes, and how that changes from word to word.
   int64_t ahead = 0;
   int64_t drift = 0;
+  int64_t table_ahead = 0;  // Likewise for the scales of a plain format.
 };
 
-template <typename V, typename Quads, bool kInHalves, int kRows>
+template <typename V, typename Quads, bool kInHalves, int kRows, bool kIsPlain>
 class BlockKernel {
  public:
   // The tile starts with a panel.
   [[gnu::noinline]] static void Run(const BlockTile& tile) {
-    // The integers fill the registers, so the floats wait in the first-level cache.
     F kept[kRows * kVectors];
-    F* results = Opaque(&kept[0]);
+    F* results = kept;
+    if (!kResultsFit) results = Opaque(results);
+    const int64_t scale_size = kReadsStoredScales ? SizeOf(tile.table.dtype) : 4;
     Cursor cursor{.word = 0, .quad = 0, .ahead = tile.ahead};
-    const float* table[kVectors];
+    const std::byte* table[kVectors];
     JG_UNROLL
     for (int64_t v = 0; v < kVectors; ++v) {
-      const int64_t col = Min(v * V::kLanes, (tile.cols - 1) & -int64_t{V::kLanes});
+      const uint64_t col = Min(v * V::kLanes, (tile.cols - 1) & -int64_t{V::kLanes});
       cursor.b[v] = Opaque(tile.b + col / kPanel * tile.b_panel_bytes + col % kPanel * 4);
-      table[v] = tile.table + col / kPanel * tile.table_panel_stride + col % kPanel;
+      table[v] =
+          tile.table.data + (col / kPanel * tile.table_panel_stride + col % kPanel) * scale_size;
       JG_UNROLL
       for (int64_t r = 0; r < kRows; ++r) {
         results[r * kVectors + v] =
@@ -82,15 +99,17 @@ class BlockKernel {
     JG_UNROLL
     for (int r = 0; r < kRows; ++r) cursor.a[r] = Opaque(tile.a + r * tile.a_stride);
 
-    for (int64_t block = 0; cursor.quad < tile.quads; ++block) {
-      const RowBlock* of_a = tile.a_blocks.first + block;
+    const RowBlock* of_a = tile.a_blocks.first;
+    for (int64_t at = 0; cursor.quad < tile.quads; ++of_a, at += kPanel * scale_size) {
       Sums sums;
       ForEachSum([&](int r, int v) JG_LAMBDA {
         sums[r][v] = V::Floats(U{} + of_a[r * tile.a_blocks.stride].start);
       });
-      SumBlock(tile, Min(cursor.quad + tile.block_quads, tile.quads), cursor, sums);
-      AddBlock(tile, of_a, table, block * kPanel, sums, results);
-      asm("" : : "r"(results) : "memory");  // Or the compiler would try to keep them in registers.
+      const int64_t end = cursor.quad + tile.block_quads;
+      SumBlock(tile, kIsPlain ? end : Min(end, tile.quads), cursor, sums);
+      AddBlock(tile, of_a, table, at, sums, results);
+      // Or the compiler would try to keep them in registers.
+      if (!kResultsFit) asm("" : : "r"(results) : "memory");
     }
     ForEachSum([&](int64_t r, int64_t v) JG_LAMBDA {
       if (v * V::kLanes >= tile.cols) return;
@@ -103,6 +122,10 @@ class BlockKernel {
   using U = typename V::U;
   static constexpr int kVectors = BlockTileVectors<V>(kRows);
   static constexpr bool kIsPacked = !std::is_same_v<Quads, DecodedQuads<V>>;
+  static constexpr bool kReadsStoredScales = kIsPlain && kIsPacked;
+  static constexpr int kUnits = kIsPlain ? kRunSteps / 4 / Quads::kQuads : 1;  // In one iteration.
+  // If the integers fill the registers, the floats wait in the first-level cache.
+  static constexpr bool kResultsFit = (kInHalves ? 3 : 2) * kRows * kVectors <= kSumRegisters<V>;
   using Sums = F[kRows][kVectors];  // Their lanes hold integers.
 
   // A place in K.
@@ -133,29 +156,36 @@ class BlockKernel {
     }
   }
 
-  // Multiplies at least one unit, and goes on up to the quad `end`.
+  // Multiplies at least one unit or run, and goes on up to the quad `end`.
   static JG_INLINE void SumQuads(const BlockTile& tile, int64_t end, Cursor& at, Sums& sums) {
     const U flip = U{} + tile.flip;
     do {
       JG_UNROLL
-      for (int word = 0; kIsPacked && word < Quads::kWords; ++word) {
+      for (int unit = 0; unit < kUnits; ++unit) {
+        const int64_t first = int64_t{unit} * Quads::kWords * kWordBytes;
         JG_UNROLL
-        for (int v = 0; v < kVectors; v += kPanel / V::kLanes) Prefetch<kToL2>(at.b[v], at.ahead);
-        at.ahead += kWordBytes + tile.drift;
-      }
-      JG_UNROLL
-      for (int i = 0; i < Quads::kQuads; ++i) {
-        F of_b[kVectors];
-        JG_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          of_b[v] = V::Floats(Quads::Read(at.b[v] + at.word, i, flip));
+        for (int word = 0; kIsPacked && word < Quads::kWords; ++word) {
+          JG_UNROLL
+          for (int v = 0; v < kVectors; v += kPanel / V::kLanes) {
+            Prefetch<kToL2>(at.b[v], at.ahead);
+          }
+          at.ahead = Opaque(at.ahead + kWordBytes + tile.drift);
         }
-        ForEachSum([&](int r, int v) JG_LAMBDA {
-          sums[r][v] = Dot(of_b[v], V::Splat(at.a[r][at.quad + i]), sums[r][v]);
-        });
+        JG_UNROLL
+        for (int i = 0; i < Quads::kQuads; ++i) {
+          F of_b[kVectors];
+          JG_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            of_b[v] = V::Floats(Quads::Read(at.b[v] + at.word + first, i, flip));
+          }
+          ForEachSum([&](int r, int v) JG_LAMBDA {
+            const F of_a = V::Splat(at.a[r][at.quad + unit * Quads::kQuads + i]);
+            sums[r][v] = Dot(of_b[v], of_a, sums[r][v]);
+          });
+        }
       }
-      at.word = Opaque(at.word + Quads::kWords * kWordBytes);
-      at.quad = Opaque(at.quad + Quads::kQuads);
+      at.word = Opaque(at.word + kUnits * Quads::kWords * kWordBytes);
+      at.quad = Opaque(at.quad + kUnits * Quads::kQuads);
     } while (at.quad < end);
   }
 
@@ -173,23 +203,32 @@ class BlockKernel {
     }
   }
 
-  // `at` is the block's place in a plane of the table.
+  // `at` is the block's place in a plane of the table, in bytes.
   static JG_INLINE void AddBlock(const BlockTile& tile, const RowBlock* of_a,
-                                 const float* const (&table)[kVectors], int64_t at, Sums& sums,
+                                 const std::byte* const (&table)[kVectors], int64_t at, Sums& sums,
                                  F* results) {
     const int64_t stride = tile.a_blocks.stride;
     const auto parameter = [&](Plane plane, int v)
-                               JG_LAMBDA { return V::Load(table[v] + plane * tile.plane + at); };
-    if (__builtin_expect(tile.has_zero_points, false)) {
+                               JG_LAMBDA { return V::Load(table[v] + plane * tile.plane * 4 + at); };
+    F scales[kVectors];
+    WithDType(kReadsStoredScales ? tile.table.dtype : DType::kF32, [&]<DType kType>() JG_LAMBDA {
+      JG_UNROLL
+      for (int v = 0; v < kVectors; ++v) scales[v] = V::template Load<kType>(table[v] + at);
+    });
+    JG_UNROLL
+    for (int v = 0; kReadsStoredScales && v < kVectors; v += kPanel / V::kLanes) {
+      Prefetch<kToL2>(table[v], at + tile.table_ahead);
+    }
+    if (__builtin_expect(!kIsPlain && tile.has_zero_points, false)) {
       ForEachSum([&](int r, int v) JG_LAMBDA {
         const U excess = V::Bits(parameter(kZeroPoints, v)) * of_a[r * stride].sum;
         sums[r][v] = V::Floats(V::Bits(sums[r][v]) - excess);
       });
     }
     ForEachSum([&](int r, int v) JG_LAMBDA {
-      sums[r][v] = __builtin_convertvector(typename V::S(sums[r][v]), F) * parameter(kScales, v);
+      sums[r][v] = __builtin_convertvector(typename V::S(sums[r][v]), F) * scales[v];
     });
-    if (__builtin_expect(tile.has_offsets, false)) {
+    if (__builtin_expect(!kIsPlain && tile.has_offsets, false)) {
       ForEachSum([&](int r, int v) JG_LAMBDA {
         const auto sum = static_cast<float>(static_cast<int32_t>(of_a[r * stride].sum));
         sums[r][v] = V::Fma(parameter(kOffsets, v), V::Splat(sum), sums[r][v]);
@@ -206,6 +245,12 @@ class BlockKernel {
   }
 };
 
+JG_INLINE bool AreWholeRuns(int64_t block, int64_t steps) {
+  return block % kRunSteps == 0 && steps % block == 0;
+}
+
+using BlockFunction = void (*)(const BlockTile&);
+
 // The micro-kernel, for the panels that DecodeBlocks writes.
 template <typename V>
 void MultiplyBlockStrip(const StripArgs& args) {
@@ -219,7 +264,7 @@ void MultiplyBlockStrip(const StripArgs& args) {
                  .b = nullptr,
                  .b_panel_bytes = args.panel_stride * 4,
                  .flip = 0,
-                 .table = nullptr,
+                 .table = {nullptr, DType::kF32},
                  .table_panel_stride = args.panel_stride,
                  .plane = CeilDiv(args.steps, format.block) * kPanel,
                  .has_zero_points = format.has_zero_point,
@@ -227,59 +272,84 @@ void MultiplyBlockStrip(const StripArgs& args) {
                  .c = nullptr,
                  .c_stride = args.c_stride,
                  .accumulate = args.accumulate};
-  void (*run)(const BlockTile&) = nullptr;
-  WithCount<kBlockTileRows<V>>(args.rows, [&]<int kRows>() {
+  BlockFunction run = nullptr;
+  const auto choose = [&]<int kRows, bool kIsPlain = false>() {
     run = BitsOf(format.element) == 4
-              ? &BlockKernel<V, DecodedQuads<V>, kSumsHalves<V, 4>, kRows>::Run
-              : &BlockKernel<V, DecodedQuads<V>, false, kRows>::Run;
-  });
+              ? &BlockKernel<V, DecodedQuads<V>, kSumsHalves<V, 4>, kRows, kIsPlain>::Run
+              : &BlockKernel<V, DecodedQuads<V>, false, kRows, kIsPlain>::Run;
+  };
+  // Only the last strip is lower, which is not worth kernels of its own.
+  if (args.rows == kBlockTileRows<V> && !format.has_zero_point && !format.has_offset &&
+      AreWholeRuns(format.block, args.steps)) {
+    choose.template operator()<kBlockTileRows<V>, true>();
+  } else {
+    WithCount<kBlockTileRows<V>>(args.rows, choose);
+  }
   for (int64_t col = 0; col < args.cols;
        col += int64_t{BlockTileVectors<V>(args.rows)} * V::kLanes) {
     const float* panel = args.b + col / kPanel * args.panel_stride;
     tile.cols = args.cols - col;
     tile.b = reinterpret_cast<const std::byte*>(panel);
-    tile.table = panel + PlaceOfTable(args.steps);
+    tile.table.data = reinterpret_cast<const std::byte*>(panel + PlaceOfTable(args.steps));
     tile.c = args.c + col;
     run(tile);
   }
 }
 
+JG_INLINE bool IsPlain(const Encoded& b, int64_t depth) {
+  return b.packed_params && b.scale.data != nullptr && IsFloat(b.scale.dtype) &&
+         b.zero_point.data == nullptr && b.offset.data == nullptr &&
+         b.outer_scale.data == nullptr && b.dtype != DType::kS6 && AreWholeRuns(b.block, depth);
+}
+
+// The kernel for packed words of this dtype and so many rows.
+template <typename V>
+BlockFunction ChoosePackedKernel(DType dtype, int64_t rows, bool is_plain) {
+  BlockFunction run = nullptr;
+  WithElementBits(dtype, [&]<int kBits>() {
+    WithCount<kMaxBlockPass<V>>(rows, [&]<int kRows>() {
+      using Quads = PackedQuads<V, kBits>;
+      run = is_plain ? &BlockKernel<V, Quads, kSumsHalves<V, kBits>, kRows, kBits != 6>::Run
+                     : &BlockKernel<V, Quads, kSumsHalves<V, kBits>, kRows, false>::Run;
+    });
+  });
+  return run;
+}
+
 // Few rows go through a packed b in pieces, each of a few panels and a few blocks. All rows pass
-// over a piece while it is in the first-level cache, and meanwhile they fetch the next one.
+// over a piece while it is in the cache, and meanwhile they fetch the next one.
 template <typename V>
 void MultiplyPackedBlocks(const PackedRowsArgs& args) {
-  constexpr int64_t kPieceSteps = 512;
   constexpr int64_t kPieceBlocks = 32;
   constexpr int64_t kWidth = int64_t{BlockTileVectors<V>(1)} * V::kLanes;
   alignas(kCacheLine) float table[kPlanes * kPieceBlocks * kWidth];
   const Encoded& b = args.b;
+  const int64_t passes = CeilDiv(args.rows, kMaxBlockPass<V>);
+  const int64_t pass_rows = CeilDiv(args.rows, passes);
+  const int64_t last_rows = (args.rows - 1) % pass_rows + 1;
+  // One pass is bound by memory, and should fetch little beyond its last piece.
+  const int64_t piece_steps = passes == 1 ? 512 : 1024;
   const int64_t blocks = CeilDiv(args.depth, b.block);
-  const int64_t pieces = CeilDiv(blocks, Min(CeilDiv(kPieceSteps, b.block), kPieceBlocks));
+  const int64_t pieces = CeilDiv(blocks, Min(CeilDiv(piece_steps, b.block), kPieceBlocks));
   const int64_t piece_blocks = CeilDiv(blocks, pieces);
   const int64_t first_block = b.first_step / b.block;
   const int64_t block_bytes = PackedWords(b.dtype, b.block) * kWordBytes;
   const int64_t quads = RoundUp(args.depth, StepsPerUnit(b.dtype)) / 4;
-  const int64_t passes = CeilDiv(args.rows, kMaxBlockPass);
-  const int64_t pass_rows = CeilDiv(args.rows, passes);
   const int64_t share = kWordBytes / passes;
+  const bool is_plain = IsPlain(b, args.depth);
+  const int64_t scale_size = is_plain ? SizeOf(b.scale.dtype) : 4;
+  const BlockFunction run_pass = ChoosePackedKernel<V>(b.dtype, pass_rows, is_plain);
+  const BlockFunction run_last = ChoosePackedKernel<V>(b.dtype, last_rows, is_plain);
   BlockTile tile{};
   tile.block_quads = b.block / 4;
   tile.a_stride = args.a_stride;
   tile.b_panel_bytes = b.col_stride * kWordBytes;
   tile.flip = ByteFormOf<V>(b.dtype).flip;
+  tile.table.dtype = is_plain ? b.scale.dtype : DType::kF32;
   tile.has_zero_points = b.zero_point.data != nullptr;
   tile.has_offsets = b.offset.data != nullptr;
   tile.c_stride = args.c_stride;
   tile.drift = share - kWordBytes;
-
-  void (*kernels[kMaxBlockPass])(const BlockTile&) = {};
-  WithElementBits(b.dtype, [&]<int kBits>() {
-    [&]<int... kRows>(std::integer_sequence<int, kRows...>) {
-      ((kernels[kRows] =
-            &BlockKernel<V, PackedQuads<V, kBits>, kSumsHalves<V, kBits>, kRows + 1>::Run),
-       ...);
-    }(std::make_integer_sequence<int, kMaxBlockPass>{});
-  });
 
   for (int64_t first = 0; first < args.cols; first += kWidth) {
     const int64_t end = Min(first + kWidth, args.cols);
@@ -291,13 +361,20 @@ void MultiplyPackedBlocks(const PackedRowsArgs& args) {
       const int64_t next_bytes = is_last
                                      ? kWidth / kPanel * tile.b_panel_bytes - block * block_bytes
                                      : count * block_bytes;
-      for (int64_t col = first; col < end; col += V::kLanes) {
+      const auto* parameters = reinterpret_cast<const std::byte*>(table);
+      if (is_plain) {
+        parameters =
+            b.scale.data + (first * b.params_stride + (first_block + block) * kPanel) * scale_size;
+      }
+      for (int64_t col = first; !is_plain && col < end; col += V::kLanes) {
         DecodeParameters<V>(b, {first_block + block, count, col, next_blocks * kPanel}, args.cols,
                             table + PlaceInPanels(col - first, kPlanes * count));
       }
+      const int64_t table_height = is_plain ? b.params_stride : kPlanes * count;
       tile.quads = Min(count * tile.block_quads, quads - block * tile.block_quads);
       tile.plane = count * kPanel;
-      tile.table_panel_stride = kPlanes * tile.plane;
+      tile.table_panel_stride = table_height * kPanel;
+      tile.table_ahead = next_blocks * kPanel * scale_size;
       tile.accumulate = args.accumulate || block > 0;
       tile.ahead = next_bytes;
       for (int64_t row = 0; row < args.rows; row += pass_rows) {
@@ -308,9 +385,9 @@ void MultiplyPackedBlocks(const PackedRowsArgs& args) {
              col += int64_t{BlockTileVectors<V>(rows)} * V::kLanes) {
           tile.cols = args.cols - col;
           tile.b = FirstWord(b, col) + block * block_bytes;
-          tile.table = table + (col - first) * kPlanes * count;
+          tile.table.data = parameters + (col - first) * table_height * scale_size;
           tile.c = args.c + row * args.c_stride + col;
-          kernels[rows - 1](tile);
+          (rows == pass_rows ? run_pass : run_last)(tile);
         }
         tile.ahead += count * block_bytes / kWordBytes * share;
       }

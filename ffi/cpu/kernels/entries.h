@@ -106,7 +106,7 @@ constexpr Arithmetic kByteBlocks{
     .layout = {.log2_bundle = 4, .bundle_floats = 4, .bundle_b_rows = 4},
     .vector_floats = V::kLanes,
     .register_rows = kBlockTileRows<V>,
-    .register_cols = int64_t{BlockTileVectors<V>(kBlockTileRows<V>)} * V::kLanes,
+    .register_cols = Max(int64_t{V::kTileVectors} * V::kLanes, kPanel),
     .max_chunk = kMaxIntegerChunk,
     .max_packed_rows = 40,
     .quantize_blocks = &QuantizeBlocks<V>,

@@ -3,6 +3,7 @@
 
 #include "core/quantize.h"
 #include "cpu/arguments.h"
+#include "cpu/kernels/reduce.h"
 #include "cpu/kernels/vector.h"
 
 namespace jax_gemm::cpu {
@@ -46,39 +47,48 @@ void WidenRows(const PackArgs& args) {
 template <typename V, DType kType>
 JG_INLINE RowQuantizer QuantizeRowOf(const std::byte* from, int64_t size, int8_t* __restrict to) {
   using F = typename V::F;
+  using S = typename V::S;
+  using Bytes [[gnu::vector_size(V::kLanes)]] = int8_t;
+  const auto less = [](auto x, auto y) JG_LAMBDA { return x < y ? x : y; };
+  const auto greater = [](auto x, auto y) JG_LAMBDA { return x > y ? x : y; };
   const auto read = [&](int64_t at) JG_LAMBDA {
-    return V::template Gather<kType>(from + at * SizeOf(kType), 1, size - at);
+    return V::template Load<kType>(from + at * SizeOf(kType));
   };
-  F lows{};
-  F highs{};
-  F poison{};
-  for (int64_t at = 0; at < size; at += V::kLanes) {
+  const int64_t whole = RoundDown(size, V::kLanes);
+  const F last =
+      whole < size ? V::template Gather<kType>(from + whole * SizeOf(kType), 1, size - whole) : F{};
+  F lows = less(last, F{});
+  F highs = greater(last, F{});
+  S magnitudes = Magnitudes<V>(last);
+  for (int64_t at = 0; at < whole; at += V::kLanes) {
     const F x = read(at);
-    lows = x < lows ? x : lows;
-    highs = x > highs ? x : highs;
-    poison += x * 0;
+    lows = less(x, lows);
+    highs = greater(x, highs);
+    magnitudes = greater(Magnitudes<V>(x), magnitudes);
   }
-  float lo = 0;
-  float hi = 0;
-  float nan_or_zero = 0;
-  for (int lane = 0; lane < V::kLanes; ++lane) {
-    lo = Min<float>(lo, lows[lane]);
-    hi = Max<float>(hi, highs[lane]);
-    nan_or_zero += poison[lane];
-  }
-  const RowQuantizer quantizer = RowQuantizer::ForRange(lo, hi + nan_or_zero);
+  const bool is_finite = Reduce<int32_t>(magnitudes, greater) < kInfiniteMagnitude;
+  const RowQuantizer quantizer = RowQuantizer::ForRange(
+      Reduce<float>(lows, less), is_finite ? Reduce<float>(highs, greater) : RowQuantizer::kNaN);
   if (!quantizer.is_finite()) {
     __builtin_memset(to, 0, size);
     return quantizer;
   }
 
-  constexpr int64_t kRun = 256;
-  float run[kRun];
-  for (int64_t first = 0; first < size; first += kRun) {
-    const int64_t count = Min(kRun, size - first);
-    for (int64_t i = 0; i < count; i += V::kLanes) V::Store(run + i, read(first + i));
-    for (int64_t i = 0; i < count; ++i)
-      to[first + i] = static_cast<int8_t>(quantizer.Quantize(run[i]));
+  // As RowQuantizer::Quantize. Added to this number, a product is rounded to even, and lies in its
+  // lowest bits.
+  const F rounder = V::Splat(0x1.8p23F);
+  const S origin = S(rounder) - quantizer.zero_point;
+  const auto quantize = [&](F x) JG_LAMBDA {
+    const S steps = S(x * quantizer.factor + rounder) - origin;
+    return __builtin_convertvector(less(greater(steps, S{} - 128), S{} + 127), Bytes);
+  };
+  for (int64_t at = 0; at < whole; at += V::kLanes) {
+    const Bytes bytes = quantize(read(at));
+    __builtin_memcpy(to + at, &bytes, sizeof bytes);
+  }
+  if (whole < size) {
+    const Bytes bytes = quantize(last);
+    __builtin_memcpy(to + whole, &bytes, size - whole);
   }
   return quantizer;
 }

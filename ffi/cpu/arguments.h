@@ -178,7 +178,7 @@ struct PackedRowsArgs {
 struct ZeroPointArgs {
   int64_t rows;
   int64_t cols;
-  DType a_dtype;
+  int32_t moved;              // What packing has added to each zero point.
   const int32_t* zero_point;  // May be null.
   int64_t zero_point_stride;
   const float* column_sums;
@@ -202,6 +202,13 @@ struct FinishArgs {
   int64_t stride;
   Offsets at;
   float* sums[2];  // For SumOf::kOutput: contiguous running sums, added to row by row.
+  // Whether the products still lack the scales of whole rows and columns. They may then be
+  // integers.
+  bool rescales = false;
+  // As in ZeroPointArgs. They are null if the products are rid of A's zero points.
+  const float* column_sums[2] = {};
+  int32_t moved = 0;
+  int64_t rows_ahead = 0;  // How many rows further on the result and the residual are prefetched.
 };
 
 // Contiguous rows of floats become (row - mean) / sqrt(variance + epsilon) * scale + bias. Unless

@@ -53,7 +53,12 @@ struct StepLayout {
 struct ZeroPointCorrection {
   DType a_dtype;  // What the micro-kernel takes. Any other is moved, which adds a zero point.
   void (*fill_ones)(float* packed_row, int64_t steps);
-  void (*subtract)(const ZeroPointArgs&);
+  void (*subtract)(const ZeroPointArgs&);  // For integer results. Kernels::finish does it itself.
+
+  int32_t Moved(DType dtype) const {
+    if (dtype == a_dtype) return 0;
+    return dtype == DType::kS8 ? 128 : -128;
+  }
 };
 
 struct Arithmetic {
@@ -84,6 +89,7 @@ struct Arithmetic {
   void (*pack_a)(const PackArgs&) = nullptr;
   void (*pack_b)(const PackArgs&) = nullptr;      // For a plain b.
   void (*decode_b)(const DecodeArgs&) = nullptr;  // For a quantised or packed one.
+  bool takes_packed_bytes = false;  // Whether decode_b would only copy the words of a packed b.
   // If they are not null, these follow the packers. A packer may be called for several runs of K,
   // whose steps can only then be joined.
   void (*join_a)(const JoinArgs&) = nullptr;
@@ -115,7 +121,6 @@ struct Kernels {
   const Arithmetic* complex_doubles;
 
   RowQuantizer (*quantize_row)(const std::byte* from, DType dtype, int64_t size, int8_t* to);
-  void (*rescale)(const Problem&, const FinishArgs&);  // In place, before `finish`.
   void (*finish)(const Problem&, const FinishArgs&);
   void (*finish_linear)(const Problem&, const FinishArgs&);
   void (*normalize)(const NormalizeArgs&);

@@ -43,8 +43,21 @@ struct Format {
   bool gated = false;
 };
 
-// Most depths span several chunks. They end in a partial block, and the odd ones in a partial word.
+// Most depths span several chunks. The first few formats are plain, which kernels/block_products.h
+// explains, or nearly so. The others end in a partial block, and the odd ones in a partial word.
 constexpr Format kFormats[] = {
+    {.element = kS4, .block = 32, .depth = 1120, .scale = kBF16},
+    {.element = kU4, .block = 96, .depth = 288, .scale = kF32},
+    {.element = kS8, .block = 32, .depth = 544, .scale = kF16, .gated = true},
+    {.element = kU8, .block = 64, .depth = 64, .scale = kBF16},
+    {.element = kS4, .block = 32, .depth = 96, .scale = kE4M3},
+    {.element = kS6, .block = 32, .depth = 96, .scale = kF16},
+    {.element = kS8,
+     .block = 32,
+     .depth = 96,
+     .scale = kF16,
+     .outer_scale = kF32,
+     .outer_block = 64},
     {.element = kS4, .block = 32, .depth = 1112, .scale = kF16},
     {.element = kS4, .block = 8, .depth = 301, .scale = kBF16, .gated = true},
     {.element = kS4, .block = 4096, .depth = 1301, .scale = kF32},

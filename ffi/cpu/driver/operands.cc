@@ -123,7 +123,8 @@ void Operands::PackB(const Offsets& at, int64_t cols, Steps steps) const {
 
 Lines Operands::Panels(const Offsets& at, Steps steps, int part) const {
   if (!ReadsBInPlace()) return {PackedB(part), schedule_.panel_stride()};
-  return {IfPresent<float>(problem_.tensors.b[part], at[kB] + steps.begin * kPanel),
+  return {IfPresent<float>(problem_.tensors.b[part],
+                           at[kB] + arithmetic_.layout.RowsOfB(steps.begin) * kPanel),
           kPanel * problem_.n.stride[kB]};
 }
 
@@ -139,10 +140,13 @@ RowBlocks Operands::BlocksOfA(const Offsets& at, Steps steps) const {
           problem_.m.stride[kAParams] / kRowBlockFloats};
 }
 
-// Packed float32 is already what the micro-kernel reads.
+// Packed float32 and int8 are already what the micro-kernel reads. The chunks of a deep b of bytes
+// may lie so far apart that they would crowd into a few cache sets.
 bool Operands::ReadsBInPlace() const {
   const OperandFormat& format = problem_.formats.b;
-  return format.is_packed() && format.element == arithmetic_.accumulator && problem_.k.size > 0;
+  const bool takes_bytes = arithmetic_.takes_packed_bytes && problem_.k.size <= 2 * schedule_.chunk;
+  const bool suits = format.element == arithmetic_.accumulator || takes_bytes;
+  return format.is_packed() && suits && problem_.k.size > 0;
 }
 
 float* Operands::PackedB(int part) const { return packed_b_ + part * (schedule_.worker.b / 2); }

@@ -111,8 +111,8 @@ void Worker::RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, 
   part.at = problem_.m.Advance(pass.at, row);
   part.rows = rows;
   part.cols = pass.cols;
-  if (schedule_.sums_columns) SubtractZeroPoints(part, products, stride, column_sums_);
-  Finish(part, products, stride);
+  const bool looks_on = !schedule_.sums_in_output && row + 2 * rows <= pass.rows;
+  Finish(part, products, stride, column_sums_, looks_on ? rows : 0);
 }
 
 void Worker::Multiply(int64_t rows, int64_t cols, Steps steps, Lines a, Lines b, float* products,
@@ -145,9 +145,7 @@ void Worker::RunFewRows(const Pass& pass) const {
     MultiplyFewRows(pass, {k, Min(schedule_.span, problem_.k.size - k)}, products, stride, k > 0);
   }
   const int64_t row_stride = stride * problem_.products();
-  if (schedule_.sums_columns)
-    SubtractZeroPoints(pass, products, row_stride, products + pass.rows * row_stride);
-  Finish(pass, products, row_stride);
+  Finish(pass, products, row_stride, products + pass.rows * row_stride);
 }
 
 // The rows of the products are `stride` apart, and alternate between gate and up.
@@ -205,36 +203,40 @@ void Worker::Combine(int64_t col_begin, int64_t col_end) const {
   Finish(part, shared_ + col_begin, stride * problem_.products());
 }
 
-void Worker::SubtractZeroPoints(const Pass& part, float* products, int64_t stride,
-                                const float* column_sums) const {
-  for (int i = 0; i < problem_.products(); ++i) {
-    arithmetic_.zero_points->subtract({.rows = part.rows,
-                                       .cols = part.cols,
-                                       .a_dtype = problem_.formats.a.element,
-                                       .zero_point = operands_.ZeroPointsOfA(part.at),
-                                       .zero_point_stride = problem_.m.stride[kAParams],
-                                       .column_sums = column_sums + i * schedule_.product_stride(),
-                                       .c = products + i * (stride / 2),
-                                       .c_stride = stride});
-  }
-}
-
 // With gating, the second half of each row of products is up's.
-void Worker::Finish(const Pass& part, float* products, int64_t stride) const {
+void Worker::Finish(const Pass& part, float* products, int64_t stride, const float* column_sums,
+                    int64_t rows_ahead) const {
   FinishArgs args{
       .rows = part.rows,
       .cols = part.cols,
       .products = {products, problem_.products() == 2 ? products + stride / 2 : nullptr},
       .stride = stride,
       .at = part.at,
-      .sums = {}};
+      .sums = {},
+      .rescales = problem_.is_quantized() && arithmetic_.quantize_blocks == nullptr,
+      .rows_ahead = rows_ahead};
   if (problem_.epilogue.sum_of == SumOf::kOutput) {
     for (int i = 0; i < problem_.outputs(); ++i) args.sums[i] = Sums(i);
   }
-  if (!IsFloat(problem_.formats.out.element)) return kernels_.finish_linear(problem_, args);
-  const bool is_scaled = arithmetic_.quantize_blocks != nullptr;
-  if (problem_.is_quantized() && !is_scaled) kernels_.rescale(problem_, args);
-  kernels_.finish(problem_, args);
+  for (int i = 0; schedule_.sums_columns && i < problem_.products(); ++i) {
+    args.column_sums[i] = column_sums + i * schedule_.product_stride();
+    args.moved = arithmetic_.zero_points->Moved(problem_.formats.a.element);
+  }
+  if (IsFloat(problem_.formats.out.element)) return kernels_.finish(problem_, args);
+  if (schedule_.sums_columns) SubtractZeroPoints(args);
+  kernels_.finish_linear(problem_, args);
+}
+
+// An integer result is never gated.
+void Worker::SubtractZeroPoints(const FinishArgs& args) const {
+  arithmetic_.zero_points->subtract({.rows = args.rows,
+                                     .cols = args.cols,
+                                     .moved = args.moved,
+                                     .zero_point = operands_.ZeroPointsOfA(args.at),
+                                     .zero_point_stride = problem_.m.stride[kAParams],
+                                     .column_sums = args.column_sums[0],
+                                     .c = args.products[0],
+                                     .c_stride = args.stride});
 }
 
 void Worker::StoreSums(const Tile& tile, const Offsets& corner) const {

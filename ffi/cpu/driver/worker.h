@@ -46,9 +46,9 @@ class Worker {
   void RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, Lines a) const;
   void Multiply(int64_t rows, int64_t cols, Steps steps, Lines a, Lines b, float* products,
                 int64_t stride) const;
-  void SubtractZeroPoints(const Pass& part, float* products, int64_t stride,
-                          const float* column_sums) const;
-  void Finish(const Pass& part, float* products, int64_t stride) const;
+  void Finish(const Pass& part, float* products, int64_t stride, const float* column_sums = nullptr,
+              int64_t rows_ahead = 0) const;
+  void SubtractZeroPoints(const FinishArgs& args) const;
   void StoreSums(const Tile& tile, const Offsets& corner) const;
   float* Share(int64_t k_part) const;
   float* Sums(int part) const;

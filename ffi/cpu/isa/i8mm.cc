@@ -78,6 +78,7 @@ extern constexpr Arithmetic kI8mmBytes = [] {
   Arithmetic entry = kBytes<Isa>;
   entry.register_rows = kTileRows;
   entry.decode_b = &DecodeColumnPairs;
+  entry.takes_packed_bytes = false;
   entry.multiply_strip = &MultiplyPanels;
   return entry;
 }();

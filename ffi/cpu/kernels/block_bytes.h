@@ -121,8 +121,8 @@ void DecodeBlocks(const DecodeArgs& args) {
 // dependent instructions. It writes whole vectors, with 0 after the last element of a finite block.
 // With kAreRuns, each block is one whole run.
 template <typename V, DType kType, bool kAreRuns>
-[[gnu::noinline]] void QuantizeSomeBlocks(const std::byte* from, int64_t size, int64_t block, int32_t bias,
-                                  int8_t* values, RowBlock* blocks) {
+[[gnu::noinline]] void QuantizeSomeBlocks(const std::byte* from, int64_t size, int64_t block,
+                                          int32_t bias, int8_t* values, RowBlock* blocks) {
   using F = typename V::F;
   using S = typename V::S;
   using U = typename V::U;
@@ -147,7 +147,7 @@ template <typename V, DType kType, bool kAreRuns>
   const F quotients = F(most) / 127;
   float scales[V::kLanes];
   V::Store(scales, most >= kInfiniteMagnitude ? V::Splat(RowQuantizer::kNaN)
-                                      : (quotients == 0 ? V::Splat(1) : quotients));
+                                              : (quotients == 0 ? V::Splat(1) : quotients));
 
   const auto quantize = [&](int64_t i) JG_LAMBDA {
     const F scale = V::Splat(scales[i]);
@@ -209,8 +209,9 @@ void QuantizeBlocks(const QuantizeBlocksArgs& args) {
 template <typename V>
 void CopyBlockRows(const PackArgs& args) {
   for (int64_t row = 0; row < args.rows; ++row) {
-    __builtin_memcpy(args.packed + row * args.row_stride,
-                     args.source.data + row * args.source.row_stride, RoundUp(args.cols, kPanel));
+    const std::byte* from = args.source.data + row * args.source.row_stride;
+    __builtin_memcpy(args.packed + row * args.row_stride, from, RoundUp(args.cols, kPanel));
+    PrefetchRun(from, args.rows * args.source.row_stride, args.cols);
   }
 }
 

@@ -208,8 +208,9 @@ class BlockKernel {
                                  const std::byte* const (&table)[kVectors], int64_t at, Sums& sums,
                                  F* results) {
     const int64_t stride = tile.a_blocks.stride;
-    const auto parameter = [&](Plane plane, int v)
-                               JG_LAMBDA { return V::Load(table[v] + plane * tile.plane * 4 + at); };
+    const auto parameter = [&](Plane plane, int v) JG_LAMBDA {
+      return V::Load(table[v] + plane * tile.plane * 4 + at);
+    };
     F scales[kVectors];
     WithDType(kReadsStoredScales ? tile.table.dtype : DType::kF32, [&]<DType kType>() JG_LAMBDA {
       JG_UNROLL

@@ -20,6 +20,7 @@ void CopyByteRows(const PackArgs& args) {
     };
     args.source.col_stride == 1 ? copy(1) : copy(args.source.col_stride);
     for (int64_t step = steps; step % 4 != 0; ++step) to[step] = 0;
+    if (args.source.col_stride == 1) PrefetchRun(from, args.rows * args.source.row_stride, steps);
   }
 }
 
@@ -32,11 +33,9 @@ void FillByteOnes(float* packed_row, int64_t steps) {
 
 template <typename V>
 void SubtractZeroPoints(const ZeroPointArgs& args) {
-  int32_t moved = 0;
-  if (args.a_dtype != V::kByteOfA) moved = args.a_dtype == DType::kS8 ? 128 : -128;
   for (int64_t row = 0; row < args.rows; ++row) {
     const int32_t given = args.zero_point ? args.zero_point[row * args.zero_point_stride] : 0;
-    const uint32_t zero = static_cast<uint32_t>(given) + static_cast<uint32_t>(moved);
+    const uint32_t zero = static_cast<uint32_t>(given) + static_cast<uint32_t>(args.moved);
     float* c = args.c + row * args.c_stride;
     for (int64_t col = 0; col < args.cols; col += V::kLanes) {
       const auto excess = zero * V::Bits(V::Load(args.column_sums + col));

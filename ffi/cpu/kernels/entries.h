@@ -95,6 +95,7 @@ constexpr Arithmetic kBytes = WithMicroKernel<V>({
     .max_packed_rows = 36,
     .pack_a = &CopyByteRows<V>,
     .decode_b = &Decode<V>,
+    .takes_packed_bytes = true,
     .multiply_packed_rows = &MultiplyPackedRows<V>,
     .zero_points = &kByteZeroPoints<V>,
 });
@@ -171,7 +172,6 @@ constexpr Kernels kBaseKernels{
     .complex_floats = &kComplexFloats<Isa>,
     .complex_doubles = &kComplexDoubles<Isa>,
     .quantize_row = &QuantizeRow<V>,
-    .rescale = &Rescale<V>,
     .finish = &Finish<V>,
     .finish_linear = &FinishLinear<V>,
     .normalize = &RowNormalizer<V>::Run,

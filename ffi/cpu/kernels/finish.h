@@ -16,6 +16,7 @@ template <typename V, bool kDense>
 struct Lanes {
   static constexpr int kVectors = kDense ? 4 : 1;
   static constexpr int64_t kWidth = int64_t{kVectors} * V::kLanes;
+  using Vectors = V;
   using M = Math<V, kVectors>;
   using F = typename M::F;
 
@@ -38,6 +39,20 @@ struct Lanes {
 
   JG_INLINE F LoadFloats(const float* from) const {
     return Read<DType::kF32>(reinterpret_cast<const std::byte*>(from), 1);
+  }
+
+  // With kDense, the stride is 1 or 0.
+  JG_INLINE F LoadScales(const float* from, int64_t stride) const {
+    if (stride == 0) return M::Splat(*from);
+    return Read<DType::kF32>(reinterpret_cast<const std::byte*>(from), stride);
+  }
+
+  // The same neighbours, so many elements further on.
+  JG_INLINE void Fetch(const Tensor& tensor, Slot slot, int64_t ahead) const {
+    if constexpr (kDense) {
+      const int64_t size = tensor.dtype == DType::kF32 ? 4 : 2;
+      PrefetchRun(tensor.data, (row[slot] + col + ahead) * size, kWidth * size);
+    }
   }
 
   JG_INLINE void AddTo(float* sums, const F& x) const {
@@ -66,6 +81,60 @@ struct Lanes {
   }
 };
 
+// Reads one row of gate's or up's products, and gives them what FinishArgs says that they lack.
+class ProductRow {
+ public:
+  JG_INLINE ProductRow(const Problem& problem, const FinishArgs& args, int64_t r,
+                       const Offsets& row, int part)
+      : sums_(args.products[part] + r * args.stride), rescales_(args.rescales) {
+    if (!rescales_) return;
+    const Tensors& tensors = problem.tensors;
+    are_integers_ = problem.is_integer();
+    column_sums_ = args.column_sums[part];
+    zero_point_ = args.moved;
+    if (tensors.a_zero_point.present)
+      zero_point_ += tensors.a_zero_point.Get<uint32_t>(row[kAParams]);
+    if (problem.formats.a.has_scale()) scale_ = tensors.a_scale.Get<float>(row[kAParams]);
+    if (ScalesColumns(problem)) {
+      column_scales_ = reinterpret_cast<const float*>(tensors.b_scale[part].data) + row[kBParams];
+    }
+  }
+
+  static JG_INLINE bool ScalesColumns(const Problem& problem) {
+    return problem.formats.b.has_scale() && !problem.dequantizes_b();
+  }
+
+  template <typename Position>
+  JG_INLINE typename Position::F Load(const Position& at) const {
+    using V = typename Position::Vectors;
+    using M = typename Position::M;
+    typename Position::F x = at.LoadFloats(sums_);
+    if (!rescales_) return x;
+    if (column_sums_ != nullptr) {
+      const typename Position::F totals = at.LoadFloats(column_sums_);
+      x = M::Each([&](int i) JG_LAMBDA {
+        return V::Floats(V::Bits(x.at[i]) - zero_point_ * V::Bits(totals.at[i]));
+      });
+    }
+    if (are_integers_) {
+      x = M::Each([&](int i) JG_LAMBDA {
+        return __builtin_convertvector(typename V::S(x.at[i]), typename V::F);
+      });
+    }
+    x = x * M::Splat(scale_);
+    return column_scales_ == nullptr ? x : x * at.LoadScales(column_scales_, at.step[kBParams]);
+  }
+
+ private:
+  const float* sums_;
+  bool rescales_;
+  bool are_integers_ = false;
+  const float* column_sums_ = nullptr;
+  uint32_t zero_point_ = 0;
+  float scale_ = 1;
+  const float* column_scales_ = nullptr;
+};
+
 // Knowing the epilogue's form at compile time keeps fewer values alive, and so in registers.
 enum class Form : uint8_t { kForward, kBackward, kAny };
 
@@ -79,11 +148,19 @@ template <typename Position, Form kForm>
   }
   for (int64_t r = 0; r < args.rows; ++r) {
     const Offsets row = problem.m.Advance(args.at, r);
+    const bool has_up = epilogue.gated && !epilogue.derivative;
+    const ProductRow first(problem, args, r, row, 0);
+    const ProductRow second = has_up ? ProductRow(problem, args, r, row, 1) : first;
     for (int64_t col = begin; col < end; col = Opaque(col + Position::kWidth)) {
       const Position at{row, problem.n.stride, col, Min(end - col, Position::kWidth)};
-      Parts<typename Position::M> product{at.LoadFloats(args.products[0] + r * args.stride), {}};
-      if (epilogue.gated && !epilogue.derivative) {
-        product.second = at.LoadFloats(args.products[1] + r * args.stride);
+      Parts<typename Position::M> product{first.Load(at), Position::M::Splat(0)};
+      if (has_up) product.second = second.Load(at);
+      if (args.rows_ahead > 0) {
+        const auto fetch = [&](const Tensor& tensor, Slot slot) JG_LAMBDA {
+          if (tensor.present) at.Fetch(tensor, slot, args.rows_ahead * problem.m.stride[slot]);
+        };
+        fetch(problem.tensors.out[0], kOut);
+        fetch(problem.tensors.residual, kResidual);
       }
       const auto y = ApplyEpilogue<typename Position::M, kForm == Form::kAny>(
           epilogue, problem.tensors, at, product);
@@ -120,11 +197,14 @@ template <typename V>
 void Finish(const Problem& problem, const FinishArgs& args) {
   const Tensors& tensors = problem.tensors;
   const Offsets& step = problem.n.stride;
-  if (!problem.has_epilogue() && step[kOut] == 1) {
+  if (!problem.has_epilogue() && !args.rescales && step[kOut] == 1) {
     return WithDType(tensors.out[0].dtype,
                      [&]<DType kType>() { Convert<V, kType>(problem, args); });
   }
-  const bool contiguous = step[kOut] == 1 && (!tensors.bias[0].present || step[kBias] == 1) &&
+  const bool gathers_scales = args.rescales && ProductRow::ScalesColumns(problem) &&
+                              step[kBParams] != 0 && step[kBParams] != 1;
+  const bool contiguous = step[kOut] == 1 && !gathers_scales &&
+                          (!tensors.bias[0].present || step[kBias] == 1) &&
                           (!tensors.residual.present || step[kResidual] == 1) &&
                           (!tensors.z[0].present || step[kZ] == 1);
   using Dense = Lanes<V, true>;
@@ -175,6 +255,10 @@ JG_INLINE void FinishPlainRows(const Problem& problem, const FinishArgs& args) {
       for (int64_t col = 0; col < cols; ++col) out[col] = SumAt<T>(sums, col) + bias[col];
     } else {
       __builtin_memmove(out, sums, cols * sizeof(T));
+    }
+    if (args.rows_ahead > 0) {
+      constexpr int64_t kSize = sizeof(T);
+      PrefetchRun(out, args.rows_ahead * problem.m.stride[kOut] * kSize, cols * kSize);
     }
   }
 }

@@ -13,6 +13,15 @@ struct Math {
   struct F {
     typename V::F at[kCount];
 
+    // Copied as a whole, so large a struct would be kept in memory.
+    F() = default;
+    JG_INLINE F(const F& y) { *this = y; }
+    JG_INLINE F& operator=(const F& y) {
+      JG_UNROLL
+      for (int i = 0; i < kCount; ++i) at[i] = y.at[i];
+      return *this;
+    }
+
     JG_INLINE F operator+(const F& y) const {
       return Each([&](int i) JG_LAMBDA { return at[i] + y.at[i]; });
     }

@@ -1,4 +1,4 @@
-// What quantised products need before and after the micro-kernels.
+// Quantises whole rows of A, and widens rows of bytes for the kernels that multiply int16.
 #pragma once
 
 #include "core/quantize.h"
@@ -51,9 +51,8 @@ JG_INLINE RowQuantizer QuantizeRowOf(const std::byte* from, int64_t size, int8_t
   using Bytes [[gnu::vector_size(V::kLanes)]] = int8_t;
   const auto less = [](auto x, auto y) JG_LAMBDA { return x < y ? x : y; };
   const auto greater = [](auto x, auto y) JG_LAMBDA { return x > y ? x : y; };
-  const auto read = [&](int64_t at) JG_LAMBDA {
-    return V::template Load<kType>(from + at * SizeOf(kType));
-  };
+  const auto read = [&](int64_t at)
+                        JG_LAMBDA { return V::template Load<kType>(from + at * SizeOf(kType)); };
   const int64_t whole = RoundDown(size, V::kLanes);
   const F last =
       whole < size ? V::template Gather<kType>(from + whole * SizeOf(kType), 1, size - whole) : F{};
@@ -96,34 +95,6 @@ JG_INLINE RowQuantizer QuantizeRowOf(const std::byte* from, int64_t size, int8_t
 template <typename V>
 RowQuantizer QuantizeRow(const std::byte* from, DType dtype, int64_t size, int8_t* to) {
   return WithDType(dtype, [&]<DType kType>() { return QuantizeRowOf<V, kType>(from, size, to); });
-}
-
-// Turns the sums into floats, times the scales that hold for a whole row or column.
-template <typename V>
-void Rescale(const Problem& problem, const FinishArgs& args) {
-  using F = typename V::F;
-  const Tensors& tensors = problem.tensors;
-  const bool is_integer = problem.is_integer();
-  const bool scales_cols = problem.formats.b.has_scale() && !problem.dequantizes_b();
-  const int64_t stride = problem.n.stride[kBParams];
-  for (int64_t r = 0; r < args.rows; ++r) {
-    const Offsets row = problem.m.Advance(args.at, r);
-    const float row_scale =
-        problem.formats.a.has_scale() ? tensors.a_scale.Get<float>(row[kAParams]) : 1;
-    for (int part = 0; part < problem.products(); ++part) {
-      float* sums = args.products[part] + r * args.stride;
-      const std::byte* scales = scales_cols ? tensors.b_scale[part].At(row[kBParams]) : nullptr;
-      for (int64_t col = 0; col < args.cols; col += V::kLanes) {
-        F x = V::Load(sums + col);
-        if (is_integer) x = __builtin_convertvector(typename V::S(x), F);
-        x *= row_scale;
-        if (scales_cols) {
-          x *= V::template Gather<DType::kF32>(scales + col * stride * 4, stride, args.cols - col);
-        }
-        V::Store(sums + col, x);
-      }
-    }
-  }
 }
 
 }  // namespace jax_gemm::cpu

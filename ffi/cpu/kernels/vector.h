@@ -46,6 +46,11 @@ JG_INLINE void Prefetch(const void* base, int64_t bytes) {
                      kLocality);
 }
 
+// Prefetches the `size` bytes that lie so many bytes from `base`.
+JG_INLINE void PrefetchRun(const void* base, int64_t bytes, int64_t size) {
+  for (int64_t at = 0; at < size; at += kCacheLine) Prefetch<kToL2>(base, bytes + at);
+}
+
 // Hides where a pointer or an index came from. The compiler then keeps it in a register as it is,
 // and does not derive from it more addresses than the registers can hold.
 template <typename T>

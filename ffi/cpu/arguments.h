@@ -47,6 +47,8 @@ struct PackArgs {
   // One for each row of an integer A. It may be null.
   const int32_t* zero_point = nullptr;
   int64_t zero_point_stride = 0;
+  // Steps of the chunk that earlier calls have packed. They may have left a lane half full.
+  int64_t steps_before = 0;
 };
 
 // What is known of one block of a row of A, when A is quantised in b's blocks. The integers wrap.
@@ -184,14 +186,6 @@ struct ZeroPointArgs {
   const float* column_sums;
   float* c;
   int64_t c_stride;
-};
-
-// Packed rows of A or panels of B whose floats are all bfloat16. Each two steps become one word.
-struct JoinArgs {
-  float* data;
-  int64_t lines;
-  int64_t stride;
-  int64_t steps;
 };
 
 // Applies the problem's epilogue to the finished products of a tile whose corner is at `at`.

@@ -27,17 +27,12 @@ struct StepLayout {
   int log2_bundle = 0;         // Of the steps in a bundle.
   int64_t bundle_floats = 1;   // What a bundle takes in a row of A.
   int64_t bundle_b_rows = 1;   // What it takes in a panel of B.
-  int log2_joined_floats = 0;  // Of the floats that Arithmetic::join_a and join_b make one.
 
   JG_INLINE constexpr int64_t FloatsOfA(int64_t steps) const {
     return ShiftUp(steps, log2_bundle) * bundle_floats;
   }
   JG_INLINE constexpr int64_t RowsOfB(int64_t steps) const {
     return ShiftUp(steps, log2_bundle) * bundle_b_rows;
-  }
-  // StripArgs::depth, for so many floats of A before they are joined.
-  JG_INLINE constexpr int64_t Depth(int64_t floats) const {
-    return ShiftUp(floats, log2_joined_floats);
   }
 
  private:
@@ -90,10 +85,6 @@ struct Arithmetic {
   void (*pack_b)(const PackArgs&) = nullptr;      // For a plain b.
   void (*decode_b)(const DecodeArgs&) = nullptr;  // For a quantised or packed one.
   bool takes_packed_bytes = false;  // Whether decode_b would only copy the words of a packed b.
-  // If they are not null, these follow the packers. A packer may be called for several runs of K,
-  // whose steps can only then be joined.
-  void (*join_a)(const JoinArgs&) = nullptr;
-  void (*join_b)(const JoinArgs&) = nullptr;
 
   void (*multiply_strip)(const StripArgs&) = nullptr;  // The micro-kernel.
   // The kernels that read b in place. Without them, few rows go through the micro-kernel too.

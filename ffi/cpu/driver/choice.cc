@@ -3,7 +3,7 @@
 namespace jax_gemm::cpu {
 namespace {
 
-constexpr int64_t kMinPairedDepth = 32;  // Below it, joining bfloat16 costs more than it saves.
+constexpr int64_t kMinPairedDepth = 32;  // Below it, pairing bfloat16 costs more than it saves.
 constexpr int64_t kTinyOperand = 1024;   // Packing this many elements costs next to nothing.
 constexpr int64_t kMaxFewCols = 4;
 constexpr int64_t kMaxNarrowCols = 48;

@@ -81,9 +81,9 @@ Lines Operands::LoadA(const Offsets& at, int64_t rows, Steps steps) const {
          .row_stride = stride,
          .panel_stride = kPanel,
          .zero_point = ZeroPointsOfA(at),
-         .zero_point_stride = problem_.m.stride[kAParams]});
+         .zero_point_stride = problem_.m.stride[kAParams],
+         .steps_before = done});
   });
-  if (arithmetic_.join_a != nullptr) arithmetic_.join_a({packed_a_, rows, stride, steps.size});
   return {packed_a_, stride, BlocksOfA(at, steps)};
 }
 
@@ -111,12 +111,9 @@ void Operands::PackB(const Offsets& at, int64_t cols, Steps steps) const {
              .cols = cols,
              .packed = PackedB(part) + arithmetic_.layout.RowsOfB(done) * kPanel,
              .row_stride = kPanel,
-             .panel_stride = schedule_.panel_stride()});
+             .panel_stride = schedule_.panel_stride(),
+             .steps_before = done});
       });
-    }
-    if (arithmetic_.join_b != nullptr) {
-      arithmetic_.join_b(
-          {PackedB(part), CeilDiv(cols, kPanel), schedule_.panel_stride(), steps.size});
     }
   }
 }

@@ -123,7 +123,7 @@ void Worker::Multiply(int64_t rows, int64_t cols, Steps steps, Lines a, Lines b,
   const bool is_shallow = floats < kMinDeepFloats;
   arithmetic_.multiply_strip({.rows = rows,
                               .cols = cols * arithmetic_.sum_floats,
-                              .depth = arithmetic_.layout.Depth(floats),
+                              .depth = floats,
                               .a = a.data,
                               .a_stride = a.stride,
                               .b = b.data,

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <string>
 
@@ -60,14 +61,16 @@ bool RoundsLikeFloats(const Arithmetic& pairs) {
   constexpr int64_t kSteps = 4;
   constexpr float kTerms[][kSteps] = {{1, 0, kHalf, kHalf}, {1, 0, kHalf, -1}, {1, 0, -1, kHalf}};
   return std::ranges::all_of(kTerms, [&](const auto& terms) {
+    const auto narrow = [](float x) {
+      return static_cast<uint16_t>(std::bit_cast<uint32_t>(x) >> 16);
+    };
+    std::array<uint16_t, kSteps> row{};
+    std::ranges::transform(terms, row.begin(), narrow);
     std::array<float, kPanel> a{};
-    std::array<float, kSteps * kPanel> b{};
-    std::ranges::copy(terms, a.begin());
-    b.fill(1);
-    pairs.join_a({a.data(), 1, 0, kSteps});
-    pairs.join_b({b.data(), 1, 0, kSteps});
+    const Matrix source{reinterpret_cast<const std::byte*>(row.data()), DType::kBF16, kSteps, 1};
+    pairs.pack_a({source, 1, kSteps, a.data(), kPanel, kPanel});
     float sum = NAN;
-    pairs.multiply_strip({1, 1, kSteps / 2, a.data(), 0, b.data(), 0, &sum, 0, false});
+    pairs.multiply_strip({1, 1, kSteps / 2, a.data(), 0, pairs.ones, 0, &sum, 0, false});
     return sum == terms[0] + terms[1] + terms[2] + terms[3];
   });
 }

@@ -243,10 +243,4 @@ void Decode(const DecodeArgs& args) {
   WithDecoder<V>(args.b, [&]<typename D>() { DecodeAs<V, D>(args); });
 }
 
-// For an arithmetic whose b has only this dtype, and no parameters.
-template <typename V, DType kType>
-void DecodeOnly(const DecodeArgs& args) {
-  DecodeAs<V, Decoder<V, kType, false>>(args);
-}
-
 }  // namespace jax_gemm::cpu

@@ -17,6 +17,7 @@
 #include "cpu/kernels/micro_kernel.h"
 #include "cpu/kernels/normalize.h"
 #include "cpu/kernels/pack.h"
+#include "cpu/kernels/pack_pairs.h"
 #include "cpu/kernels/pack_wide.h"
 #include "cpu/kernels/packed_rows.h"
 #include "cpu/kernels/quantized.h"
@@ -55,16 +56,14 @@ constexpr Arithmetic kFloats = WithMicroKernel<V>({
     .ones = kFilledPanel<0x3F800000>.data(),
 });
 
-// A lane holds two bfloat16. They are packed as floats, and then joined.
+// A lane holds two bfloat16.
 template <typename Isa, typename V = Bf16PairVector<Isa>>
 constexpr Arithmetic kBf16Pairs = WithMicroKernel<V>({
     .instruction_label = " bf16",
-    .layout = {.log2_joined_floats = 1},
-    .pack_a = &PackAs<V, DType::kBF16>,
-    .pack_b = &PackAs<V, DType::kBF16>,
-    .decode_b = &DecodeOnly<V, DType::kBF16>,
-    .join_a = &Isa::JoinRows,
-    .join_b = &Isa::JoinPanels,
+    .layout = {.log2_bundle = 1},
+    .pack_a = &PackPairsOfA<V>,
+    .pack_b = &PackPairsOfB<V>,
+    .decode_b = &DecodePairs<V>,
     .ones = kFilledPanel<0x3F803F80>.data(),
 });
 

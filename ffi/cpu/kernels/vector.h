@@ -15,8 +15,8 @@
 // below
 //   16 in x and int8 in y.
 // - Optionally DotBytes(x, y, z): likewise for four bytes, kByteOfA in x and int8 in y.
-// - Optionally DotBf16(x, y, z): z plus both products of the bfloat16 in each lane. With it come
-//   JoinRows(args) and JoinPanels(args), which put two steps in a lane as that instruction wants.
+// - Optionally DotBf16(x, y, z): z plus both products of the bfloat16 in each lane, as two fused
+//   multiply-adds, of which that of the high halves comes first.
 // - Optionally LookUp(table, u): the floats of a table of 16 that the lowest 4 bits of u pick.
 // - SplatDouble(x), FmaDoubles(x, y, z): on D, a vector of doubles as wide as F.
 // - LoadF16(p), StoreF16(p, x), SplitF16(u, even, odd).

@@ -30,7 +30,7 @@ class ZooTest(OnCpuTest):
     @parameterized.parameters(
         ("wide gelu MLP", 2),
         ("gelu MLP on four rows", 2),
-        ("bfloat16 SwiGLU", 3),
+        ("bfloat16 SwiGLU", 2),
         ("classifier", 2),
         ("LoRA on bfloat16", 3),
         ("bfloat16 decoder", 8),

@@ -13,12 +13,18 @@ from jax.extend.core import Jaxpr, Literal, Var
 from jax_gemm._src.accelerate import formulas as formulas_lib
 from jax_gemm._src.core.activation import Fused
 from jax_gemm._src.core.aliases import Atom, Equation
-from jax_gemm._src.core.jaxprs import type_of
+from jax_gemm._src.core.jaxprs import is_move, type_of
 
 
 class FoundActivation(NamedTuple):
     activation: Fused
     equations: list[int]
+
+
+def is_same_step(first: Equation, second: Equation) -> bool:
+    """Whether both cast or move their operands, and in the same way."""
+    is_step = is_move(first) or first.primitive.name == "convert_element_type"
+    return is_step and first.primitive is second.primitive and first.params == second.params
 
 
 class Dataflow:
@@ -52,6 +58,20 @@ class Dataflow:
         """The equation that makes a value, unless that is a literal or an argument."""
         index = None if isinstance(atom, Literal) else self._makers.get(atom)
         return None if index is None else self.equations[index]
+
+    def common_source(self, x: Atom, y: Atom) -> tuple[Atom, list[Equation]] | None:
+        """The one value of which x and y are the same casts and moves, and x's steps from it.
+
+        Each layer of a model casts and reshapes its own input, even if it shares it with another.
+        """
+        steps: list[Equation] = []
+        while x is not y:
+            of_x, of_y = self.any_maker(x), self.any_maker(y)
+            if of_x is None or of_y is None or not is_same_step(of_x, of_y):
+                return None
+            steps.insert(0, of_x)
+            x, y = of_x.invars[0], of_y.invars[0]
+        return x, steps
 
     def users(self, var: Var) -> list[int]:
         return self._users[var]

@@ -17,11 +17,8 @@ from jax.extend.core import Literal
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.core.aliases import Atom, DType, Equation, Shape
 from jax_gemm._src.core.dtypes import FLOATS, QUANTIZED
-from jax_gemm._src.core.jaxprs import elements, read_order, type_of
+from jax_gemm._src.core.jaxprs import PLACEMENTS, elements, is_move, read_order, type_of
 
-# These change only where an array lies, or what its type says about that.
-_PLACEMENTS = ("copy", "pvary", "reshard")
-_RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
 # The operands that may hold the quantised values.
 _ARITHMETIC = {"mul": (0, 1), "add": (0, 1), "sub": (0,), "div": (0,)}
 # They hold every quantised integer, and its difference from a zero point.
@@ -66,14 +63,13 @@ def _keeps_order(equation: Equation) -> bool:
 def as_move(equation: Equation) -> Step | None:
     """The step of an equation that keeps every element of its operand, once and unchanged."""
     name, params = equation.primitive.name, equation.params
+    if not is_move(equation):
+        return None
     if name == "transpose":
         return _step(equation, name, params["permutation"])
-    if name in _PLACEMENTS:
+    if name in PLACEMENTS:
         return _step(equation, "place")
-    if name not in _RESHAPES or not _keeps_order(equation):
-        return None
-    keeps_count = elements(equation.invars[0]) == elements(equation.outvars[0])
-    return _step(equation, "reshape") if keeps_count else None
+    return _step(equation, "reshape") if _keeps_order(equation) else None
 
 
 def _as_parameter_step(equation: Equation) -> Step | None:

@@ -75,79 +75,23 @@ class _Factor(NamedTuple):
     wide: _Tensor  # What is differentiated.
 
 
-class Fusion:
-    """One call, which can replace the equations in `absorbed` at the place of the last."""
+class Growth:
+    """A call whose epilogue grows. It can replace those in `absorbed`, at the place of the last."""
 
-    def __init__(self, flow: Dataflow, index: int, config: Config) -> None:
-        self._flow = flow
-        self.product: Equation = scopes.with_note(flow.equations[index], None)
+    spec: GemmSpec
+
+    def __init__(self, flow: Dataflow, index: int, product: Equation) -> None:
+        self._flow, self.product = flow, product
         self.absorbed = [index]
         # The value that the call gives so far, and new equations that prepare its operands.
-        self.result = self.product.outvars[0]
+        self.result = product.outvars[0]
         self.preparations: list[Equation] = []
+        self.addends: dict[str, Atom] = {}  # The "bias" and the "residual" that it has taken in.
 
-        lhs, rhs, *sizes = self.product.invars
-        lhs_axes, rhs_axes, out_axes, ragged = label(self.product)
-        self.given = _Tensor(lhs, lhs_axes), _Tensor(rhs, rhs_axes)
-        a, b = map(self._factor, self.given)
-        self.factors = a, b
-        self.operands = [a.read.atom, b.read.atom]
-        self.spec = GemmSpec(
-            a.read.axes,
-            b.read.axes,
-            out_axes,
-            out_dtype=type_of(self.result).dtype,
-            precision=self.product.params["precision"],
-            config=config,
-            ragged=ragged,
-            replaces_dot=True,
-        )
+    def _grow(self) -> None:
         while self._absorb_next():
             pass
-        if ragged is not None:
-            self.operands += map(self._as_int32, sizes)
         self.spec = self.spec.replace(out_sharding=explicit_sharding(type_of(self.result)))
-
-    def equations(self) -> list[Equation]:
-        """The call, after the equations that prepare its operands."""
-        wide = [self._wide_in_read_order(factor) for factor in self.factors]
-        call = self.product.replace(
-            primitive=gemm_p,
-            params={"spec": self.spec},
-            invars=[*wide, *self.operands[len(wide) :]],
-            outvars=[self.result],
-        )
-        pairs = zip(wide, self.operands, strict=False)
-        # An operand that differs from what the kernels read comes from a cast, so it is a variable.
-        originals = {cast(Var, x): read for x, read in pairs if x is not read}
-        return [*self.preparations, widened.with_originals(call, originals)]
-
-    def _untransposed(self, tensor: _Tensor) -> _Tensor:
-        while equation := self._flow.maker(tensor.atom, "transpose"):
-            axes = tuple(tensor.axes[i] for i in np.argsort(equation.params["permutation"]))
-            tensor = _Tensor(equation.invars[0], axes)
-        return tensor
-
-    def _factor(self, given: _Tensor) -> _Factor:
-        """Looks through transposes, and through the widening that the kernels do as they read."""
-        read = wide = self._untransposed(given)
-        if equation := self._flow.maker(wide.atom, "convert_element_type"):
-            (narrow,) = equation.invars
-            before, after = type_of(narrow), type_of(wide.atom)
-            is_exact = before.dtype.name in ("bfloat16", "float16") and after.dtype == np.float32
-            has_algorithm = not isinstance(self.product.params["precision"], tuple | None)
-            if is_exact and not has_algorithm and before.sharding == after.sharding:
-                read = self._untransposed(_Tensor(narrow, wide.axes))
-        return _Factor(read, wide)
-
-    def _wide_in_read_order(self, factor: _Factor) -> Atom:
-        """The widened array, with its axes in the order of the one that the kernels read."""
-        read, wide = factor
-        if wide.axes == read.axes:
-            return wide.atom
-        aval = select_type(type_of(wide.atom), wide.axes, read.axes)
-        order = positions(wide.axes, read.axes)
-        return self._prepare(lax.transpose_p, wide.atom, aval, permutation=order)
 
     def _prepare(self, primitive: Primitive, operand: Atom, aval: Aval, **params: object) -> Var:
         """Adds an equation before the call, and returns its result, whose type is `aval`."""
@@ -158,14 +102,6 @@ class Fusion:
             )
         )
         return result
-
-    def _as_int32(self, sizes: Atom) -> Atom:
-        int32 = np.dtype(np.int32)
-        if type_of(sizes).dtype == int32:
-            return sizes
-        params = {"new_dtype": int32, "weak_type": False, "sharding": None}
-        aval = type_of(sizes).update(dtype=int32, weak_type=False)
-        return self._prepare(lax.convert_element_type_p, sizes, aval, **params)
 
     def _addend(self, atom: Atom) -> _Tensor | None:
         """What is added to the result, without the axes along which it is only repeated.
@@ -213,7 +149,7 @@ class Fusion:
     def _absorb_activation(self) -> bool:
         spec = self.spec
         # With ragged M, every activation that we recognise keeps the 0 in rows of no group.
-        has_place = spec.activation is None and (spec.ragged is None or spec.ragged_m)
+        has_place = not spec.nonlinear and (spec.ragged is None or spec.ragged_m)
         if not has_place or (found := self._flow.activation(self.result)) is None:
             return False
         self._absorb(found.equations, spec.replace(activation=found.activation))
@@ -236,12 +172,85 @@ class Fusion:
         other = next(x for x in equation.invars if isinstance(x, Literal) or x is not z)
         if type_of(other).sharding.spec.reduced or (addend := self._addend(other)) is None:
             return False
-        self.operands.append(addend.atom)
         # A whole matrix is a residual, unless an activation follows: only a bias precedes that.
-        is_first = spec.bias is None and spec.activation is None
+        is_first = spec.bias is None and not spec.nonlinear
         is_matrix = len(addend.axes) >= max(len(spec.out), 2)
-        if is_first and (not is_matrix or self._flow.activation(total)):
-            self._absorb([index], spec.replace(bias=addend.axes))
-        else:
-            self._absorb([index], spec.replace(residual=addend.axes))
+        is_bias = is_first and (not is_matrix or self._flow.activation(total))
+        name = "bias" if is_bias else "residual"
+        self.addends[name] = addend.atom
+        self._absorb([index], spec.replace(**{name: addend.axes}))
         return True
+
+
+class Fusion(Growth):
+    """The call that grows out of a stock product."""
+
+    def __init__(self, flow: Dataflow, index: int, config: Config) -> None:
+        super().__init__(flow, index, scopes.with_note(flow.equations[index], None))
+        lhs, rhs, *sizes = self.product.invars
+        lhs_axes, rhs_axes, out_axes, ragged = label(self.product)
+        self.given = _Tensor(lhs, lhs_axes), _Tensor(rhs, rhs_axes)
+        a, b = map(self._factor, self.given)
+        self.factors = a, b
+        self.spec = GemmSpec(
+            a.read.axes,
+            b.read.axes,
+            out_axes,
+            out_dtype=type_of(self.result).dtype,
+            precision=self.product.params["precision"],
+            config=config,
+            ragged=ragged,
+            replaces_dot=True,
+        )
+        self._grow()
+        groups = map(self._as_int32, sizes)
+        self.operands = [a.read.atom, b.read.atom, *self.addends.values(), *groups]
+
+    def equations(self) -> list[Equation]:
+        """The call, after the equations that prepare its operands."""
+        wide = [self._wide_in_read_order(factor) for factor in self.factors]
+        call = self.product.replace(
+            primitive=gemm_p,
+            params={"spec": self.spec},
+            invars=[*wide, *self.operands[len(wide) :]],
+            outvars=[self.result],
+        )
+        pairs = zip(wide, self.operands, strict=False)
+        # An operand that differs from what the kernels read comes from a cast, so it is a variable.
+        originals = {cast(Var, x): read for x, read in pairs if x is not read}
+        return [*self.preparations, widened.with_originals(call, originals)]
+
+    def _untransposed(self, tensor: _Tensor) -> _Tensor:
+        while equation := self._flow.maker(tensor.atom, "transpose"):
+            axes = tuple(tensor.axes[i] for i in np.argsort(equation.params["permutation"]))
+            tensor = _Tensor(equation.invars[0], axes)
+        return tensor
+
+    def _factor(self, given: _Tensor) -> _Factor:
+        """Looks through transposes, and through the widening that the kernels do as they read."""
+        read = wide = self._untransposed(given)
+        if equation := self._flow.maker(wide.atom, "convert_element_type"):
+            (narrow,) = equation.invars
+            before, after = type_of(narrow), type_of(wide.atom)
+            is_exact = before.dtype.name in ("bfloat16", "float16") and after.dtype == np.float32
+            has_algorithm = not isinstance(self.product.params["precision"], tuple | None)
+            if is_exact and not has_algorithm and before.sharding == after.sharding:
+                read = self._untransposed(_Tensor(narrow, wide.axes))
+        return _Factor(read, wide)
+
+    def _wide_in_read_order(self, factor: _Factor) -> Atom:
+        """The widened array, with its axes in the order of the one that the kernels read."""
+        read, wide = factor
+        if wide.axes == read.axes:
+            return wide.atom
+        aval = select_type(type_of(wide.atom), wide.axes, read.axes)
+        order = positions(wide.axes, read.axes)
+        return self._prepare(lax.transpose_p, wide.atom, aval, permutation=order)
+
+    def _as_int32(self, sizes: Atom) -> Atom:
+        int32 = np.dtype(np.int32)
+        if type_of(sizes).dtype == int32:
+            return sizes
+        params = {"new_dtype": int32, "weak_type": False, "sharding": None}
+        aval = type_of(sizes).update(dtype=int32, weak_type=False)
+        return self._prepare(lax.convert_element_type_p, sizes, aval, **params)

@@ -5,6 +5,9 @@ nothing in the compiled program. It opens two kinds: one that only decodes weigh
 multiplies weights which its caller has decoded.
 """
 
+from collections.abc import Callable, Sequence
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, Literal, Var, jaxprs_in_params
@@ -73,7 +76,7 @@ def _is_in_the_way(flow: Dataflow, equation: Equation) -> bool:
     )
 
 
-def _renamed(atoms: list[Atom], names: dict[Var, Atom]) -> list[Atom]:
+def _renamed(atoms: Sequence[Atom], names: dict[Var, Atom]) -> list[Atom]:
     return [x if isinstance(x, Literal) else names.get(x, x) for x in atoms]
 
 
@@ -93,6 +96,22 @@ def _inline(call: Equation, arguments: list[Atom], equations: list[Equation]) ->
         )
         names.update(zip(equation.outvars, results, strict=True))
     return _renamed(body.outvars, names)
+
+
+def body_in_place(call: Equation, without: Callable[[Equation], bool]) -> list[Equation]:
+    """The equations of a `jit` that computes its one result, apart from some identities."""
+    inlined: list[Equation] = []
+    (result,) = _inline(call, call.invars, inlined)
+    names: dict[Var, Atom] = {cast(Var, result): call.outvars[0]}
+    equations = []
+    for equation in inlined:
+        operands = _renamed(equation.invars, names)
+        if without(equation):
+            names[equation.outvars[0]] = operands[0]
+        else:
+            results = _renamed(equation.outvars, names)
+            equations.append(equation.replace(invars=operands, outvars=results))
+    return equations
 
 
 def opened(jaxpr: Jaxpr) -> Jaxpr:

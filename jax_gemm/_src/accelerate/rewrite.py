@@ -4,7 +4,8 @@ For each product in turn, `fusion` works out the call and `selection` decides wh
 the program dequantises the weights, `stored_fusion` first offers a call that reads them as stored.
 A product that stays gets a note of the reason, which `explain` reports. Every other equation is
 kept, but the jaxprs among its parameters are rewritten too. So `jit`, control flow and `shard_map`
-need no rules of their own.
+need no rules of their own. Then `extension` goes over all our calls, new and old, and pairs those
+of gated layers.
 
 JAX's caches know a jaxpr by its identity. So whatever does not change stays the same object, and
 the same jaxpr in the same place always gives the same rewritten one.
@@ -17,8 +18,8 @@ from typing import NamedTuple, cast
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
+from jax_gemm._src.accelerate import extension, inlining, selection, stored_fusion, stored_selection
 from jax_gemm._src.accelerate import fusion as fusion_lib
-from jax_gemm._src.accelerate import inlining, selection, stored_fusion, stored_selection
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.accelerate.joining import groups
 from jax_gemm._src.accelerate.reductions import Reductions, Surroundings
@@ -147,6 +148,8 @@ class Rewriter:
                 equations += replaced[index]
             else:
                 equations.append(self._inside(flow, equation, place, reductions))
+        is_skipped = functools.partial(self._is_skipped, place.path)
+        equations = extension.extended(jaxpr.replace(eqns=equations), is_skipped, self._platform)
         rewritten: Jaxpr = jaxpr.replace(eqns=equations)
         if self._platform == "cpu":
             holds_skipped = functools.partial(self._holds_skipped, place.path)

@@ -1,31 +1,28 @@
 """Extends a fusion back over a dequantisation, so that its call reads the quantised values.
 
-The call is one `jit` equation: it rebuilds the `QArray` from the program's own arrays, and
-multiplies by it as `dot_general` would. Its static arguments hold no arrays, so equal layers of a
-model share one trace. `stored_selection` decides whether it is used.
+The new equations rebuild the `QArray` from the program's own arrays, and multiply by it as
+`dot_general` would. They come from a `jit` whose static arguments hold no arrays, so equal layers
+of a model share one trace. `stored_selection` decides whether they are used.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from jax_gemm._src.accelerate import dequantization, offsets, rebuild
+from jax_gemm._src.accelerate import dequantization, inlining, offsets, rebuild
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.accelerate.dequantization import Dequantization, Step
 from jax_gemm._src.accelerate.fusion import Fusion
 from jax_gemm._src.core.aliases import Atom, Equation
 from jax_gemm._src.core.axes import resharded_freely, vary_alike
 from jax_gemm._src.core.dtypes import FLOATS
-from jax_gemm._src.core.jaxprs import elements, traced_equation, type_of, types_of
+from jax_gemm._src.core.jaxprs import elements, is_identity_call, traced_equation, type_of, types_of
 from jax_gemm._src.core.spec import GemmSpec
 from jax_gemm._src.operands.qarray import QArray
 from jax_gemm._src.ops import contraction
-from jax_gemm._src.primitive.autodiff import MaybeZero, jvp_through, nonzero
-from jax_gemm._src.primitive.primitive import gemm, gemm_p
+from jax_gemm._src.primitive.primitive import gemm_p
 
 
 class _Plan(NamedTuple):
@@ -35,58 +32,26 @@ class _Plan(NamedTuple):
     steps: tuple[Step, ...]
     parameters: int
 
-    def _run(self, values: jax.Array, *arrays: jax.Array, decoded: bool) -> jax.Array:
+    def _run(self, values: jax.Array, *arrays: jax.Array) -> jax.Array:
         weights = rebuild.rebuild(self.steps, values, arrays[: self.parameters])
         a, *others = arrays[self.parameters :]
         spec = self.spec.replace(out_sharding=None)
-        if decoded:
-            return gemm(spec, spec.operands([a, weights.dequantize(), *others])).y
         operands = spec.operands([a, weights, *others])
         if weights.offset is not None:
             spec, operands = offsets.as_bias(spec, operands)
         return contraction.contract("accelerate", spec, operands)
 
-    def run(self, *arrays: jax.Array, decoded: bool = False) -> jax.Array:
+    def run(self, *arrays: jax.Array) -> jax.Array:
         """Explicit mesh axes would refuse some reshapes of the parameters, so XLA splits those."""
-        run = functools.partial(self._run, decoded=decoded)
-        return resharded_freely(run, self.spec.out_sharding, *vary_alike(arrays))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_float_values(plan: _Plan, *arrays: jax.Array) -> jax.Array:
-    """Stock JAX has derivatives in fp8 values, which a `QArray` refuses."""
-    return plan.run(*arrays)
-
-
-def _float_values_jvp(
-    plan: _Plan, arrays: Sequence[jax.Array], tangents: Sequence[MaybeZero]
-) -> tuple[jax.Array, jax.Array]:
-    moves_values = nonzero(tangents)[0] is not None
-    return jvp_through(functools.partial(plan.run, decoded=moves_values), arrays, tangents)
-
-
-_with_float_values.defjvp(_float_values_jvp, symbolic_zeros=True)
+        return resharded_freely(self._run, self.spec.out_sharding, *vary_alike(arrays))
 
 
 @functools.lru_cache(maxsize=256)
 def _function(plan: _Plan) -> Callable[..., jax.Array]:
-    def dequantized_product(values: jax.Array, *arrays: jax.Array) -> jax.Array:
-        if jnp.issubdtype(values.dtype, jnp.integer):
-            return plan.run(values, *arrays)
-        return _with_float_values(plan, values, *arrays)
-
-    return jax.jit(dequantized_product)
+    return jax.jit(plan.run)
 
 
 _rebuilt = jax.jit(rebuild.rebuild, static_argnums=0)
-
-
-def _calls(jaxpr: Jaxpr) -> Iterator[Equation]:
-    for equation in jaxpr.eqns:
-        if equation.primitive is gemm_p:
-            yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from _calls(inner)
 
 
 class StoredFusion:
@@ -106,10 +71,13 @@ class StoredFusion:
         return spec.replace(a=self.rows.axes, b=axes)
 
     @functools.cached_property
-    def _equation(self) -> Equation:
+    def _equations(self) -> list[Equation]:
         plan = _Plan(self.spec, self.found.steps, len(self.found.arrays) - 1)
         arrays = [*self.found.arrays, self.rows.atom, *self.fusion.operands[2:]]
-        return traced_equation(_function(plan), self.fusion.product, arrays, [self.fusion.result])
+        call = traced_equation(_function(plan), self.fusion.product, arrays, [self.fusion.result])
+        # A `QArray` refuses derivatives in its values, with an identity that has a rule of its own.
+        # Stock JAX has them for fp8, and so has our primitive.
+        return inlining.body_in_place(call, without=is_identity_call)
 
     @functools.cached_property
     def qarray(self) -> QArray:
@@ -120,12 +88,11 @@ class StoredFusion:
             return weights
 
     def call(self) -> Equation:
-        """The call of our primitive on the quantised values, inside the new equation."""
-        *_, call = _calls(next(iter(jaxprs_in_params(self._equation.params))))
-        return call
+        """The call of our primitive on the quantised values."""
+        return next(x for x in reversed(self._equations) if x.primitive is gemm_p)
 
     def equations(self) -> list[Equation]:
-        return [*self.fusion.preparations, self._equation]
+        return [*self.fusion.preparations, *self._equations]
 
     def unused(self) -> list[int]:
         """The equations of the dequantisation whose results nothing needs any more."""

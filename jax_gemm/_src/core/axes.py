@@ -132,8 +132,13 @@ def splits(sharding: NamedSharding) -> list[Split]:
     return [tuple(name for name in split if sharding.mesh.shape[name] > 1) for split in names]
 
 
+def splits_to_rank(sharding: NamedSharding, rank: int) -> list[Split]:
+    """`splits`, with one entry for each axis of an array of this rank."""
+    return [*splits(sharding), *[()] * rank][:rank]
+
+
 def splits_of(aval: Aval) -> list[Split]:
-    return [*splits(aval.sharding), *[()] * aval.ndim][: aval.ndim]
+    return splits_to_rank(aval.sharding, aval.ndim)
 
 
 def shards(mesh_shape: MeshShape, split: Split) -> int:

@@ -17,6 +17,10 @@ PRODUCTS = ("dot_general", "ragged_dot_general")
 # The primitives whose jaxprs XLA does not compile, or not only.
 OPAQUE = ("pallas_call", "core_map", "custom_partitioning")
 
+# These change only where an array lies, or what its type says about that.
+PLACEMENTS = ("copy", "pvary", "reshard")
+_REARRANGEMENTS = ("transpose", "reshape", "squeeze", "broadcast_in_dim")
+
 
 def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
     """From JAX 0.11 on, a closed jaxpr is its own."""
@@ -34,6 +38,23 @@ def types_of(atoms: Sequence[Atom]) -> list[Aval]:
 
 def elements(atom: Atom) -> int:
     return math.prod(map(typical_size, type_of(atom).shape))
+
+
+def is_move(equation: Equation) -> bool:
+    """Whether it keeps every element of its one operand, once and unchanged."""
+    name = equation.primitive.name
+    if name not in _REARRANGEMENTS or len(equation.invars) != 1:
+        return name in PLACEMENTS
+    before, after = (type_of(x).shape for x in (*equation.invars, *equation.outvars))
+    return bool(math.prod(before) == math.prod(after))
+
+
+def is_identity_call(equation: Equation) -> bool:
+    """Whether it only gives its operand a derivative of its own."""
+    if equation.primitive.name != "custom_jvp_call" or len(equation.invars) != 1:
+        return False
+    body = open_jaxpr(equation.params["call_jaxpr"])
+    return list(map(id, body.outvars)) == list(map(id, body.invars))
 
 
 def read_order(equation: Equation) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ into pieces, each some columns of one matrix, whose panels are written into the 
 A leaf in NumPy, which may be a mapped file, goes to the device in those pieces too.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -18,7 +19,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 
 from jax_gemm._src.core.aliases import DType, PyTree, Shape, Shaped
-from jax_gemm._src.core.axes import explicit_sharding, shards, splits
+from jax_gemm._src.core.axes import explicit_sharding, shards, splits, splits_to_rank
 from jax_gemm._src.core.dtypes import describe
 from jax_gemm._src.core.formats import PANEL
 from jax_gemm._src.inference import digits, modes
@@ -44,11 +45,6 @@ def _packed_type(shape: Shape, dtype: str, mode: Mode) -> Packed:
         return packed
 
 
-def packed_type(leaf: Shaped, layout: Layout, mode: Mode) -> Packed:
-    """The shapes and dtypes of the packed leaf."""
-    return _packed_type(layout.shape, dtype_of(leaf).name, mode)
-
-
 def _sharding_of(leaf: Any) -> NamedSharding | None:
     """A traced leaf shows only its explicit axes."""
     if isinstance(leaf, jax.core.Tracer):
@@ -57,22 +53,35 @@ def _sharding_of(leaf: Any) -> NamedSharding | None:
     return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
 
 
-def _packed_shardings(leaf: Shaped, layout: Layout, mode: Mode) -> PyTree | None:
-    if (sharding := _sharding_of(leaf)) is None:
-        return None
-    given = [*splits(sharding), *[()] * leaf.ndim][: leaf.ndim]
-    packed = packed_type(leaf, layout, mode)
-    specs = layout.specs(packed, sharding.mesh.shape, digits.axes_of(leaf.shape), given)
-    return jax.tree.map(lambda spec: sharding.update(spec=spec), specs)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """A leaf, how it is to be packed, and what that would give."""
 
+    leaf: Any
+    layout: Layout
+    mode: Mode
 
-def loses_a_split(leaf: Shaped, layout: Layout, mode: Mode) -> bool:
-    """Whether the panels would be split over fewer devices than the leaf."""
-    before, after = _sharding_of(leaf), _packed_shardings(leaf, layout, mode)
-    if before is None or after is None:
-        return False
-    counts = [shards(x.mesh.shape, sum(splits(x), ())) for x in (before, panels_of(after))]
-    return counts[1] < counts[0]
+    @property
+    def types(self) -> Packed:
+        """The shapes and dtypes of the packed leaf."""
+        return _packed_type(self.layout.shape, dtype_of(self.leaf).name, self.mode)
+
+    @functools.cached_property
+    def shardings(self) -> PyTree | None:
+        if (sharding := _sharding_of(self.leaf)) is None:
+            return None
+        axes, given = digits.axes_of(self.leaf.shape), splits_to_rank(sharding, self.leaf.ndim)
+        specs = self.layout.specs(self.types, sharding.mesh.shape, axes, given)
+        return jax.tree.map(lambda spec: sharding.update(spec=spec), specs)
+
+    @property
+    def loses_a_split(self) -> bool:
+        """Whether the panels would be split over fewer devices than the leaf."""
+        before, after = _sharding_of(self.leaf), self.shardings
+        if before is None or after is None:
+            return False
+        counts = [shards(x.mesh.shape, sum(splits(x), ())) for x in (before, panels_of(after))]
+        return counts[1] < counts[0]
 
 
 def _in_leaf_order(layout: Layout) -> digits.Axis:
@@ -171,9 +180,10 @@ def _on_auto_axes(sharding: NamedSharding) -> NamedSharding:
     return NamedSharding(auto, sharding.spec)
 
 
-def _in_pieces(path: Path, leaf: Any, layout: Layout, mode: Mode) -> Packed:
-    types, tree = jax.tree.flatten(packed_type(leaf, layout, mode))
-    wanted = jax.tree.leaves(_packed_shardings(leaf, layout, mode))
+def _in_pieces(path: Path, plan: Plan) -> Packed:
+    leaf, layout, mode = plan.leaf, plan.layout, plan.mode
+    types, tree = jax.tree.flatten(plan.types)
+    wanted = jax.tree.leaves(plan.shardings)
     is_split = [False] * len(layout.panel_axes)
     devices = [leaf.sharding if getattr(leaf, "committed", False) else None] * len(types)
     shardings: Shardings = None
@@ -203,14 +213,14 @@ def _in_pieces(path: Path, leaf: Any, layout: Layout, mode: Mode) -> Packed:
     return packed
 
 
-def _traced(leaf: Any, layout: Layout, mode: Mode) -> Packed:
+def _traced(plan: Plan) -> Packed:
     """Inside a trace, the order of the work and its memory are XLA's."""
+    layout, mode, shardings = plan.layout, plan.mode, plan.shardings
 
     def run(leaf: jax.Array) -> Packed:
         return _pack_box(leaf.reshape([x.size for x in _in_leaf_order(layout)]), layout, mode)
 
-    leaf = leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
-    shardings = _packed_shardings(leaf, layout, mode)
+    leaf = plan.leaf if isinstance(plan.leaf, jax.Array) else jnp.asarray(plan.leaf)
     if (explicit := explicit_sharding(jax.typeof(leaf))) is None:
         return (
             run(leaf) if shardings is None else lax.with_sharding_constraint(run(leaf), shardings)
@@ -222,11 +232,10 @@ def _traced(leaf: Any, layout: Layout, mode: Mode) -> Packed:
         return packed
 
 
-def _abstract(leaf: jax.ShapeDtypeStruct, layout: Layout, mode: Mode) -> Packed:
-    types = packed_type(leaf, layout, mode)
-    shardings = _packed_shardings(leaf, layout, mode)
+def _abstract(plan: Plan) -> Packed:
+    types, shardings = plan.types, plan.shardings
     if shardings is None:
-        shardings = jax.tree.map(lambda _: leaf.sharding, types)
+        shardings = jax.tree.map(lambda _: plan.leaf.sharding, types)
     packed: Packed = jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         types,
@@ -235,13 +244,14 @@ def _abstract(leaf: jax.ShapeDtypeStruct, layout: Layout, mode: Mode) -> Packed:
     return packed
 
 
-def convert(path: Path, leaf: Any, layout: Layout, mode: Mode) -> PackedLeaf:
+def convert(path: Path, plan: Plan) -> PackedLeaf:
     """Packs an array. For a `jax.ShapeDtypeStruct`, it gives those of the result."""
+    leaf = plan.leaf
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        packed = _abstract(leaf, layout, mode)
+        packed = _abstract(plan)
     elif any(isinstance(x, jax.core.Tracer) for x in (leaf, lax.iota(np.int32, 1))):
-        packed = _traced(leaf, layout, mode)
+        packed = _traced(plan)
     else:
         with jax.set_mesh(None):
-            packed = _in_pieces(path, leaf, layout, mode)
-    return PackedLeaf(packed, leaf.shape, dtype_of(leaf), layout)
+            packed = _in_pieces(path, plan)
+    return PackedLeaf(packed, leaf.shape, dtype_of(leaf), plan.layout)

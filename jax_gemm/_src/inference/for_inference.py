@@ -25,7 +25,7 @@ from jax_gemm._src.backends import leaf_notes
 from jax_gemm._src.backends.explain import default_platform
 from jax_gemm._src.core import results
 from jax_gemm._src.core.aliases import Aval, DType, PyTree
-from jax_gemm._src.core.axes import explicit_sharding, splits, splits_of
+from jax_gemm._src.core.axes import explicit_sharding, splits, splits_of, splits_to_rank
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import FLOATS
 from jax_gemm._src.core.jaxprs import open_jaxpr, type_of
@@ -110,13 +110,12 @@ def _platform_of(leaf: Any) -> str:
     return default_platform()
 
 
-def _objection(
-    leaf: Any, uses: Uses, layout: Layout, mode: Mode, config: Config, *, has_head: bool
-) -> str | None:
-    """Why a leaf that could be packed in this mode is better off as it is."""
+def _objection(plan: conversion.Plan, uses: Uses, config: Config, *, has_head: bool) -> str | None:
+    """Why a leaf that could be packed in this way is better off as it is."""
+    leaf, layout, mode = plan.leaf, plan.layout, plan.mode
     if mode == "unpacked":
         return 'quantize gives "unpacked" for it'
-    arrays = jax.tree.leaves(conversion.packed_type(leaf, layout, mode))
+    arrays = jax.tree.leaves(plan.types)
     itemsize = conversion.dtype_of(leaf).itemsize
     if sum(x.size * x.dtype.itemsize for x in arrays) > leaf.size * itemsize:
         return "padded to whole panels of 16 outputs, it would be larger"
@@ -124,7 +123,7 @@ def _objection(
         return None
     if not uses.products and not has_head:
         return "a table that no product reads gains only from being quantised"
-    if conversion.loses_a_split(leaf, layout, mode):
+    if plan.loses_a_split:
         return "its shards would not be whole panels of 16 outputs"
     if uses.is_rounded:
         return "the function rounds it before the product; to pack it, store it rounded"
@@ -146,7 +145,7 @@ def _stand_in_type(leaf: PackedLeaf, original: Aval | None) -> Aval:
     axes = digits.axes_of(leaf.shape)
     sharding = digits.moved_sharding(panels, layout.panel_axes, axes)
     if sharding and before and before.mesh.shape == sharding.mesh.shape:
-        given = [*splits(before), *[()] * len(axes)][: len(axes)]
+        given = splits_to_rank(before, len(axes))
         spec = panels_of(layout.specs(leaf.packed, before.mesh.shape, axes, given))
         if splits(sharding.update(spec=spec)) == splits_of(panels):
             sharding = sharding.update(spec=before.spec)
@@ -295,16 +294,17 @@ def for_inference(
             findings.reasons[path] = layout
             continue
         mode, kind = modes.mode_at(quantize, path), (type_of(argument).dtype, layout)
-        if reason := _objection(leaf, uses, layout, mode, config, has_head=kind in heads):
+        plan = conversion.Plan(leaf, layout, mode)
+        if reason := _objection(plan, uses, config, has_head=kind in heads):
             findings.reasons[path] = reason
             continue
         if mode is None:
             heads.add(kind)
         if (key := (id(leaf), layout, mode)) not in made:
-            made[key] = conversion.convert(path, leaf, layout, mode)
+            made[key] = conversion.convert(path, plan)
         packed[i] = made[key]
         findings.types[path] = type_of(argument)
-        if conversion.loses_a_split(leaf, layout, mode):
+        if plan.loses_a_split:
             unsplit.append(path)
     if unsplit:
         _warn_of_lost_splits(unsplit)

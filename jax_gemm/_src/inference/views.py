@@ -4,7 +4,6 @@ A `View` says how a value in a jaxpr comes from one leaf of the parameters. The 
 function and its later runs both follow views with these rules, so they agree on what a weight is.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,13 +14,13 @@ from jax import lax
 
 from jax_gemm._src.core.aliases import DType, Equation
 from jax_gemm._src.core.dtypes import FLOATS
-from jax_gemm._src.core.jaxprs import read_order, type_of
+from jax_gemm._src.core.jaxprs import is_move, read_order, type_of
 from jax_gemm._src.inference import digits
 from jax_gemm._src.inference.digits import Axis
 
 # These change where a value lies, and nothing else.
 PLACEMENTS = ("sharding_constraint", "reshard", "mesh_cast")
-_IDENTITIES = (*PLACEMENTS, "copy", "device_put", "name", "pvary", "stop_gradient")
+_IDENTITIES = (*PLACEMENTS, "device_put", "name", "stop_gradient")
 
 
 class View(NamedTuple):
@@ -42,12 +41,10 @@ def restated(equation: Equation, view: View) -> View | None:
         return view
     if name == "convert_element_type" and params["new_dtype"].name in FLOATS:
         return view._replace(dtypes=(*view.dtypes, params["new_dtype"]))
-    if name not in ("transpose", "reshape", "squeeze", "broadcast_in_dim"):
+    if not is_move(equation):
         return None
-    before, after = (type_of(x).shape for x in (*equation.invars, *equation.outvars))
-    if math.prod(before) != math.prod(after):
-        return None
-    axes = digits.reshaped([view.axes[i] for i in read_order(equation)], after)
+    shape = type_of(equation.outvars[0]).shape
+    axes = digits.reshaped([view.axes[i] for i in read_order(equation)], shape)
     return None if axes is None else view._replace(axes=axes)
 
 

@@ -15,7 +15,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from jax_gemm._src.core.aliases import Aval
-from jax_gemm._src.core.axes import explicit_sharding, resharded_freely, splits
+from jax_gemm._src.core.axes import explicit_sharding, resharded_freely, splits_to_rank
 from jax_gemm._src.core.formats import PANEL
 from jax_gemm._src.inference import digits
 from jax_gemm._src.inference.digits import Axis, Cuts
@@ -166,7 +166,7 @@ class Weight:
         spec = tuple(sharding.spec)
         if self.choices is not None or any(x is jax.P.UNCONSTRAINED for x in spec):
             return self
-        given = [*splits(sharding), *[()] * len(self.view.axes)][: len(self.view.axes)]
+        given = splits_to_rank(sharding, len(self.view.axes))
         specs = self.layout.specs(self.packed, sharding.mesh.shape, self.view.axes, given)
         shardings = jax.tree.map(lambda x: sharding.update(spec=x), specs)
         place = lax.with_sharding_constraint if is_constraint else jax.sharding.reshard

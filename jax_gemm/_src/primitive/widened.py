@@ -4,6 +4,9 @@ If the call simply took the 16-bit array, each use's cotangent would be rounded 
 they are added. So this primitive has all the operands of `gemm_p`, and then the narrow originals of
 a, of b or of both. It is lowered on those, which leaves the cast to XLA as dead code. Each of its
 rules is that of `gemm_p` on the wide operands, whose products are then given the originals again.
+
+The cast may also run the other way. If gate and up each round a float32 input to 16 bits, their one
+call reads it rounded, and is differentiated before that, so that the two cotangents add in float32.
 """
 
 import functools
@@ -20,7 +23,7 @@ from jax_gemm._src.primitive import autodiff, checkpoint, dead_code, transpose
 from jax_gemm._src.primitive import batching as batching_lib
 from jax_gemm._src.primitive.autodiff import MaybeZero, Tangent
 from jax_gemm._src.primitive.batching import Dim
-from jax_gemm._src.primitive.primitive import gemm_p, make_gemm_primitive, result_types
+from jax_gemm._src.primitive.primitive import gemm_p, make_gemm_primitive, result_types, unfused
 
 # Its parameter `widened` lists the positions of the operands that have an original.
 widened_p = make_gemm_primitive("jax_gemm_widened")
@@ -41,8 +44,11 @@ def with_originals(equation: Equation, originals: Mapping[Var, Atom]) -> Equatio
     """Any equation. If it is a call, it reads the original of each factor that has one."""
     if equation.primitive is not gemm_p:
         return equation
-    factors = {i: x for i, x in enumerate(equation.invars[:2]) if not isinstance(x, Literal)}
-    if not (widened := tuple(i for i, x in factors.items() if x in originals)):
+    a, b, *_ = equation.params["spec"].operands(range(len(equation.invars)))
+    factors = {i: x for i in a + b if not isinstance(x := equation.invars[i], Literal)}
+    # Gate and up must be read in one dtype.
+    widened = tuple(i for x in (a, b) if all(factors.get(i) in originals for i in x) for i in x)
+    if not widened:
         return equation
     call: Equation = equation.replace(
         primitive=widened_p,
@@ -52,9 +58,10 @@ def with_originals(equation: Equation, originals: Mapping[Var, Atom]) -> Equatio
     return call
 
 
-def _without_originals(equation: Equation) -> tuple[Equation, dict[Var, Atom]]:
+def without_originals(equation: Equation) -> tuple[Equation, dict[Var, Atom]]:
     """The inverse of `with_originals`."""
-    widened = equation.params["widened"]
+    if not (widened := equation.params.get("widened")):
+        return equation, {}
     operands, originals = equation.invars[: -len(widened)], equation.invars[-len(widened) :]
     pairs = zip((operands[i] for i in widened), originals, strict=True)
     plain = equation.replace(
@@ -131,17 +138,24 @@ def _batch(
 
 def _remove_dead_code(used: list[bool], *arguments: Any) -> tuple[list[bool], Equation | None]:
     *liveness, equation = arguments
-    plain, originals = _without_originals(equation)
+    plain, originals = without_originals(equation)
+    spec, widened = equation.params["spec"], equation.params["widened"]
+    if dead_code.needs_steps(spec, used):
+
+        def steps(*flat: jax.Array) -> list[jax.Array]:
+            return _reading_originals(lambda x: unfused(*x, spec=spec), flat, widened)
+
+        return dead_code.remove_dead_steps(steps, used, *arguments)
     is_read, remaining = dead_code.remove_dead_code(used, *liveness, plain)
     remaining = None if remaining is None else with_originals(remaining, originals)
     reads_originals = remaining is not None and remaining.primitive is widened_p
-    return is_read + [reads_originals] * len(equation.params["widened"]), remaining
+    return is_read + [reads_originals] * len(widened), remaining
 
 
 def _split_for_checkpoint(
     policy: checkpoint.Policy, unknown: Sequence[bool], at_hand: Sequence[bool], equation: Equation
 ) -> checkpoint.Passes:
-    plain, originals = _without_originals(equation)
+    plain, originals = without_originals(equation)
     count = len(plain.invars)
     passes = checkpoint.split_for_checkpoint(policy, unknown, at_hand[:count], plain)
     kept = passes.kept

@@ -29,8 +29,9 @@ JG_INLINE typename V::F PairSteps(typename V::F first, typename V::F second) {
 // Packs any part of A as floats, a small block at a time, and then pairs those.
 template <typename V>
 [[gnu::noinline]] void PairThroughFloats(const PackArgs& args) {
-  using Steps [[gnu::vector_size(sizeof(typename V::F))]] = uint64_t;
-  using Pairs [[gnu::vector_size(sizeof(typename V::F) / 2)]] = uint32_t;
+  static_assert(V::kLanes == kPanel);
+  using Steps [[gnu::vector_size(kPanel * 4)]] = uint64_t;
+  using Pairs [[gnu::vector_size(kPanel * 2)]] = uint32_t;
   constexpr int64_t kRows = 96;
   constexpr int64_t kSteps = 2 * kPanel;
   alignas(kCacheLine) float floats[kRows * kSteps];
@@ -45,7 +46,7 @@ template <typename V>
         float* to = args.packed + (row + r) * args.row_stride + step / 2;
         if (steps % 2 == 1) floats[r * kSteps + steps] = -0.0F;
         for (int64_t at = 0; at < steps; at += V::kLanes) {
-          const auto two = Steps(V::Load(floats + r * kSteps + at));
+          const Steps two = Steps(V::Load(floats + r * kSteps + at));
           const Pairs pairs = __builtin_convertvector(two | two >> 48, Pairs);
           __builtin_memcpy(to + at / 2, &pairs, sizeof pairs);
         }
@@ -141,7 +142,8 @@ void PackPairsOfB(const PackArgs& given) {
       for (int64_t row = first; row < end; row += 2, to += kPanel) {
         // A line of the cache serves two panels, and each fetches it for one of the two rows.
         Prefetch<kToL2>(place(row, col), (kSweep + col / kPanel % 2) * row_bytes);
-        V::Store(to, PairSteps<V>(load(row, col), row + 1 < end ? load(row + 1, col) : V::Splat(0)));
+        V::Store(to,
+                 PairSteps<V>(load(row, col), row + 1 < end ? load(row + 1, col) : V::Splat(0)));
       }
     }
   }

@@ -11,7 +11,8 @@ add_library(
   cpu/driver/choice.cc cpu/driver/gemm.cc cpu/driver/grouped.cc cpu/driver/normalize.cc
   cpu/driver/operands.cc cpu/driver/quantized_rows.cc cpu/driver/schedule.cc cpu/driver/worker.cc
   cpu/isa/list.cc cpu/isa/portable.cc
-  cpu/system/features.cc cpu/system/machine.cc cpu/system/parallel.cc cpu/system/scratch.cc)
+  cpu/system/features.cc cpu/system/lookahead.cc cpu/system/machine.cc cpu/system/parallel.cc
+  cpu/system/scratch.cc)
 target_link_libraries(cpu_backend PUBLIC core)
 # Otherwise GCC puts the epilogue's interleaved chains back one after another.
 target_compile_options(cpu_backend PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)

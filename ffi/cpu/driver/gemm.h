@@ -13,6 +13,7 @@
 // through the table of cpu/arithmetic.h.
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "core/problem.h"
@@ -24,6 +25,11 @@ namespace jax_gemm::cpu {
 
 // Throws InvalidCall for a problem that the CPU does not take.
 void Gemm(Problem problem, const Kernels& kernels, const ThreadPool& pool,
+          int64_t l2_bytes = L2CacheBytes());
+
+// Runs independent problems in one loop, and quantises the rows that they share once. Each result
+// has the bits that it would have alone. The problems are restated on the way.
+void Gemm(std::span<Problem> problems, const Kernels& kernels, const ThreadPool& pool,
           int64_t l2_bytes = L2CacheBytes());
 
 // Names the kernel that Gemm runs.

@@ -1,85 +1,168 @@
 #include "cpu/system/parallel.h"
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
-#include <memory>
 #include <mutex>
+#include <utility>
 
+#include "cpu/system/lookahead.h"
 #include "cpu/system/machine.h"
 
 namespace jax_gemm::cpu {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 // Sleeping and waking again costs about this much, so a shorter wait is spent spinning.
 constexpr std::chrono::microseconds kSpinTime{200};
+
+// How long a helper waits for another loop. The pool's own work may wait as long for that thread,
+// so this is no more than waking it again would take.
+constexpr std::chrono::microseconds kStayTime{60};
+
+// One loop after another could keep a helper from the pool's other work for good. So after this
+// long it leaves, as soon as its loop has no more tasks.
+constexpr std::chrono::milliseconds kTenure{5};
 
 // Each wake is a system call, so the workers share them out as a tree.
 constexpr int kFanOut = 4;
 
-// Shared with the helpers, which may start long after ParallelFor has returned. Such a helper finds
-// no task, and so never touches `run_` or `wake_`.
-class Job : public std::enable_shared_from_this<Job> {
+// A caller and its helpers. A team outlives every loop, because a helper may start long after the
+// loop that woke it has ended. It then joins whichever loop the team is running, or leaves.
+//
+// Only a thread that holds a task reads the fields of the loop, which cannot end before that task.
+class Team {
  public:
-  Job(int64_t helpers, int64_t tasks, const std::function<void(int64_t)>& run,
-      const ThreadPool::Wake& wake)
-      : tasks_(tasks), unfinished_(tasks), asleep_(helpers), run_(&run), wake_(&wake) {}
+  bool Claim() { return !is_claimed_ && !is_claimed_.exchange(true); }
+
+  // Runs one loop, and gives up the claim.
+  void Lead(int64_t helpers, int64_t tasks, const std::function<void(int64_t)>& run,
+            const ThreadPool::Wake& wake) {
+    loop_ = {helpers, tasks, &run, &wake};
+    unfinished_ = tasks;
+    unclaimed_ = tasks;
+    seats_ = helpers;
+    Work();
+    seats_ = 0;
+    Wait();
+    const std::exception_ptr error = std::exchange(error_, nullptr);
+    is_claimed_ = false;
+    if (error) std::rethrow_exception(error);
+  }
+
+ private:
+  struct Loop {
+    int64_t helpers;
+    int64_t tasks;
+    const std::function<void(int64_t)>* run;
+    const ThreadPool::Wake* wake;
+  };
+
+  void Help() {
+    Lookahead lookahead;
+    const auto end = Clock::now() + kTenure;
+    while (WaitForSeat(lookahead)) {
+      Work();
+      if (Clock::now() < end) continue;
+      --helpers_;
+      return;
+    }
+  }
+
+  bool WaitForSeat(Lookahead& lookahead) {
+    const auto deadline = Clock::now() + kStayTime;
+    for (;;) {
+      if (seats_ > 0 && --seats_ >= 0) return true;
+      if (Clock::now() < deadline) {
+        if (!lookahead.FetchSome()) Relax();
+        continue;
+      }
+      // A loop that began just now may have counted on this helper.
+      --helpers_;
+      if (seats_ <= 0) return false;
+      ++helpers_;
+    }
+  }
+
+  void WakeSome() {
+    int64_t helpers = helpers_;
+    for (int woken = 0; woken < kFanOut && helpers < loop_.helpers;) {
+      if (!helpers_.compare_exchange_weak(helpers, helpers + 1)) continue;
+      try {
+        (*loop_.wake)([this] { Help(); });
+      } catch (...) {
+        --helpers_;
+        throw;
+      }
+      ++helpers;
+      ++woken;
+    }
+  }
 
   void Work() {
     const FlushSubnormals flush;
-    for (int64_t task = next_++; task < tasks_; task = next_++) {
+    int64_t done = 0;
+    for (int64_t left = unclaimed_--; left > 0; left = unclaimed_--, ++done) {
       try {
-        for (int i = 0; i < kFanOut && asleep_ > 0; ++i) {
-          if (--asleep_ < 0) break;
-          (*wake_)([job = shared_from_this()] { job->Work(); });
-        }
-        (*run_)(task);
+        WakeSome();
+        (*loop_.run)(loop_.tasks - left);
       } catch (...) {
         const std::scoped_lock lock(mutex_);
         error_ = std::current_exception();
       }
-      if (--unfinished_ == 0) {
-        const std::scoped_lock lock(mutex_);
-        finished_.notify_one();
-      }
+    }
+    if (done > 0 && (unfinished_ -= done) == 0 && leader_sleeps_) {
+      const std::scoped_lock lock(mutex_);
+      finished_.notify_one();
     }
   }
 
   void Wait() {
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    while (unfinished_ > 0 && std::chrono::steady_clock::now() < deadline) Relax();
-    if (unfinished_ > 0) {
-      std::unique_lock lock(mutex_);
-      finished_.wait(lock, [this] { return unfinished_ == 0; });
-    }
-    if (error_) std::rethrow_exception(error_);
+    if (unfinished_ == 0) return;
+    const auto deadline = Clock::now() + kSpinTime;
+    while (unfinished_ > 0 && Clock::now() < deadline) Relax();
+    if (unfinished_ == 0) return;
+    std::unique_lock lock(mutex_);
+    leader_sleeps_ = true;
+    finished_.wait(lock, [this] { return unfinished_ == 0; });
+    leader_sleeps_ = false;
   }
 
- private:
-  const int64_t tasks_;
-  std::atomic<int64_t> next_ = 0;
-  std::atomic<int64_t> unfinished_;
-  std::atomic<int64_t> asleep_;
-  const std::function<void(int64_t)>* run_;
-  const ThreadPool::Wake* wake_;
+  alignas(64) Loop loop_{};
+  std::atomic<int64_t> seats_ = 0;  // How many more helpers may join the loop.
+  std::atomic<int64_t> unclaimed_ = 0;
+  std::atomic<int64_t> unfinished_ = 0;
+  std::atomic<int64_t> helpers_ = 0;  // Those that were woken and have not left.
+  std::atomic<bool> is_claimed_ = false;
+  std::atomic<bool> leader_sleeps_ = false;
   std::exception_ptr error_;
   std::mutex mutex_;
   std::condition_variable finished_;
 };
 
+// One call after another gets the first team, and so finds its helpers waiting. Returns null if so
+// many calls run at once that none is free.
+Team* ClaimTeam() {
+  // They are never destroyed, since a helper may still be waiting as the process ends.
+  static auto* const teams = new std::array<Team, 128>;
+  for (Team& team : *teams) {
+    if (team.Claim()) return &team;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 void ThreadPool::ParallelFor(int64_t workers, int64_t tasks,
                              const std::function<void(int64_t)>& run) const {
-  if (workers <= 1) {
-    const FlushSubnormals flush;
-    for (int64_t task = 0; task < tasks; ++task) run(task);
-    return;
+  if (Team* team = workers > 1 ? ClaimTeam() : nullptr) {
+    return team->Lead(workers - 1, tasks, run, wake_);
   }
-  const auto job = std::make_shared<Job>(workers - 1, tasks, run, wake_);
-  job->Work();
-  job->Wait();
+  const FlushSubnormals flush;
+  for (int64_t task = 0; task < tasks; ++task) run(task);
 }
 
 }  // namespace jax_gemm::cpu

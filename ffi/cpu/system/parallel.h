@@ -21,7 +21,8 @@ class ThreadPool {
   // does ParallelFor, once all have ended.
   //
   // The caller may itself be a thread of the pool, and the rest of the pool may be just as busy. So
-  // it takes tasks like any other worker, and waits only for tasks that someone is running.
+  // it takes tasks like any other worker, and waits only for tasks that someone is running. The
+  // other threads then stay for a moment, so that a loop which follows need not wake them.
   virtual void ParallelFor(int64_t workers, int64_t tasks,
                            const std::function<void(int64_t)>& run) const;
 

@@ -84,6 +84,20 @@ struct QuantizeBlocksArgs {
   RowBlock* blocks;
 };
 
+inline constexpr int64_t kCacheLine = 64;
+
+// The block of b that a worker expects to need next. The micro-kernel prefetches `pace` lines of it
+// for each kPanel floats of a tile's depth, so that memory works while it multiplies.
+struct NextBlock {
+  const std::byte* data = nullptr;
+  int64_t runs = 0;  // Those that are left. Each is contiguous.
+  int64_t run_bytes = 0;
+  int64_t run_stride = 0;
+  int64_t pace = 0;
+  int64_t run_start = 0;  // From `data` to the present run.
+  int64_t fetched = 0;    // Of the bytes of that run.
+};
+
 // c[rows][cols] (+)= a[rows][depth] * b, for one chunk of K and at most Arithmetic::register_rows
 // rows. `cols` and `depth` count floats.
 struct StripArgs {
@@ -104,6 +118,7 @@ struct StripArgs {
   int64_t steps = 0;
   RowBlocks a_blocks{};
   const OperandFormat* b_format = nullptr;
+  NextBlock* next_block = nullptr;  // The kernel moves it on.
 };
 
 // The same product with b read in place, over any number of chunks. b is contiguous along one axis,

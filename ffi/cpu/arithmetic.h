@@ -24,9 +24,9 @@ namespace jax_gemm::cpu {
 // The room that steps of K take once they are packed. They are packed in bundles, which are never
 // split. The counts are powers of two, and are kept as logarithms so that nothing has to divide.
 struct StepLayout {
-  int log2_bundle = 0;         // Of the steps in a bundle.
-  int64_t bundle_floats = 1;   // What a bundle takes in a row of A.
-  int64_t bundle_b_rows = 1;   // What it takes in a panel of B.
+  int log2_bundle = 0;        // Of the steps in a bundle.
+  int64_t bundle_floats = 1;  // What a bundle takes in a row of A.
+  int64_t bundle_b_rows = 1;  // What it takes in a panel of B.
 
   JG_INLINE constexpr int64_t FloatsOfA(int64_t steps) const {
     return ShiftUp(steps, log2_bundle) * bundle_floats;

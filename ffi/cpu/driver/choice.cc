@@ -6,8 +6,10 @@ namespace {
 constexpr int64_t kMinPairedDepth = 32;  // Below it, pairing bfloat16 costs more than it saves.
 constexpr int64_t kTinyOperand = 1024;   // Packing this many elements costs next to nothing.
 constexpr int64_t kMaxFewCols = 4;
-constexpr int64_t kMaxNarrowCols = 48;
-constexpr int64_t kMinSharedDepth = 16 * kMaxChunk;  // Beyond it, threads gain by sharing K.
+
+// Weights of at least this N and K are read in place by up to so many rows.
+constexpr int64_t kMinVastSide = 2048;
+constexpr int64_t kMaxVastRows = 16;
 
 // Every six rows decode a packed b anew. The more that costs, the fewer rows it takes until
 // decoding it once into a block is cheaper.
@@ -39,13 +41,11 @@ bool SuitsFewRows(const Problem& problem, const Arithmetic& arithmetic, const Ax
   const bool is_kn = cols.stride[streamed] == 1;
   const bool is_nk = problem.k.stride[streamed] == 1;
   if (!is_kn && !(is_nk && arithmetic.few_rows_take_nk)) return false;
-  // Sweeping a narrow [K,N] is mostly overhead, and pays only where the threads then share K.
-  const bool is_deep = problem.batch.rank == 0 && problem.k.size > kMinSharedDepth;
-  if (is_kn && cols.size <= kMaxNarrowCols && problem.k.size > kMaxNarrowCols && !is_deep) {
-    return false;
-  }
-  const bool is_tiny = cols.size * problem.k.size <= kTinyOperand;
-  return rows.size <= (is_tiny ? kMaxFewRows / 2 : max_rows);
+  const int64_t elements = cols.size * problem.k.size;
+  if (elements <= kTinyOperand) return rows.size <= kMaxFewRows / 2;
+  // Packing a block of a wide [K,N] takes a short run from each of very many pages.
+  const bool is_vast = is_kn && cols.size >= kMinVastSide && problem.k.size >= kMinVastSide;
+  return rows.size <= (is_vast ? Max(max_rows, kMaxVastRows) : max_rows);
 }
 
 }  // namespace

@@ -64,6 +64,31 @@ Encoded Operands::EncodedB(const Offsets& at, Steps steps, int part) const {
           .first_step = steps.begin};
 }
 
+NextBlock Operands::BlockOfB(const Offsets& at, int64_t cols, Steps steps, int part) const {
+  const Tensor& b = problem_.tensors.b[part];
+  const int64_t size = SizeOf(b.dtype);
+  const int64_t step_bytes = problem_.k.stride[kB] * size;
+  const int64_t col_bytes = problem_.n.stride[kB] * size;
+  NextBlock block{.data = b.At(problem_.k.Advance(at, steps.begin)[kB])};
+  const auto set_runs = [&](int64_t runs, int64_t bytes, int64_t stride) {
+    const bool adjoin = bytes == stride;
+    block.runs = adjoin ? 1 : runs;
+    block.run_bytes = adjoin ? runs * bytes : bytes;
+    // A run that does not start with a line of the cache reaches into one more.
+    const auto address = reinterpret_cast<uintptr_t>(block.data);
+    if (address % kCacheLine != 0 || stride % kCacheLine != 0) block.run_bytes += kCacheLine;
+    block.run_stride = stride;
+  };
+  if (problem_.formats.b.is_packed()) {
+    set_runs(CeilDiv(cols, kPanel), steps.size * step_bytes, kPanel * col_bytes);
+  } else if (col_bytes == size) {
+    set_runs(steps.size, cols * size, step_bytes);
+  } else {
+    set_runs(cols, steps.size * size, col_bytes);
+  }
+  return block;
+}
+
 Lines Operands::LoadA(const Offsets& at, int64_t rows, Steps steps) const {
   const Tensor& a = problem_.tensors.a;
   if (!schedule_.packs_a) {

@@ -58,6 +58,9 @@ class Operands {
   // The gate's panels or up's, after PackB.
   Lines Panels(const Offsets& at, Steps steps, int part) const;
 
+  // Where those steps of the columns from `at` on lie in memory. It has no pace yet.
+  NextBlock BlockOfB(const Offsets& at, int64_t cols, Steps steps, int part) const;
+
   Encoded EncodedB(const Offsets& at, Steps steps, int part) const;
 
   // Null if A has none.

@@ -16,10 +16,17 @@ constexpr int64_t kMaxStreamedRows = 20;
 constexpr int64_t kMaxWideBlockRows = 128;
 constexpr int64_t kWideBlocks = 4;
 
+// With more rows, waiting for a block of b is a negligible part of the work on it. A b of fewer
+// elements is likely to be in the cache.
+constexpr int64_t kMaxLookaheadRows = 256;
+constexpr int64_t kMinLookaheadElements = 1 << 16;
+
 constexpr int64_t kMaxTileWidth = 1024;
 constexpr int64_t kMaxPassRows = 1024;
 constexpr int64_t kSlabStrips = 16;  // A transposed A is read in runs of this many strips.
 constexpr int64_t kTailParts = 4;
+// Cutting up a briefer tile of few rows costs more in restarted streams than it evens out.
+constexpr double kBriefTileCycles = 500'000;
 constexpr int64_t kManyWorkers = 8;
 constexpr double kClearlyBetter = 0.96;
 
@@ -64,6 +71,14 @@ int64_t BlockCols(const Arithmetic& arithmetic, int64_t chunk, int64_t l2_bytes)
 bool PacksA(const Problem& problem, const Arithmetic& arithmetic) {
   return problem.formats.a.element != arithmetic.accumulator || problem.k.stride[kA] != 1 ||
          problem.outer_k.rank > 0;
+}
+
+bool LooksAhead(const Problem& problem) {
+  const bool has_runs =
+      problem.formats.b.is_packed() || problem.n.stride[kB] == 1 || problem.k.stride[kB] == 1;
+  const int64_t elements = problem.batch.size() * problem.n.size * problem.k.size;
+  return has_runs && problem.outer_k.rank == 0 && problem.m.size <= kMaxLookaheadRows &&
+         elements >= kMinLookaheadElements;
 }
 
 class Scheduler {
@@ -137,6 +152,7 @@ class Scheduler {
     schedule_.rows = problem_.folded.size() * problem_.m.size;
     schedule_.cols = problem_.n.size;
 
+    schedule_.looks_ahead = blocked() && LooksAhead(problem_);
     const int64_t cols = block_cols.value_or(
         Min(BlockCols(arithmetic_, schedule_.chunk, resources_.l2_bytes), kMaxTileWidth) /
         problem_.products());
@@ -289,7 +305,8 @@ class Scheduler {
     schedule_.workers = Min(schedule_.workers, schedule_.tiles);
     schedule_.tail_cols =
         Max(PartSize(schedule_.tile_width, kTailParts, col_multiple_), kMinTileWidth);
-    if (schedule_.workers > 1 && schedule_.tiles_per_task == 1 && !streams_rows())
+    const bool is_brief = !blocked() && cycles < kBriefTileCycles;
+    if (schedule_.workers > 1 && schedule_.tiles_per_task == 1 && !streams_rows() && !is_brief)
       schedule_.tail_tiles = schedule_.workers;
   }
 
@@ -315,6 +332,32 @@ Tile Schedule::TileAt(int64_t index) const {
           .row_end = Min((row_tile + 1) * tile_height, rows),
           .col_begin = col,
           .col_end = Min(col + tile_width, cols)};
+}
+
+int64_t Schedule::TilesOf(int64_t task) const {
+  const int64_t head_tiles_left = tiles - tail_tiles - task * tiles_per_task;
+  return head_tiles_left > 0 ? Min(tiles_per_task, head_tiles_left) : 1;
+}
+
+Tile Schedule::TileOf(int64_t task, int64_t index) const {
+  const int64_t part = task - head_tasks();
+  if (part < 0) return TileAt(task * tiles_per_task + index);
+  // A tile's last part is its narrowest, so those come last of all.
+  Tile tile = TileAt(tiles - tail_tiles + part % tail_tiles);
+  tile.col_begin += part / tail_tiles * tail_cols;
+  tile.col_end = Min(tile.col_end, tile.col_begin + tail_cols);
+  return tile;
+}
+
+// Workers whose tasks are equally long take them in turns. A wrong guess costs no more than that
+// another worker finds its block in this one's cache, and not in memory.
+void Schedule::PredictNext(int64_t task, int64_t index, Tile& tile) const {
+  const bool ends_task = index + 1 == TilesOf(task);
+  if (ends_task && task + workers >= tasks()) return;
+  const Tile next = ends_task ? TileOf(task + workers, 0) : TileOf(task, index + 1);
+  tile.next_batch = next.batch;
+  tile.next_col = next.col_begin;
+  tile.next_cols = Max<int64_t>(next.col_end - next.col_begin, 0);
 }
 
 double Cycles(const Problem& problem, const Arithmetic& arithmetic, int64_t rows, int64_t cols,

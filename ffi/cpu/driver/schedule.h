@@ -35,6 +35,10 @@ struct Tile {
   int64_t row_end;
   int64_t col_begin;
   int64_t col_end;
+  // The part of b that the same worker is likely to need after this tile. It may have no columns.
+  int64_t next_batch = 0;
+  int64_t next_col = 0;
+  int64_t next_cols = 0;
 };
 
 struct Schedule {
@@ -46,6 +50,7 @@ struct Schedule {
   bool packs_a;          // Otherwise A is read in place.
   bool sums_columns;     // Of B, for Arithmetic::zero_points.
   bool sums_in_output;   // The chunks are added up in the result itself, not in scratch.
+  bool looks_ahead;      // Each block of b is prefetched while the one before it is multiplied.
 
   int64_t rows;
   int64_t cols;
@@ -86,18 +91,19 @@ struct Schedule {
   // Calls visit(tile) for each tile of a task.
   template <typename Visit>
   void ForEachTile(int64_t task, const Visit& visit) const {
-    const int64_t head_tiles = tiles - tail_tiles;
-    if (const int64_t part = task - head_tasks(); part >= 0) {
-      // A tile's last part is its narrowest, so those come last of all.
-      Tile tile = TileAt(head_tiles + part % tail_tiles);
-      tile.col_begin += part / tail_tiles * tail_cols;
-      tile.col_end = Min(tile.col_end, tile.col_begin + tail_cols);
-      if (tile.col_begin < tile.col_end) visit(tile);
-      return;
+    const int64_t count = TilesOf(task);
+    for (int64_t index = 0; index < count; ++index) {
+      Tile tile = TileOf(task, index);
+      if (tile.col_begin >= tile.col_end) continue;
+      if (looks_ahead) PredictNext(task, index, tile);
+      visit(tile);
     }
-    const int64_t end = Min((task + 1) * tiles_per_task, head_tiles);
-    for (int64_t index = task * tiles_per_task; index < end; ++index) visit(TileAt(index));
   }
+
+ private:
+  int64_t TilesOf(int64_t task) const;
+  Tile TileOf(int64_t task, int64_t index) const;
+  void PredictNext(int64_t task, int64_t index, Tile& tile) const;
 };
 
 struct Resources {

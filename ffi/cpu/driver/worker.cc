@@ -42,7 +42,7 @@ void Worker::Run(const Tile& tile) const {
         .sums_a = sums_a,
         .sums_b = sums_b && row == 0};
     if (schedule_.path == Path::kBlocked) {
-      RunBlocked(pass);
+      RunBlocked(pass, tile);
     } else if (schedule_.k_parts > 1) {
       const int64_t k = tile.k_part * schedule_.chunk;
       MultiplyFewRows(pass, {k, Min(schedule_.chunk, problem_.k.size - k)},
@@ -55,15 +55,34 @@ void Worker::Run(const Tile& tile) const {
   if (sums_b || sum_of == SumOf::kOutput) StoreSums(tile, corner);
 }
 
-void Worker::RunBlocked(const Pass& pass) const {
+void Worker::RunBlocked(const Pass& pass, const Tile& tile) const {
   const int64_t depth = problem_.depth();
+  const auto chunk_at = [&](int64_t k) { return Steps{k, Min(schedule_.chunk, depth - k)}; };
   // With K = 0 one empty chunk still zeroes the product and runs the epilogue.
   for (int64_t k = 0; k < Max<int64_t>(depth, 1); k += schedule_.chunk) {
-    RunChunk(pass, {k, Min(schedule_.chunk, depth - k)});
+    Block next{};
+    if (schedule_.looks_ahead && k + schedule_.chunk < depth) {
+      next = {pass.at, pass.cols, chunk_at(k + schedule_.chunk)};
+    } else if (tile.next_cols > 0) {
+      next = {problem_.n.Advance(problem_.batch.Advance({}, tile.next_batch), tile.next_col),
+              tile.next_cols, chunk_at(0)};
+    }
+    RunChunk(pass, chunk_at(k), next);
   }
 }
 
-void Worker::RunChunk(const Pass& pass, Steps steps) const {
+// Spreads the prefetching of the next block evenly over the micro-kernel's work on this one.
+NextBlock Worker::Paced(const Pass& pass, Steps steps, const Block& next, int part) const {
+  if (next.cols == 0 || part >= problem_.products()) return {};
+  NextBlock next_block = operands_.BlockOfB(next.at, next.cols, next.steps, part);
+  const int64_t turns = CeilDiv(pass.rows, arithmetic_.register_rows) *
+                        CeilDiv(pass.cols, arithmetic_.register_cols) *
+                        Max<int64_t>(arithmetic_.layout.FloatsOfA(steps.size) / kPanel, 1);
+  next_block.pace = CeilDiv(next_block.runs * CeilDiv(next_block.run_bytes, kCacheLine), turns);
+  return next_block;
+}
+
+void Worker::RunChunk(const Pass& pass, Steps steps, const Block& next) const {
   operands_.PackB(pass.at, pass.cols, steps);
   // An operand is summed over K by multiplying it with ones, in the same kernel as the product.
   if (pass.sums_b) {
@@ -74,16 +93,19 @@ void Worker::RunChunk(const Pass& pass, Steps steps) const {
     Multiply(1, pass.cols, steps, {operands_.LoadOnes(0, steps), 0},
              operands_.Panels(pass.at, steps, i), column_sums_ + i * schedule_.product_stride(), 0);
   }
+  NextBlock next_blocks[] = {Paced(pass, steps, next, 0), Paced(pass, steps, next, 1)};
   for (int64_t slab = 0; slab < pass.rows; slab += schedule_.slab_rows) {
     const int64_t rows = Min(schedule_.slab_rows, pass.rows - slab);
     const Lines a = operands_.LoadA(problem_.m.Advance(pass.at, slab), rows, steps);
     for (int64_t row = 0; row < rows; row += arithmetic_.register_rows) {
-      RunStrip(pass, steps, slab + row, Min(arithmetic_.register_rows, rows - row), a.From(row));
+      RunStrip(pass, steps, slab + row, Min(arithmetic_.register_rows, rows - row), a.From(row),
+               next_blocks);
     }
   }
 }
 
-void Worker::RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, Lines a) const {
+void Worker::RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, Lines a,
+                      std::span<NextBlock, 2> next_blocks) const {
   const Tensors& tensors = problem_.tensors;
   const auto offset = [&](Slot slot) { return pass.at[slot] + row * problem_.m.stride[slot]; };
 
@@ -98,7 +120,7 @@ void Worker::RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, 
 
   for (int i = 0; i < problem_.products(); ++i) {
     Multiply(rows, pass.cols, steps, a, operands_.Panels(pass.at, steps, i),
-             products + i * (stride / 2), stride);
+             products + i * (stride / 2), stride, &next_blocks[i]);
   }
   if (pass.sums_a) {
     Multiply(rows, 1, steps, a, {arithmetic_.ones, 0}, FloatsAt(tensors.sum[0], offset(kSum)),
@@ -116,7 +138,7 @@ void Worker::RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, 
 }
 
 void Worker::Multiply(int64_t rows, int64_t cols, Steps steps, Lines a, Lines b, float* products,
-                      int64_t stride) const {
+                      int64_t stride, NextBlock* next_block) const {
   // A shallow tile is over before its own lines of the result could arrive. Nothing past scratch is
   // prefetched: it may not be mapped, which costs a walk of the page table each time.
   const int64_t floats = arithmetic_.layout.FloatsOfA(steps.size);
@@ -135,7 +157,8 @@ void Worker::Multiply(int64_t rows, int64_t cols, Steps steps, Lines a, Lines b,
                               .c_ahead = is_shallow && schedule_.sums_in_output ? rows : 0,
                               .steps = steps.size,
                               .a_blocks = a.blocks,
-                              .b_format = &problem_.formats.b});
+                              .b_format = &problem_.formats.b,
+                              .next_block = next_block});
 }
 
 void Worker::RunFewRows(const Pass& pass) const {

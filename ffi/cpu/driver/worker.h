@@ -38,14 +38,23 @@ class Worker {
     bool sums_b;
   };
 
-  void RunBlocked(const Pass& pass) const;
+  // A chunk of some columns of b, which are none if a worker has nothing more to expect.
+  struct Block {
+    Offsets at;
+    int64_t cols;
+    Steps steps;
+  };
+
+  void RunBlocked(const Pass& pass, const Tile& tile) const;
   void RunFewRows(const Pass& pass) const;
   void MultiplyFewRows(const Pass& pass, Steps steps, float* products, int64_t stride,
                        bool accumulate) const;
-  void RunChunk(const Pass& pass, Steps steps) const;
-  void RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, Lines a) const;
+  void RunChunk(const Pass& pass, Steps steps, const Block& next) const;
+  NextBlock Paced(const Pass& pass, Steps steps, const Block& next, int part) const;
+  void RunStrip(const Pass& pass, Steps steps, int64_t row, int64_t rows, Lines a,
+                std::span<NextBlock, 2> next_blocks) const;
   void Multiply(int64_t rows, int64_t cols, Steps steps, Lines a, Lines b, float* products,
-                int64_t stride) const;
+                int64_t stride, NextBlock* next_block = nullptr) const;
   void Finish(const Pass& part, float* products, int64_t stride, const float* column_sums = nullptr,
               int64_t rows_ahead = 0) const;
   void SubtractZeroPoints(const FinishArgs& args) const;

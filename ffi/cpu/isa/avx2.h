@@ -59,6 +59,11 @@ struct Avx2 {
     Store128(to, _mm_packus_epi32(Low(__m256i(x)), High(__m256i(x))));
   }
 
+  static JG_INLINE void NarrowBytes(void* to, U x) {
+    const __m128i halves = _mm_packs_epi32(Low(__m256i(x)), High(__m256i(x)));
+    _mm_storel_epi64(static_cast<__m128i*>(to), _mm_packs_epi16(halves, halves));
+  }
+
   static JG_INLINE F LoadF16(const void* from) { return _mm256_cvtph_ps(Load128(from)); }
   static JG_INLINE void StoreF16(void* to, F x) {
     Store128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));

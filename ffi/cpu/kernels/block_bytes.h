@@ -126,7 +126,6 @@ template <typename V, DType kType, bool kAreRuns>
   using F = typename V::F;
   using S = typename V::S;
   using U = typename V::U;
-  using Bytes [[gnu::vector_size(V::kLanes)]] = int8_t;
   if (kAreRuns) block = kRunSteps;
   const int64_t count = CeilDiv(size, block);
   const auto for_each_vector = [&](int64_t i, const auto& visit) JG_LAMBDA {
@@ -159,8 +158,7 @@ template <typename V, DType kType, bool kAreRuns>
       // Only a scale that is subnormal or NaN needs this.
       steps = greater(steps > 127 ? S{} + 127 : steps, S{} - 127);
       sums += U(steps);
-      const Bytes bytes = __builtin_convertvector(steps, Bytes);
-      __builtin_memcpy(values + at, &bytes, sizeof bytes);
+      V::StoreBytes(values + at, steps);
     });
     return sums;
   };

@@ -9,6 +9,74 @@ namespace jax_gemm::cpu {
 // Rows that share one pass over a block of B. Further rows find that block in the cache.
 inline constexpr int kRowsPerPass = 4;
 
+// B stored [K, N], with short rows. The sums of some columns stay in registers for a whole chunk.
+// The first columns bring the chunk into the cache for the others.
+template <typename V, DType kType>
+struct FewRowsNarrowKN {
+  using F = typename V::F;
+  static constexpr int64_t kSize = SizeOf(kType);
+  static constexpr int64_t kLanes = V::kLanes;
+  static constexpr int64_t kMaxRowBytes = 256;
+  static constexpr int64_t kStepsAhead = 16;
+
+  // With kEdge, the one vector may be a partial one.
+  template <int kRows, int kVectors, bool kEdge = false>
+  [[gnu::noinline]] static void Columns(const FewRowsArgs& args, int64_t row, int64_t col,
+                                        int64_t begin) {
+    const int64_t row_bytes = args.b.row_stride * kSize;
+    const int64_t a_stride = args.a_stride;
+    const int64_t lanes = kEdge ? args.cols - col : kLanes;
+    const std::byte* b = args.b.data + begin * row_bytes + col * kSize;
+    const float* a = args.a + row * a_stride + begin * V::kStepFloats;
+    F sum[kRows][kVectors] = {};
+    const int64_t fetched = row == 0 && col == 0 ? args.cols * kSize : 0;
+    for (int64_t left = Min(args.chunk, args.depth - begin); left > 0; --left) {
+      PrefetchRun(b, kStepsAhead * row_bytes, fetched);
+      F x[kRows];
+      JG_UNROLL
+      for (int r = 0; r < kRows; ++r) x[r] = V::SplatStep(a + r * a_stride);
+      JG_UNROLL
+      for (int64_t v = 0; v < kVectors; ++v) {
+        const F y = V::template Gather<kType>(b + v * kLanes * kSize, 1, lanes);
+        JG_UNROLL
+        for (int r = 0; r < kRows; ++r) sum[r][v] = V::Fma(x[r], y, sum[r][v]);
+      }
+      a += V::kStepFloats;
+      b += row_bytes;
+    }
+    const bool adds = args.accumulate || begin > 0;
+    JG_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      JG_UNROLL
+      for (int64_t v = 0; v < kVectors; ++v) {
+        float* to = args.c + (row + r) * args.c_stride + col + v * kLanes;
+        V::Store(to, adds ? V::Load(to) + sum[r][v] : sum[r][v]);
+      }
+    }
+  }
+
+  template <int kRows>
+  static void AllColumns(const FewRowsArgs& args, int64_t row, int64_t begin) {
+    constexpr int kVectors = kRows * 4 <= V::kTileRows * V::kTileVectors ? 4 : 2;
+    int64_t col = 0;
+    for (; col + kVectors * kLanes <= args.cols; col += kVectors * kLanes) {
+      Columns<kRows, kVectors>(args, row, col, begin);
+    }
+    for (; col + 2 * kLanes <= args.cols; col += 2 * kLanes)
+      Columns<kRows, 2>(args, row, col, begin);
+    for (; col < args.cols; col += kLanes) Columns<kRows, 1, true>(args, row, col, begin);
+  }
+
+  static void Run(const FewRowsArgs& args) {
+    for (int64_t begin = 0; begin < args.depth; begin += args.chunk) {
+      for (int64_t row = 0; row < args.rows; row += kRowsPerPass) {
+        WithCount<kRowsPerPass>(args.rows - row,
+                                [&]<int kRows>() { AllColumns<kRows>(args, row, begin); });
+      }
+    }
+  }
+};
+
 // B stored [K, N]. A step sweeps kSteps of its rows side by side, as that many memory streams.
 // The processor's own prefetcher follows those better than prefetch instructions do, unless several
 // share a page.
@@ -98,6 +166,8 @@ struct FewRowsKN {
   }
 
   static void Run(const FewRowsArgs& args) {
+    using Narrow = FewRowsNarrowKN<V, kType>;
+    if (args.cols * kSize <= Narrow::kMaxRowBytes) return Narrow::Run(args);
     for (int64_t begin = 0; begin < args.depth; begin += args.chunk) {
       const int64_t end = Min(begin + args.chunk, args.depth);
       for (int64_t k = begin; k < end; k += kSteps) {
@@ -121,6 +191,20 @@ struct FewRowsNK {
   static constexpr int64_t kSize = SizeOf(kType);
   static constexpr int64_t kLanes = V::kLanes;
   static constexpr int64_t kDepth = V::template kTransposeDepth<kType>;
+  static constexpr int64_t kLineSteps = kCacheLine / kSize;
+  // Each pass transposes B anew, and needs only one register for each row.
+  static constexpr int kMostRows = 2 * kRowsPerPass;
+  // Streams that lie a multiple of this apart share few sets of the first-level cache. From 16 on,
+  // they would push out each other's lines between two transpositions.
+  static constexpr int64_t kCrowdingBytes = 4096;
+
+  static JG_INLINE void CopyLines(const std::byte* from, int64_t stride, std::byte* to) {
+    JG_UNROLL
+    for (int64_t i = 0; i < kLanes; ++i, from = Opaque(from + stride), to += kCacheLine) {
+      JG_UNROLL
+      for (int64_t at = 0; at < kCacheLine; at += sizeof(F)) V::Store(to + at, V::Load(from + at));
+    }
+  }
 
   // Lane i takes column col + i * spacing. With kEdge, the lanes past the last column repeat it.
   template <int kRows, bool kEdge>
@@ -128,6 +212,7 @@ struct FewRowsNK {
                                         int64_t spacing) {
     const int64_t lanes = kEdge ? args.cols - col : kLanes;
     const int64_t lane_stride = spacing * args.b.col_stride;
+    const bool copies_lines = kLanes >= 16 && !kEdge && lane_stride * kSize % kCrowdingBytes == 0;
     const std::byte* b = args.b.data + col * args.b.col_stride * kSize;
     const int64_t a_stride = args.a_stride;
     const float* a = args.a + row * a_stride;
@@ -149,6 +234,15 @@ struct FewRowsNK {
         }
       };
       int64_t k = begin;
+      for (; copies_lines && k + kLineSteps <= end; k += kLineSteps) {
+        alignas(kCacheLine) std::byte lines[kLanes * kCacheLine];
+        CopyLines(b + k * kSize, lane_stride * kSize, lines);
+        _Pragma("GCC unroll 1") for (int64_t done = 0; done < kLineSteps; done += kDepth) {
+          V::template ForEachTransposed<kType>(
+              [&](int64_t i) JG_LAMBDA { return lines + i * kCacheLine + done * kSize; },
+              [&](int j, F column) JG_LAMBDA { step(k + done + j, column); });
+        }
+      }
       for (; k + kDepth <= end; k += kDepth) {
         V::template ForEachTransposed<kType>(
             [&](int64_t i) JG_LAMBDA { return b + (Min(i, lanes - 1) * lane_stride + k) * kSize; },
@@ -167,7 +261,11 @@ struct FewRowsNK {
 
   template <bool kEdge>
   static void AllRows(const FewRowsArgs& args, int64_t col, int64_t spacing) {
-    for (int64_t row = 0; row < args.rows; row += kRowsPerPass) {
+    int64_t row = 0;
+    for (; !kEdge && row + kMostRows <= args.rows; row += kMostRows) {
+      Columns<kMostRows, false>(args, row, col, spacing);
+    }
+    for (; row < args.rows; row += kRowsPerPass) {
       WithCount<kRowsPerPass>(args.rows - row,
                               [&]<int kRows>() { Columns<kRows, kEdge>(args, row, col, spacing); });
     }

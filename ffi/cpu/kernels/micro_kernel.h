@@ -53,6 +53,7 @@ JG_INLINE void MultiplyTile(const StripArgs& args, int64_t col, int64_t last) {
   while (k <= -kPanel) {
     JG_UNROLL
     for (int r = 0; r < kRows; ++r) Prefetch<kToL2>(a_end[r] + k, a_ahead);
+    FetchAhead(args.next_block);
     _Pragma("GCC unroll 4") for (int i = 0; i < kPanel / V::kStepFloats; ++i) step();
   }
   _Pragma("GCC unroll 1") while (k != 0) step();  // NOLINT(bugprone-infinite-loop)

@@ -1,6 +1,8 @@
 // Quantises whole rows of A, and widens rows of bytes for the kernels that multiply int16.
 #pragma once
 
+#include <type_traits>
+
 #include "core/quantize.h"
 #include "cpu/arguments.h"
 #include "cpu/kernels/reduce.h"
@@ -17,14 +19,27 @@ JG_INLINE void WidenRow(const T* __restrict from, int64_t stride, int64_t steps,
   const auto zero = static_cast<uint16_t>(zero_point);
   const auto value = [&](int64_t step)
                          JG_LAMBDA { return static_cast<uint16_t>(from[step * stride] - zero); };
-  constexpr int64_t kOrder[] = {0, 2, 1, 3};
-  const int64_t whole = steps / 4;
-  for (int64_t quad = 0; quad < whole; ++quad) {
+  // A whole vector of quads at a time. Flipping its sign bit makes an int8 a uint8.
+  constexpr uint32_t kFlip = std::is_signed_v<T> ? 0x80 : 0;
+  int64_t step = 0;
+  for (; stride == 1 && step + 4 * V::kLanes <= steps; step += 4 * V::kLanes) {
+    const typename V::U quads = V::Bits(V::Load(from + step)) ^ kFlip * 0x01010101U;
+    const typename V::U difference = (quads ^ quads >> 8) & 0x0000FF00U;
+    uint16_t pairs[2 * V::kLanes];
+    V::Store(pairs, V::Floats(quads ^ difference ^ difference << 8));
     JG_UNROLL
-    for (int64_t i = 0; i < 4; ++i) halves[4 * quad + i] = value(4 * quad + kOrder[i]);
+    for (int64_t at = 0; at < 2 * V::kLanes; at += V::kLanes) {
+      const typename V::U pair = V::Widen(pairs + at);
+      const auto both = typename V::Halves((pair | pair << 8) & 0x00FF00FFU);
+      V::Store(to + step / 2 + at, typename V::F(both - static_cast<uint16_t>(zero + kFlip)));
+    }
   }
-  for (int64_t i = 0; i < 4 && 4 * whole < steps; ++i) {
-    halves[4 * whole + i] = 4 * whole + kOrder[i] < steps ? value(4 * whole + kOrder[i]) : 0;
+  constexpr int64_t kOrder[] = {0, 2, 1, 3};
+  for (; step < steps; step += 4) {
+    JG_UNROLL
+    for (int64_t i = 0; i < 4; ++i) {
+      halves[step + i] = step + kOrder[i] < steps ? value(step + kOrder[i]) : 0;
+    }
   }
 }
 
@@ -38,6 +53,9 @@ void WidenRows(const PackArgs& args) {
       float* to = args.packed + row * args.row_stride;
       args.source.col_stride == 1 ? WidenRow<V>(from, 1, args.cols, zero, to)
                                   : WidenRow<V>(from, args.source.col_stride, args.cols, zero, to);
+      if (args.source.col_stride == 1) {
+        PrefetchRun(from, args.rows * args.source.row_stride, args.cols);
+      }
     }
   };
   args.source.dtype == DType::kS8 ? widen(reinterpret_cast<const int8_t*>(args.source.data))
@@ -48,7 +66,6 @@ template <typename V, DType kType>
 JG_INLINE RowQuantizer QuantizeRowOf(const std::byte* from, int64_t size, int8_t* __restrict to) {
   using F = typename V::F;
   using S = typename V::S;
-  using Bytes [[gnu::vector_size(V::kLanes)]] = int8_t;
   const auto less = [](auto x, auto y) JG_LAMBDA { return x < y ? x : y; };
   const auto greater = [](auto x, auto y) JG_LAMBDA { return x > y ? x : y; };
   const auto read = [&](int64_t at)
@@ -79,15 +96,13 @@ JG_INLINE RowQuantizer QuantizeRowOf(const std::byte* from, int64_t size, int8_t
   const S origin = S(rounder) - quantizer.zero_point;
   const auto quantize = [&](F x) JG_LAMBDA {
     const S steps = S(x * quantizer.factor + rounder) - origin;
-    return __builtin_convertvector(less(greater(steps, S{} - 128), S{} + 127), Bytes);
+    return less(greater(steps, S{} - 128), S{} + 127);
   };
-  for (int64_t at = 0; at < whole; at += V::kLanes) {
-    const Bytes bytes = quantize(read(at));
-    __builtin_memcpy(to + at, &bytes, sizeof bytes);
-  }
+  for (int64_t at = 0; at < whole; at += V::kLanes) V::StoreBytes(to + at, quantize(read(at)));
   if (whole < size) {
-    const Bytes bytes = quantize(last);
-    __builtin_memcpy(to + whole, &bytes, size - whole);
+    int8_t bytes[V::kLanes];
+    V::StoreBytes(bytes, quantize(last));
+    __builtin_memcpy(to + whole, bytes, size - whole);
   }
   return quantizer;
 }

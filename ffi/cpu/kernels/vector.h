@@ -9,11 +9,11 @@
 // - LoadFirst(p, n), StoreFirst(p, n, x): the first n words, at any address, and no other memory.
 // - Widen(p), Narrow(p, u): between kLanes 16-bit words in memory and the low halves of a U.
 // - WidenBytes(p): kLanes bytes from memory, with their signs extended.
+// - Optionally NarrowBytes(p, u): the inverse of that, where compilers do it badly.
 // - DotPairs(x, y, z): z plus both products of the int16 in each lane, wrapping.
 // - DotSignedBytes(x, y, z): likewise for four int8, of which none in y is -128.
 // - Optionally DotNibbles(x, y, z): each int16 of z plus both products of its bytes, which are
-// below
-//   16 in x and int8 in y.
+//   below 16 in x and int8 in y.
 // - Optionally DotBytes(x, y, z): likewise for four bytes, kByteOfA in x and int8 in y.
 // - Optionally DotBf16(x, y, z): z plus both products of the bfloat16 in each lane, as two fused
 //   multiply-adds, of which that of the high halves comes first.
@@ -35,8 +35,6 @@
 
 namespace jax_gemm::cpu {
 
-inline constexpr int64_t kCacheLine = 64;
-
 // The address may lie outside any buffer, so it is formed without pointer arithmetic.
 enum Locality : uint8_t { kToL2 = 2, kToL1 = 3 };
 template <Locality kLocality>
@@ -49,6 +47,22 @@ JG_INLINE void Prefetch(const void* base, int64_t bytes) {
 // Prefetches the `size` bytes that lie so many bytes from `base`.
 JG_INLINE void PrefetchRun(const void* base, int64_t bytes, int64_t size) {
   for (int64_t at = 0; at < size; at += kCacheLine) Prefetch<kToL2>(base, bytes + at);
+}
+
+// One turn of the prefetching that a NextBlock describes.
+JG_INLINE void FetchAhead(NextBlock* next) {
+  if (next == nullptr || next->runs <= 0) return;
+  int64_t fetched = next->fetched;
+  JG_NO_UNROLL
+  for (int64_t lines = next->pace; lines > 0; --lines) {
+    Prefetch<kToL2>(next->data, next->run_start + fetched);
+    fetched += kCacheLine;
+    if (fetched < next->run_bytes) continue;
+    fetched = 0;
+    next->run_start += next->run_stride;
+    if (--next->runs == 0) break;
+  }
+  next->fetched = fetched;
 }
 
 // Hides where a pointer or an index came from. The compiler then keeps it in a register as it is,
@@ -149,6 +163,18 @@ struct Vector : Isa {
       Isa::Narrow(to, (x == x ? rounded : bits | 0x400000U) >> 16);
     } else {
       Isa::StoreF16(to, x);
+    }
+  }
+
+  // Stores each lane as a byte. They must be in the range of int8.
+  template <typename Integers>
+  static JG_INLINE void StoreBytes(void* to, Integers x) {
+    if constexpr (requires { Isa::NarrowBytes(to, U(x)); }) {
+      Isa::NarrowBytes(to, U(x));
+    } else {
+      using Bytes [[gnu::vector_size(kLanes)]] = int8_t;
+      const Bytes bytes = __builtin_convertvector(x, Bytes);
+      __builtin_memcpy(to, &bytes, sizeof bytes);
     }
   }
 

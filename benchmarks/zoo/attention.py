@@ -18,6 +18,22 @@ def causal(qkv: list[Array]) -> Array:
     return jax.nn.softmax(jnp.where(is_past, q @ k.mT / q.shape[-1] ** 0.5, -1e9)) @ v
 
 
+def decoding(q: Array, cache: list[Array], visible: Array) -> Array:
+    """Each layer's heads share their keys and values in groups."""
+
+    def layer(q: Array, keys_and_values: list[Array]) -> tuple[Array, None]:
+        k, v = keys_and_values
+        return q + jax.nn.softmax(jnp.where(visible > 0, q @ k.mT / 8, -1e9)) @ v, None
+
+    return jax.lax.scan(layer, q, cache)[0]
+
+
+def appending(new: list[Array], cache: list[Array], visible: Array) -> Array:
+    q, *added = new
+    k, v = (x.at[:, -1].set(y) for x, y in zip(cache, added, strict=True))
+    return jax.nn.softmax(jnp.where(visible > 0, q @ k.mT / 8, -1e9)) @ v
+
+
 def biased(qkv: list[Array], bias: Array) -> Array:
     q, k, v = qkv
     return jax.nn.softmax(jnp.einsum("bhqd,bhkd->bhqk", q, k) / 6 + bias) @ v
@@ -57,6 +73,16 @@ PROGRAMS = (
     Program("bfloat16 attention", unmasked, ([data(8, 512, 64, dtype="bfloat16")] * 3,)),
     Program("cross attention", unmasked, ([data(8, 4096, 40), *[data(8, 77, 40)] * 2],)),
     Program("cached attention", unmasked, ([data(8, 4, 128), *[data(8, 4096, 128)] * 2],)),
+    Program(
+        "appended attention",
+        appending,
+        ([data(4, 4, 64), *[data(4, 64)] * 2], [data(4, 512, 64)] * 2, data(512)),
+    ),
+    Program(
+        "scanned cached attention",
+        decoding,
+        (data(4, 4, 64), [data(16, 4, 512, 64)] * 2, data(512)),
+    ),
     Program("causal attention", causal, ([data(12, 1024, 64)] * 3,)),
     Program("window attention", biased, ([data(64, 6, 49, 32)] * 3, data(6, 49, 49))),
     Program("attention normalised last", normalised_last, ([data(8, 1024, 64)] * 3,)),

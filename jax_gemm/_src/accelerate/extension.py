@@ -48,7 +48,7 @@ def _is_layer(equation: Equation, platform: str) -> bool:
 
 def _narrows(step: Equation) -> bool:
     before, after = types_of([*step.invars, *step.outvars])
-    return before.dtype != after.dtype and after.dtype.itemsize <= before.dtype.itemsize
+    return bool(before.dtype != after.dtype and after.dtype.itemsize <= before.dtype.itemsize)
 
 
 class _Call(Growth):
@@ -56,7 +56,7 @@ class _Call(Growth):
         plain, self._originals = widened.without_originals(flow.equations[index])
         super().__init__(flow, index, plain)
         self.spec = plain.params["spec"]
-        self._given = self.spec.operands(plain.invars)
+        self._given: Operands = self.spec.operands(plain.invars)
         # Of a gated call, the moves that both factors took, and that its result now takes.
         self._moves: list[Equation] = []
         self._grow()
@@ -78,8 +78,8 @@ class _Call(Growth):
     def way_to_multiplication(self) -> list[int]:
         """The moves of the result, then the `mul` that is its only use. Empty if there is none."""
         way, value = [], self.result
-        while (index := self._flow.only_user(value)) is not None:
-            equation = self._flow.equations[index]
+        while (index := self.flow.only_user(value)) is not None:
+            equation = self.flow.equations[index]
             way.append(index)
             if not is_move(equation):
                 return way if equation.primitive is lax.mul_p else []
@@ -115,12 +115,12 @@ class _Call(Growth):
         biases = [x._bias() for x in (self, up)]
         kinds = {(axes, type_of(x[0]).update(weak_type=False)) for axes, x in biases if x}
         shared = (flatten(getattr(x._given, name) for name in _SHARED) for x in (self, up))
-        return len(kinds) <= 1 and all(map(self._flow.common_source, *shared))
+        return len(kinds) <= 1 and all(map(self.flow.common_source, *shared))
 
     def _share_input(self, up: "_Call") -> bool:
         """If each rounds the input for itself, their cotangents must still be added in float32."""
         (a,), (other,) = self._given.a, up._given.a
-        wide, steps = cast(tuple[Atom, list[Equation]], self._flow.common_source(a, other))
+        wide, steps = cast(tuple[Atom, list[Equation]], self.flow.common_source(a, other))
         if not any(map(_narrows, steps)) or type_of(a).dtype.name not in FLOATS:
             return True
         if type_of(wide).dtype != np.float32 or any(wide is x for x in self._given.b + up._given.b):
@@ -145,9 +145,7 @@ class _Call(Growth):
     def absorb_up(self, up: "_Call") -> bool:
         """Becomes the gated call, if it is the gate by which `up` is multiplied."""
         ways = self.way_to_multiplication(), up.way_to_multiplication()
-        (*moves, multiplication), (*others, _) = (
-            [self._flow.equations[i] for i in x] for x in ways
-        )
+        (*moves, multiplication), (*others, _) = ([self.flow.equations[i] for i in x] for x in ways)
         is_moved_alike = len(moves) == len(others) and all(map(is_same_step, moves, others))
         has_one_type = len(set(types_of([*multiplication.invars, *multiplication.outvars]))) == 1
         if not (is_moved_alike and has_one_type and self._is_gate_of(up) and self._share_input(up)):

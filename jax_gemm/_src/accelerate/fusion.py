@@ -81,7 +81,7 @@ class Growth:
     spec: GemmSpec
 
     def __init__(self, flow: Dataflow, index: int, product: Equation) -> None:
-        self._flow, self.product = flow, product
+        self.flow, self.product = flow, product
         self.absorbed = [index]
         # The value that the call gives so far, and new equations that prepare its operands.
         self.result = product.outvars[0]
@@ -111,10 +111,10 @@ class Growth:
         """
         axes = self.spec.out
         sizes = dict(zip(axes, type_of(self.result).shape, strict=True))
-        while equation := self._flow.maker(atom, "broadcast_in_dim"):
+        while equation := self.flow.maker(atom, "broadcast_in_dim"):
             source, (broadcast,) = equation.invars[0], equation.outvars
             repeats = math.prod(type_of(source).shape) != math.prod(type_of(broadcast).shape)
-            if repeats and self._flow.is_shared(broadcast):
+            if repeats and self.flow.is_shared(broadcast):
                 return None
             atom, axes = source, tuple(axes[i] for i in equation.params["broadcast_dimensions"])
         shape = type_of(atom).shape
@@ -128,7 +128,7 @@ class Growth:
     def _absorb(self, indices: list[int], spec: GemmSpec) -> None:
         """Takes in these equations. `spec` describes the call with them."""
         self.absorbed += indices
-        self.result = self._flow.equations[indices[-1]].outvars[0]
+        self.result = self.flow.equations[indices[-1]].outvars[0]
         self.spec = spec
 
     def _absorb_next(self) -> bool:
@@ -138,10 +138,10 @@ class Growth:
             return False
         if self._absorb_activation():
             return True
-        index = self._flow.only_user(self.result)
+        index = self.flow.only_user(self.result)
         if index is None or spec.ragged is not None:
             return False
-        primitive = self._flow.equations[index].primitive
+        primitive = self.flow.equations[index].primitive
         if primitive is lax.transpose_p:
             return self._absorb_transpose(index)
         return primitive is lax.add_p and self._absorb_addition(index)
@@ -150,13 +150,13 @@ class Growth:
         spec = self.spec
         # With ragged M, every activation that we recognise keeps the 0 in rows of no group.
         has_place = not spec.nonlinear and (spec.ragged is None or spec.ragged_m)
-        if not has_place or (found := self._flow.activation(self.result)) is None:
+        if not has_place or (found := self.flow.activation(self.result)) is None:
             return False
         self._absorb(found.equations, spec.replace(activation=found.activation))
         return True
 
     def _absorb_transpose(self, index: int) -> bool:
-        spec, permutation = self.spec, self._flow.equations[index].params["permutation"]
+        spec, permutation = self.spec, self.flow.equations[index].params["permutation"]
         out = select(spec.out, tuple(range(len(spec.out))), permutation)
         # The kernels write fastest along M or N, so a batch axis may not come last.
         if (out[-1] in spec.a) == (out[-1] in spec.b):
@@ -165,7 +165,7 @@ class Growth:
         return True
 
     def _absorb_addition(self, index: int) -> bool:
-        spec, z, equation = self.spec, self.result, self._flow.equations[index]
+        spec, z, equation = self.spec, self.result, self.flow.equations[index]
         (total,) = equation.outvars
         if type_of(total).shape != type_of(z).shape:
             return False
@@ -175,7 +175,7 @@ class Growth:
         # A whole matrix is a residual, unless an activation follows: only a bias precedes that.
         is_first = spec.bias is None and not spec.nonlinear
         is_matrix = len(addend.axes) >= max(len(spec.out), 2)
-        is_bias = is_first and (not is_matrix or self._flow.activation(total))
+        is_bias = is_first and (not is_matrix or self.flow.activation(total))
         name = "bias" if is_bias else "residual"
         self.addends[name] = addend.atom
         self._absorb([index], spec.replace(**{name: addend.axes}))
@@ -221,7 +221,7 @@ class Fusion(Growth):
         return [*self.preparations, widened.with_originals(call, originals)]
 
     def _untransposed(self, tensor: _Tensor) -> _Tensor:
-        while equation := self._flow.maker(tensor.atom, "transpose"):
+        while equation := self.flow.maker(tensor.atom, "transpose"):
             axes = tuple(tensor.axes[i] for i in np.argsort(equation.params["permutation"]))
             tensor = _Tensor(equation.invars[0], axes)
         return tensor
@@ -229,7 +229,7 @@ class Fusion(Growth):
     def _factor(self, given: _Tensor) -> _Factor:
         """Looks through transposes, and through the widening that the kernels do as they read."""
         read = wide = self._untransposed(given)
-        if equation := self._flow.maker(wide.atom, "convert_element_type"):
+        if equation := self.flow.maker(wide.atom, "convert_element_type"):
             (narrow,) = equation.invars
             before, after = type_of(narrow), type_of(wide.atom)
             is_exact = before.dtype.name in ("bfloat16", "float16") and after.dtype == np.float32

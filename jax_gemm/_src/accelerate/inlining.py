@@ -1,8 +1,8 @@
-"""Opens the `jit`s that stand between a dequantisation and its product.
+"""Opens the `jit`s that stand between a dequantisation or a slice and its product.
 
 Both must lie in one jaxpr for one call to replace them. XLA inlines a `jit` anyway, so this changes
-nothing in the compiled program. It opens two kinds: one that only decodes weights, and one that
-multiplies weights which its caller has decoded.
+nothing in the compiled program. It opens three kinds: one that only decodes weights, one that
+multiplies weights which its caller has decoded, and one that only takes a slice of a stack.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,11 +15,15 @@ from jax.extend.core import Jaxpr, Literal, Var, jaxprs_in_params
 from jax_gemm._src.accelerate import dequantization
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.accelerate.dequantization import is_quantized
+from jax_gemm._src.accelerate.joining import slices
 from jax_gemm._src.core.aliases import Atom, Equation
 from jax_gemm._src.core.jaxprs import PRODUCTS, open_jaxpr
 
+# Most of those make a negative index count from the end.
+_MAX_SLICING_STEPS = 16
 
-def _body(equation: Equation) -> Jaxpr | None:
+
+def plain_body(equation: Equation) -> Jaxpr | None:
     """That of a `jit` which asks for nothing but to run it."""
     if equation.primitive.name != "jit" or equation.effects:
         return None
@@ -37,7 +41,7 @@ def _only_decodes(body: Jaxpr) -> bool:
     """Whether it makes floats of quantised values, with no product and no control flow."""
 
     def is_simple(equation: Equation) -> bool:
-        if (inner := _body(equation)) is not None:
+        if (inner := plain_body(equation)) is not None:
             return all(map(is_simple, inner.eqns))
         return equation.primitive.name not in PRODUCTS and not any(
             jaxprs_in_params(equation.params)
@@ -50,11 +54,17 @@ def _only_decodes(body: Jaxpr) -> bool:
     return has_floats and any(map(is_quantized, body.invars)) and all(map(is_simple, body.eqns))
 
 
+def _only_slices(body: Jaxpr) -> bool:
+    """Whether its result is a slice of a stack, as that of `lax.dynamic_index_in_dim` is."""
+    is_short = len(body.outvars) == 1 and len(body.eqns) <= _MAX_SLICING_STEPS
+    return is_short and slices.find(Dataflow(body), body.outvars[0]) is not None
+
+
 def _is_multiplied(flow: Dataflow, var: Var) -> bool:
     """Whether the only use of a value is as a factor, after any moves, casts and `jit`s."""
     while (index := flow.only_user(var)) is not None:
         equation = flow.equations[index]
-        if (body := _body(equation)) is not None:
+        if (body := plain_body(equation)) is not None:
             position = next(i for i, x in enumerate(equation.invars) if x is var)
             flow, var = Dataflow(body), body.invars[position]
         elif dequantization.as_move(equation) or equation.primitive.name == "convert_element_type":
@@ -64,15 +74,20 @@ def _is_multiplied(flow: Dataflow, var: Var) -> bool:
     return False
 
 
-def _is_in_the_way(flow: Dataflow, equation: Equation) -> bool:
-    if (body := _body(equation)) is None:
+def _is_in_the_way(flow: Dataflow, equation: Equation, has_quantized: bool) -> bool:
+    if (body := plain_body(equation)) is None:
         return False
-    return _only_decodes(body) or any(
-        not isinstance(x, Literal)
-        and not is_quantized(x)
-        and dequantization.find(flow, x) is not None
-        and _is_multiplied(flow, x)
-        for x in equation.invars
+    if _only_slices(body):
+        return True
+    return has_quantized and (
+        _only_decodes(body)
+        or any(
+            not isinstance(x, Literal)
+            and not is_quantized(x)
+            and dequantization.find(flow, x) is not None
+            and _is_multiplied(flow, x)
+            for x in equation.invars
+        )
     )
 
 
@@ -109,17 +124,16 @@ def body_in_place(call: Equation, without: Callable[[Equation], bool]) -> list[E
         if without(equation):
             names[equation.outvars[0]] = operands[0]
         else:
-            results = _renamed(equation.outvars, names)
+            results = cast(list[Var], _renamed(equation.outvars, names))
             equations.append(equation.replace(invars=operands, outvars=results))
     return equations
 
 
 def opened(jaxpr: Jaxpr) -> Jaxpr:
     """The same object, if no `jit` is in the way."""
-    if not any(is_quantized(x) for equation in jaxpr.eqns for x in equation.invars):
-        return jaxpr
+    has_quantized = any(is_quantized(x) for equation in jaxpr.eqns for x in equation.invars)
     flow = Dataflow(jaxpr)
-    in_the_way = [_is_in_the_way(flow, equation) for equation in jaxpr.eqns]
+    in_the_way = [_is_in_the_way(flow, equation, has_quantized) for equation in jaxpr.eqns]
     if not any(in_the_way):
         return jaxpr
     equations: list[Equation] = []

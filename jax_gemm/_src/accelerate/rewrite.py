@@ -5,7 +5,7 @@ the program dequantises the weights, `stored_fusion` first offers a call that re
 A product that stays gets a note of the reason, which `explain` reports. Every other equation is
 kept, but the jaxprs among its parameters are rewritten too. So `jit`, control flow and `shard_map`
 need no rules of their own. Then `extension` goes over all our calls, new and old, and pairs those
-of gated layers.
+of gated layers. On a CPU, `joining` last makes one call of several, and of the steps before them.
 
 JAX's caches know a jaxpr by its identity. So whatever does not change stays the same object, and
 the same jaxpr in the same place always gives the same rewritten one.
@@ -21,9 +21,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 from jax_gemm._src.accelerate import extension, inlining, selection, stored_fusion, stored_selection
 from jax_gemm._src.accelerate import fusion as fusion_lib
 from jax_gemm._src.accelerate.dataflow import Dataflow
-from jax_gemm._src.accelerate.joining import groups
+from jax_gemm._src.accelerate.joining import groups, stacks
+from jax_gemm._src.accelerate.loops import Loop
 from jax_gemm._src.accelerate.reductions import Reductions, Surroundings
-from jax_gemm._src.accelerate.stored_selection import Loop
 from jax_gemm._src.backends import scopes as scopes_lib
 from jax_gemm._src.backends.reasons import Reason
 from jax_gemm._src.core.aliases import Equation
@@ -124,7 +124,7 @@ class Rewriter:
             why_decoded = stored_selection.objection(stored, reductions, place.loop, self._platform)
             if why_decoded is None:
                 return _replace(flow, [*stored.unused(), *fusion.absorbed], stored.equations())
-        why_left = selection.objection(fusion, reductions, place.loop.is_small, self._platform)
+        why_left = selection.objection(fusion, reductions, place.loop, self._platform)
         if why_left is not None:
             return {index: [scopes_lib.with_note(equation, why_decoded or why_left)]}
         *preparations, call = fusion.equations()
@@ -154,7 +154,8 @@ class Rewriter:
         if self._platform == "cpu":
             holds_skipped = functools.partial(self._holds_skipped, place.path)
             rewritten = groups.joined(rewritten, place.surroundings, holds_skipped)
-        if list(map(id, rewritten.eqns)) == list(map(id, original.eqns)):
+            rewritten = stacks.read_in_place(rewritten, is_skipped)
+        if list(map(id, rewritten.eqns)) == list(map(id, jaxpr.eqns)):
             return None
         if original is given:
             return rewritten

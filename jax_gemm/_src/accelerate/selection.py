@@ -10,14 +10,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
-
 from jax_gemm._src.accelerate.fusion import Fusion
+from jax_gemm._src.accelerate.loops import Loop
 from jax_gemm._src.accelerate.reductions import Reductions
 from jax_gemm._src.backends import kernel_types, native
 from jax_gemm._src.backends.reasons import Reason
 from jax_gemm._src.core.aliases import Atom, Aval, Equation
-from jax_gemm._src.core.jaxprs import elements, open_jaxpr, type_of
+from jax_gemm._src.core.jaxprs import elements, is_move, type_of
 from jax_gemm._src.core.spec import GemmSpec
 
 # On a CPU, XLA is at least as fast when N or K is shorter than this. If it has to convert 16-bit
@@ -30,11 +29,11 @@ _MIN_WORK, _MIN_MATRIX_WORK = 1 << 21, 1 << 16
 # It is also worth taking from so many weights, which we read faster. The second number holds if XLA
 # would convert or transpose them.
 _MIN_WEIGHTS, _MIN_COPIED_WEIGHTS = 1 << 18, 1 << 12
-# The arguments of a loop stay in the cache if they have at most so many bytes.
-_CACHED_BYTES = 8 << 20
-# In such a loop XLA is as fast for fewer than so many rows and up to so many weights. It has good
+# In a small loop XLA is as fast for fewer than so many rows and up to so many weights. It has good
 # kernels for those, and transposes the weights only once.
 _MIN_CACHED_ROWS, _CACHED_WEIGHTS = 32, 1 << 19
+# Attention over a cache of keys or values is worth taking from so many of their elements.
+_MIN_ATTENDED = 1 << 14
 # For up to so many rows, XLA can compute the other operand as it reads it, and need not store it.
 _FEW_ROWS = 8
 # A tensor this many times smaller than the weights is worth storing, to read those faster.
@@ -97,16 +96,6 @@ def with_near_reduction(fusion: Fusion, reductions: Reductions) -> GemmSpec:
     return spec.replace(near_reduction=role if has_batch else None)
 
 
-def is_small_loop(equation: Equation) -> bool:
-    """Whether it is a loop, such as a recurrent cell's, whose every step reads little memory."""
-    name = {"scan": "jaxpr", "while": "body_jaxpr"}.get(equation.primitive.name)
-    if name is None:
-        return False
-    types = [x.aval for x in open_jaxpr(equation.params[name]).invars]
-    sizes = [x.size * x.dtype.itemsize for x in types if isinstance(x, jax.core.ShapedArray)]
-    return not any(map(jax.export.is_symbolic_dim, sizes)) and sum(sizes) <= _CACHED_BYTES
-
-
 def too_small(spec: GemmSpec, b: Aval, shape: ProductShape, in_small_loop: bool) -> Reason | None:
     """Why XLA's CPU kernels are as fast as ours for a product of this shape, if they are."""
     matrices, m, n, k = shape
@@ -135,10 +124,30 @@ def _gpu_objection(spec: GemmSpec, avals: Sequence[Aval], shape: ProductShape) -
     return None if gains else Reason.cublas
 
 
+def _attends_to_a_cache(fusion: Fusion, shape: ProductShape, loop: Loop) -> bool:
+    """Whether it is a batch of few rows on an array that the function slices or updates.
+
+    That comes from memory, and XLA would copy and pack it. For a single row it has a fast loop.
+    """
+    (matrices, m, n, k), flow, b = shape, fusion.flow, fusion.operands[1]
+    is_few = matrices > 1 and 1 < m <= _FEW_ROWS and min(n, k) >= _MIN_SIDE
+    if not is_few or matrices * n * k < _MIN_ATTENDED:
+        return False
+    while (maker := flow.any_maker(b)) is not None and is_move(maker):
+        (b,) = maker.invars
+    if maker is None:
+        return loop.is_slice(flow, b)
+    return maker.primitive.name in ("dynamic_slice", "dynamic_update_slice", "scatter")
+
+
 def _cpu_objection(
-    fusion: Fusion, shape: ProductShape, reductions: Reductions, in_small_loop: bool
+    fusion: Fusion, shape: ProductShape, reductions: Reductions, loop: Loop
 ) -> Reason | None:
-    b = fusion.operands[1]
+    b, (result,) = fusion.operands[1], fusion.product.outvars
+    # Behind a mask XLA stores the scores too, and their softmax can take their place.
+    if _attends_to_a_cache(fusion, shape, loop) and not reductions.precedes(result):
+        return None
+    in_small_loop = loop.is_small and not loop.is_slice(fusion.flow, b)
     if reason := too_small(fusion.spec, type_of(b), shape, in_small_loop):
         return reason
     if shape.m <= _FEW_ROWS and type_of(b).dtype.itemsize >= 4 and reductions.is_computed(b):
@@ -150,9 +159,7 @@ def is_strided(spec: GemmSpec) -> bool:
     return any(x in spec.a and x in spec.b and x in spec.out for x in (*spec.a[-1:], *spec.b[-1:]))
 
 
-def objection(
-    fusion: Fusion, reductions: Reductions, in_small_loop: bool, platform: str
-) -> Reason | None:
+def objection(fusion: Fusion, reductions: Reductions, loop: Loop, platform: str) -> Reason | None:
     """Why the call would be no better than the equations that it replaces, or None."""
     spec, avals = fusion.spec, [type_of(atom) for atom in fusion.operands]
     library = native.LIBRARIES.get(spec.config.backend or platform)
@@ -171,4 +178,4 @@ def objection(
     shape = product_shape(spec, avals)
     if platform == "cuda":
         return _gpu_objection(spec, avals, shape)
-    return _cpu_objection(fusion, shape, reductions, in_small_loop)
+    return _cpu_objection(fusion, shape, reductions, loop)

@@ -6,21 +6,17 @@ product reads floats as before, and `selection` then decides where it runs. docs
 rules.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from jax_gemm._src.accelerate import selection
-from jax_gemm._src.accelerate.dataflow import Dataflow
-from jax_gemm._src.accelerate.dequantization import is_quantized
+from jax_gemm._src.accelerate.loops import Loop
 from jax_gemm._src.accelerate.reductions import Reductions
 from jax_gemm._src.accelerate.selection import ProductShape
 from jax_gemm._src.accelerate.stored_fusion import StoredFusion
 from jax_gemm._src.backends import kernel_types, native
 from jax_gemm._src.backends.reasons import Reason
-from jax_gemm._src.core.aliases import Atom, Equation
 from jax_gemm._src.core.dtypes import FP8, HALF_FLOATS, bits_of
-from jax_gemm._src.core.jaxprs import open_jaxpr, type_of, types_of
+from jax_gemm._src.core.jaxprs import type_of, types_of
 from jax_gemm._src.ops import contraction
 
 # With fewer rows than this, decoding is most of the work. With more, it is a product like any.
@@ -33,34 +29,6 @@ _MIN_RUN = 16
 _MIN_CACHED_WEIGHTS = 1 << 18
 # With offsets, K must have so many steps for each of many rows.
 _STEPS_FOR_A_ROW = 8
-
-
-class Loop(NamedTuple):
-    """What a jaxpr's rewrite must know of the loops around it."""
-
-    is_small: bool = False  # Whether one of them reads little memory in a step.
-    # The quantised arguments that are slices, and so change with each step, counted from the end.
-    slices: frozenset[int] = frozenset()
-
-    def is_slice(self, flow: Dataflow, atom: Atom) -> bool:
-        while (equation := flow.any_maker(atom)) is not None and equation.invars:
-            if equation.primitive.name in ("dynamic_slice", "gather"):
-                return True
-            atom = equation.invars[0]
-        return any(atom is flow.arguments[i] for i in self.slices if -i <= len(flow.arguments))
-
-    def inside(self, flow: Dataflow, equation: Equation) -> "Loop":
-        """The same for the jaxprs of an equation."""
-        name, operands = equation.primitive.name, equation.invars
-
-        def changes(i: int) -> bool:
-            if name == "scan":
-                inner = open_jaxpr(equation.params["jaxpr"]).invars[i]
-                return len(type_of(inner).shape) < len(type_of(operands[i]).shape)
-            return name != "while" and self.is_slice(flow, operands[i])
-
-        slices = (i for i in range(-len(operands), 0) if is_quantized(operands[i]) and changes(i))
-        return Loop(self.is_small or selection.is_small_loop(equation), frozenset(slices))
 
 
 def _block(stored: StoredFusion) -> int:

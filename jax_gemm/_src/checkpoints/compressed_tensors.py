@@ -219,7 +219,7 @@ def from_compressed_tensors(
         # `pack` keeps the zero points of uint4 in bytes, but may widen those of int4.
         signed, zero_point = False, zero_point + 8
     if stored.dtype.name in ("int8", *FP8):
-        values = in_order_of(order, stored)
+        values = stored if order is None else in_order_of(jnp.asarray(order), stored)
     else:
         values = _decode(stored, order, width, k, signed)
     return QArray(values, scale, zero_point, block=matrix_blocks(values, rows, steps))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Var
@@ -68,6 +68,27 @@ def read_order(equation: Equation) -> tuple[int, ...]:
         case "broadcast_in_dim":
             return tuple(sorted(axes, key=params["broadcast_dimensions"].__getitem__))
     return tuple(axes)
+
+
+class ScanParts(NamedTuple):
+    """The positions of a scan's operands."""
+
+    constants: range
+    carry: range
+    stacked: range
+
+
+def _count_stacked(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
+    pairs = zip(outer, inner, strict=True)
+    return sum(getattr(x.aval, "ndim", 0) != getattr(y.aval, "ndim", 0) for x, y in pairs)
+
+
+def scan_parts(scan: Equation) -> ScanParts:
+    """It goes by ranks, because the parameters that say this differ between versions of JAX."""
+    body, count = open_jaxpr(scan.params["jaxpr"]), len(scan.invars)
+    carry_end = count - _count_stacked(scan.invars, body.invars)
+    carry_start = carry_end - len(scan.outvars) + _count_stacked(scan.outvars, body.outvars)
+    return ScanParts(range(carry_start), range(carry_start, carry_end), range(carry_end, count))
 
 
 def traced_equation(

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jax_gemm._src.backends import joint
-from jax_gemm._src.core.aliases import Atom, Equation
-from jax_gemm._src.core.jaxprs import open_jaxpr
+from jax_gemm._src.core.aliases import Equation
+from jax_gemm._src.core.jaxprs import scan_parts
 
 # A weight can also leave these as a result. Each has its body under this name.
 _BODIES = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr"}
@@ -20,27 +20,6 @@ class Body(NamedTuple):
     jaxpr: Jaxpr | ClosedJaxpr
     # For each of its arguments, the position of the equation's operand. None marks a loop's carry.
     operands: Sequence[int | None]
-
-
-class ScanParts(NamedTuple):
-    """The positions of a scan's operands."""
-
-    constants: range
-    carry: range
-    stacked: range
-
-
-def _count_stacked(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
-    pairs = zip(outer, inner, strict=True)
-    return sum(getattr(x.aval, "ndim", 0) != getattr(y.aval, "ndim", 0) for x, y in pairs)
-
-
-def scan_parts(scan: Equation) -> ScanParts:
-    """It goes by ranks, because the parameters that say this differ between versions of JAX."""
-    body, count = open_jaxpr(scan.params["jaxpr"]), len(scan.invars)
-    carry_end = count - _count_stacked(scan.invars, body.invars)
-    carry_start = carry_end - len(scan.outvars) + _count_stacked(scan.outvars, body.outvars)
-    return ScanParts(range(carry_start), range(carry_start, carry_end), range(carry_end, count))
 
 
 def bodies_of(equation: Equation) -> list[Body]:

@@ -25,7 +25,7 @@ from jax_gemm._src.backends import leaf_notes
 from jax_gemm._src.core.aliases import Atom, Aval, Equation, PyTree
 from jax_gemm._src.core.axes import cast_like
 from jax_gemm._src.core.config import Config
-from jax_gemm._src.core.jaxprs import open_jaxpr, type_of
+from jax_gemm._src.core.jaxprs import open_jaxpr, scan_parts, type_of
 from jax_gemm._src.core.spec import GemmSpec, Operands
 from jax_gemm._src.inference import bodies, products, views
 from jax_gemm._src.inference.weight import Weight
@@ -159,7 +159,7 @@ class Interpreter:
     def _scan(
         self, equation: Equation, inside: list[bodies.Body], operands: list[Value]
     ) -> list[jax.Array]:
-        parts, params = bodies.scan_parts(equation), equation.params
+        parts, params = scan_parts(equation), equation.params
 
         def layers(i: int) -> Value:
             value = operands[i]

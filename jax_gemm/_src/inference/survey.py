@@ -13,11 +13,12 @@ from jax.extend.core import Jaxpr, Literal, Var
 from jax_gemm._src.accelerate import selection as selection_lib
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.accelerate.fusion import Fusion
+from jax_gemm._src.accelerate.loops import Loop, is_small_loop
 from jax_gemm._src.accelerate.reductions import Reductions, Surroundings
 from jax_gemm._src.backends.reasons import Reason
 from jax_gemm._src.core.aliases import Atom, Equation
 from jax_gemm._src.core.config import Config
-from jax_gemm._src.core.jaxprs import open_jaxpr, type_of
+from jax_gemm._src.core.jaxprs import open_jaxpr, scan_parts, type_of
 from jax_gemm._src.inference import bodies, digits, products, views
 from jax_gemm._src.inference.digits import Axis, Cuts
 from jax_gemm._src.inference.packed_leaf import Layout
@@ -133,15 +134,17 @@ class _Walk:
         uses.is_rounded |= value.view.is_rounded
         if self._flow.equations[index].primitive.name == "dot_general":
             fusion = Fusion(self._flow, index, Config())
-            reason = selection_lib.objection(fusion, self._reductions, self._in_small_loop, "cpu")
+            # A layer of a stack changes with each step, and so does not stay in the cache.
+            loop = Loop(is_small=self._in_small_loop and not value.picked)
+            reason = selection_lib.objection(fusion, self._reductions, loop, "cpu")
             if reason in (Reason.types, Reason.loop, Reason.fused, Reason.platform):
                 uses.left_to_xla = reason
 
     def _enter(self, equation: Equation, inside: list[bodies.Body], operands: Values) -> Values:
         name, results = equation.primitive.name, []
-        in_small_loop = self._in_small_loop or selection_lib.is_small_loop(equation)
+        in_small_loop = self._in_small_loop or is_small_loop(equation)
         if name == "scan":
-            for i in bodies.scan_parts(equation).stacked:
+            for i in scan_parts(equation).stacked:
                 if (value := operands[i]) is not None:
                     layers, *axes = value.view.axes
                     view = value.view._replace(axes=tuple(axes))

@@ -1,1 +1,1 @@
-"""Makes one CPU call of products that share their rows, and of the normalisation of those rows."""
+"""Makes one CPU call of several products, and of the normalisation or slicing before them."""

@@ -15,7 +15,7 @@ from jax.extend.core import Jaxpr, Literal, Var, jaxprs_in_params
 
 from jax_gemm._src.accelerate import fusion as fusion_lib
 from jax_gemm._src.accelerate.dataflow import Dataflow
-from jax_gemm._src.accelerate.joining import normalization
+from jax_gemm._src.accelerate.joining import normalization, slices
 from jax_gemm._src.accelerate.joining.expressions import Expressions, Node
 from jax_gemm._src.accelerate.joining.normalization import Normalization
 from jax_gemm._src.accelerate.reductions import Reductions, Surroundings
@@ -25,7 +25,7 @@ from jax_gemm._src.backends.joint import Joint, Member, Norm, Read
 from jax_gemm._src.backends.reasons import Reason
 from jax_gemm._src.core.aliases import Atom, Equation
 from jax_gemm._src.core.config import Config
-from jax_gemm._src.core.jaxprs import PRODUCTS, elements, read_order, type_of
+from jax_gemm._src.core.jaxprs import PRODUCTS, elements, type_of
 from jax_gemm._src.primitive.primitive import is_gemm_primitive
 
 
@@ -122,15 +122,10 @@ class _Planner:
         return Member.of(equation, spec, fusion.operands[:2])
 
     def _is_stored(self, atom: Atom) -> bool:
-        """Whether it is an argument or a constant, in any shape."""
-        while (equation := self._flow.any_maker(atom)) is not None:
-            if equation.primitive.name not in ("reshape", "squeeze", "broadcast_in_dim", "name"):
-                return False
-            order, (source,) = read_order(equation), equation.invars
-            if elements(source) != elements(atom) or order != tuple(sorted(order)):
-                return False
-            atom = source
-        return True
+        """Whether it is an argument or a constant, or a slice of one, in any shape."""
+        if (found := slices.find(self._flow, atom)) is not None:
+            atom = found.stack
+        return self._flow.any_maker(slices.unshaped(self._flow, atom)) is None
 
     def _may_have_company(self, member: Member) -> bool:
         """Whether it keeps no large temporary array alive while it waits for the others."""

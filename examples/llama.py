@@ -15,11 +15,13 @@ from jax.typing import DTypeLike
 
 from examples.language import model_file
 
-# Both are [layers, heads, positions, width].
+# Both are [heads, positions, width]. If the layers are stacked, an axis for those comes first.
 KeysAndValues = tuple[jax.Array, jax.Array]
 # One pair for each layer, or one for all if the layers are stacked.
 Cache = list[KeysAndValues]
 Index = jax.Array | int
+# The index of a layer in a stacked cache, or nothing.
+Layer = tuple[Index, ...]
 MakeLinear = Callable[[int, int], nnx.Linear]
 
 # How many positions attention reads at a time.
@@ -59,18 +61,17 @@ def _norm(config: Config, rngs: nnx.Rngs) -> nnx.RMSNorm:
     return nnx.RMSNorm(config["hidden_size"], epsilon=epsilon, param_dtype=jnp.bfloat16, rngs=rngs)
 
 
-def _attend(q: jax.Array, cache: KeysAndValues, layer: Index, start: Index) -> jax.Array:
+def _attend(q: jax.Array, cache: KeysAndValues, layer: Layer, start: Index) -> jax.Array:
     """Causal attention for q of [heads, group, tokens, width].
 
     A long cache is read span by span, and only as far as it is filled.
     """
-    _, heads, length, width = cache[0].shape
+    *_, heads, length, width = cache[0].shape
     span, positions = min(length, SPAN), start + jnp.arange(q.shape[2])
 
     def scores_and_values(first: Index) -> tuple[jax.Array, jax.Array]:
-        keys, values = (
-            lax.dynamic_slice(x, (layer, 0, first, 0), (1, heads, span, width))[0] for x in cache
-        )
+        corner, sizes = (*layer, 0, first, 0), (*[1] * len(layer), heads, span, width)
+        keys, values = (lax.dynamic_slice(x, corner, sizes).reshape(sizes[-3:]) for x in cache)
         visible = first + jnp.arange(span) <= positions[:, None]
         return jnp.where(visible, jnp.einsum("hgtd,hsd->hgts", q, keys), -jnp.inf), values
 
@@ -101,17 +102,17 @@ class Attention(nnx.Module):
         self.k_proj, self.v_proj = linear(size, shared), linear(size, shared)
 
     def __call__(
-        self, x: jax.Array, cache: KeysAndValues, layer: Index, positions: Positions
+        self, x: jax.Array, cache: KeysAndValues, layer: Layer, positions: Positions
     ) -> tuple[jax.Array, KeysAndValues]:
-        _, heads, _, width = cache[0].shape
+        *_, heads, _, width = cache[0].shape
         q, k, v = (
             linear(x).reshape(len(x), heads, -1, width).transpose(1, 2, 0, 3).astype(jnp.float32)
             for linear in (self.q_proj, self.k_proj, self.v_proj)
         )
-        corner = (layer, 0, positions.start, 0)
+        corner, shape = (*layer, 0, positions.start, 0), (*[1] * len(layer), heads, len(x), width)
         cache = (
-            lax.dynamic_update_slice(cache[0], positions.rotate(k).swapaxes(0, 1), corner),
-            lax.dynamic_update_slice(cache[1], v.swapaxes(0, 1), corner),
+            lax.dynamic_update_slice(cache[0], positions.rotate(k).reshape(shape), corner),
+            lax.dynamic_update_slice(cache[1], v.reshape(shape), corner),
         )
         mixed = _attend(positions.rotate(q) * width**-0.5, cache, layer, positions.start)
         return self.o_proj(mixed.transpose(2, 0, 1, 3).reshape(x.shape).astype(x.dtype)), cache
@@ -133,7 +134,7 @@ class Block(nnx.Module):
         self.post_attention_layernorm, self.mlp = _norm(config, rngs), Mlp(config, linear)
 
     def __call__(
-        self, x: jax.Array, cache: KeysAndValues, layer: Index, positions: Positions
+        self, x: jax.Array, cache: KeysAndValues, layer: Layer, positions: Positions
     ) -> tuple[jax.Array, KeysAndValues]:
         mixed, cache = self.self_attn(self.input_layernorm(x), cache, layer, positions)
         x += mixed
@@ -180,8 +181,8 @@ class Llama(nnx.Module):
     def empty_cache(self, length: int) -> Cache:
         """It has room for at least `length` positions."""
         length = length if length <= SPAN else math.ceil(length / SPAN) * SPAN
-        depths = [self.depth] if isinstance(self.layers, Block) else [1] * self.depth
-        shapes = ((depth, self.heads, length, self.width) for depth in depths)
+        one = (self.heads, length, self.width)
+        shapes = [(self.depth, *one)] if isinstance(self.layers, Block) else [one] * self.depth
         return [(jnp.zeros(shape), jnp.zeros(shape)) for shape in shapes]
 
     def _through_layers(
@@ -190,7 +191,7 @@ class Llama(nnx.Module):
         if not isinstance(self.layers, Block):
             new_cache = []
             for block, old in zip(self.layers, cache, strict=True):
-                x, new = block(x, old, 0, positions)
+                x, new = block(x, old, (), positions)
                 new_cache.append(new)
             return x, new_cache
 
@@ -199,7 +200,7 @@ class Llama(nnx.Module):
             carry: tuple[jax.Array, KeysAndValues], numbered: tuple[jax.Array, Block]
         ) -> tuple[tuple[jax.Array, KeysAndValues], None]:
             layer, block = numbered
-            return block(*carry, layer, positions), None
+            return block(*carry, (layer,), positions), None
 
         (x, new), _ = lax.scan(step, (x, cache[0]), (jnp.arange(self.depth), self.layers))
         return x, [new]

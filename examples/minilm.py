@@ -14,6 +14,7 @@ It needs `pip install ".[examples]"`, and downloads 90 MB unless `--model` names
 
 import argparse
 import functools
+import itertools
 import json
 import math
 import pathlib
@@ -101,7 +102,7 @@ def tokenize(model: str, sentences: list[str]) -> tuple[NDArray[np.int32], NDArr
     for sentence in sentences:
         encoded = tokenizer.encode(sentence)
         # The tokenizer's file may ask for padding, and for a lower limit, of its own.
-        *words, end = np.compress(encoded.attention_mask, encoded.ids)
+        *words, end = itertools.compress(encoded.ids, encoded.attention_mask)
         rows.append([*words[: MAX_TOKENS - 1], end])
     lengths = np.array(list(map(len, rows)))
     mask = np.arange(lengths.max()) < lengths[:, None]

@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _keep_compiled_programs() -> None:
     """Turns JAX's persistent cache on, in the user's cache folder unless JAX has been given one."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(home / "jax_gemm" / "examples"))
     # Packing the weights takes many programs that each compile in less than the default second.

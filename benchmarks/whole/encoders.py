@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 from benchmarks.whole import files, onnx_minilm
 from benchmarks.whole.contest import OURS, Contender, Contest, Options
@@ -31,7 +32,7 @@ class EncoderCase:
         forms: dict[str, jax_minilm.Form] = (
             {OURS: "int8"} if self.int8 else {OURS: "accelerate", PACKED: "packed"}
         )
-        starters: dict[str, functools.partial[Contender]] = {
+        starters: dict[str, Callable[[], Contender]] = {
             name: functools.partial(jax_minilm.start, form, batches) for name, form in forms.items()
         }
         for name, fused in (("ONNX Runtime", False), ("ONNX Runtime, fused", True)):

@@ -10,10 +10,11 @@ from flax import nnx
 import jax_gemm as jg
 from benchmarks.cases import Array
 from benchmarks.whole.generation import Generation, Text
-from examples import llama, smollm
+from examples import llama
+from examples.chat import loading
 
 # The example's mode that matches the quality of each of llama.cpp's types.
-_MODES = {"bf16": "packed", "int8": "int8", "int4": "int4"}
+_MODES = {"bf16": "packed", "int8": "int8_blocks", "int4": "int4"}
 
 
 def _repeated(model: llama.Llama, repeats: int) -> llama.Llama:
@@ -51,7 +52,7 @@ def generation(model: llama.Llama, text: Text) -> Generation:
 
 def converted(model: llama.Llama, repeats: int, weights: str, *, scans: bool) -> llama.Llama:
     model = llama.stacked(model) if scans else model
-    model = jg.nnx.for_inference(model, smollm.MODES[_MODES[weights]].quantize)
+    model = jg.nnx.for_inference(model, loading.MODES[_MODES[weights]].quantize)
     return _repeated(model, repeats) if repeats > 1 else model
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import pathlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -111,7 +112,7 @@ class LanguageCase:
 
         file = files.kept(cache / f"{model.name}-{weights.layers}.gguf", write_gguf)
         ours = functools.partial(flax_llama.start, location, model.repeats, weights.name, text)
-        starters: dict[str, functools.partial[Contender]] = {
+        starters: dict[str, Callable[[], Contender]] = {
             OURS: functools.partial(ours, scans=False),
             SCANNED: functools.partial(ours, scans=True),
         }

@@ -56,7 +56,7 @@ if(JAX_GEMM_TESTING)
     add_executable(${test} EXCLUDE_FROM_ALL testing/${test}.cc)
     target_link_libraries(${test} PRIVATE cpu_backend Threads::Threads)
   endforeach()
-  target_sources(cpu_test PRIVATE testing/block_formats.cc)
+  target_sources(cpu_test PRIVATE testing/block_formats.cc testing/normalization.cc)
 endif()
 
 if(NOT JAX_GEMM_PYTHON)

@@ -70,7 +70,7 @@ struct RowBlocks {
   }
 };
 
-// So many bytes follow the values of a row that is quantised in blocks, and are set to 0.
+// So many bytes follow the values of a row that is quantised in blocks. They are 0 if it is finite.
 inline constexpr int64_t kRowPadding = 64;
 
 // Quantises a contiguous row of floats for a product with a b of this dtype.
@@ -86,7 +86,7 @@ struct QuantizeBlocksArgs {
 
 inline constexpr int64_t kCacheLine = 64;
 
-// The block of b that a worker expects to need next. The micro-kernel prefetches `pace` lines of it
+// The block of b that a worker expects to need next. MultiplyStrip prefetches `pace` lines of it
 // for each kPanel floats of a tile's depth, so that memory works while it multiplies.
 struct NextBlock {
   const std::byte* data = nullptr;
@@ -118,7 +118,7 @@ struct StripArgs {
   int64_t steps = 0;
   RowBlocks a_blocks{};
   const OperandFormat* b_format = nullptr;
-  NextBlock* next_block = nullptr;  // The kernel moves it on.
+  NextBlock* next_block = nullptr;  // A kernel that prefetches it moves it on.
 };
 
 // The same product with b read in place, over any number of chunks. b is contiguous along one axis,
@@ -233,6 +233,19 @@ struct NormalizeArgs {
   Parameter bias;
   std::byte* to;
   DType to_dtype;
+};
+
+// One row becomes softmax(where(mask, row * factor + bias, fill)). `to` may be `from`.
+struct SoftmaxArgs {
+  int64_t size;
+  const float* from;
+  float factor;
+  const float* bias;      // May be null.
+  const std::byte* mask;  // Each byte is 0 or 1. It may be null.
+  float fill;
+  bool inverts;  // Whether the fill goes where the mask is 1.
+  bool zeroes;   // Whether the result is 0 there, even among NaN. The fill is then minus infinity.
+  float* to;
 };
 
 }  // namespace jax_gemm::cpu

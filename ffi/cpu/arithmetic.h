@@ -115,6 +115,7 @@ struct Kernels {
   void (*finish)(const Problem&, const FinishArgs&);
   void (*finish_linear)(const Problem&, const FinishArgs&);
   void (*normalize)(const NormalizeArgs&);
+  void (*softmax)(const SoftmaxArgs&);
 };
 
 }  // namespace jax_gemm::cpu

@@ -17,6 +17,7 @@
 #include "cpu/isa/list.h"
 #include "testing/block_formats.h"
 #include "testing/guarded.h"
+#include "testing/normalization.h"
 #include "testing/run_on_threads.h"
 
 namespace jax_gemm {
@@ -194,23 +195,24 @@ bool GroupsPass(DType dtype, int64_t pool_size, const cpu::Kernels& kernels, std
 // quantises, or uint8. The floats are those that quantise to themselves, so every sum is exact.
 bool PackedPasses(int64_t m, int variant, bool has_zero_points, const cpu::Kernels& kernels,
                   std::mt19937& random) {
-  constexpr int64_t kDepth = 1100;
+  // Only a b of up to two chunks is read in place by many rows.
+  const int64_t depth = m > 8 && variant % 2 == 0 ? 2200 : 1100;
   constexpr int64_t kCols = 144;
   const auto draw = [&]<typename T>(int64_t count, T /*type*/, int range) {
     Guarded<T> values(count);
     for (T& value : values) value = static_cast<T>(static_cast<int>(random() % range) - range / 2);
     return values;
   };
-  auto rows = draw(m * kDepth, int8_t{}, 256);
-  auto panels = draw(kCols * kDepth, int8_t{}, has_zero_points ? 200 : 256);
+  auto rows = draw(m * depth, int8_t{}, 256);
+  auto panels = draw(kCols * depth, int8_t{}, has_zero_points ? 200 : 256);
   auto zero_points = draw(kCols, int32_t{}, has_zero_points ? 9 : 1);
-  for (int64_t i = 0; i < m; ++i) rows[i * kDepth] = -128, rows[i * kDepth + 1] = 127;
+  for (int64_t i = 0; i < m; ++i) rows[i * depth] = -128, rows[i * depth + 1] = 127;
   Guarded<float> floats(rows.begin(), rows.end());
   Guarded<int32_t> out(m * kCols);
 
   const bool is_unsigned = variant == 3;
   const bool is_exact = variant == 0 || is_unsigned;
-  const int64_t shapes[][3] = {{m, kDepth}, {kCols / kPanel, kDepth / 4, kPanel}, {m, kCols}};
+  const int64_t shapes[][3] = {{m, depth}, {kCols / kPanel, depth / 4, kPanel}, {m, kCols}};
   const auto buffer = [](auto& values, DType dtype, std::span<const int64_t> shape) {
     return Buffer{reinterpret_cast<std::byte*>(values.data()), dtype, shape};
   };
@@ -238,9 +240,9 @@ bool PackedPasses(int64_t m, int variant, bool has_zero_points, const cpu::Kerne
   for (int64_t at = 0; at < m * kCols; ++at) {
     const int64_t j = at % kCols;
     int32_t sum = 0;
-    for (int64_t k = 0; k < kDepth; ++k) {
-      const int64_t word = (j / kPanel * (kDepth / 4) + k / 4) * kPanel + j % kPanel;
-      const int8_t x = rows[at / kCols * kDepth + k];
+    for (int64_t k = 0; k < depth; ++k) {
+      const int64_t word = (j / kPanel * (depth / 4) + k / 4) * kPanel + j % kPanel;
+      const int8_t x = rows[at / kCols * depth + k];
       sum +=
           (is_unsigned ? static_cast<uint8_t>(x) : x) * (panels[4 * word + k % 4] - zero_points[j]);
     }
@@ -301,9 +303,12 @@ std::string NameOf(const cpu::Kernels& kernels) {
 int RunAll(std::set<std::string> required) {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
   auto [passed, failed] = testing::TestBlockFormats(random);
-  const int64_t shapes[][3] = {{1, 1, 1},      {7, 9, 17},    {13, 33, 71},   {1, 1100, 403},
-                               {6, 1030, 150}, {530, 40, 90}, {37, 530, 131}, {700, 600, 2},
-                               {8, 9000, 20},  {200, 520, 70}};
+  const testing::Tally normalized = testing::TestNormalization(random);
+  passed += normalized.passed;
+  failed += normalized.failed;
+  const int64_t shapes[][3] = {{1, 1, 1},      {7, 9, 17},     {13, 33, 71},   {1, 1100, 403},
+                               {6, 1030, 150}, {530, 40, 90},  {37, 530, 131}, {700, 600, 2},
+                               {8, 9000, 20},  {200, 520, 70}, {3, 1024, 35},  {8, 2048, 37}};
   const cpu::Arithmetic* floats = nullptr;
   for (const cpu::Kernels& kernels : cpu::SupportedKernels()) {
     std::printf("%s\n", NameOf(kernels).c_str());

@@ -155,10 +155,9 @@ bool FetchesWhatFollowedBefore() {
   for (int read = 0; read < 7; ++read) NoteRead(starts[read % 3], kSizes[read % 3]);
 
   Lookahead lookahead;
-  if (Lookahead().Next().bytes != 0) return false;
   const auto first = reinterpret_cast<uintptr_t>(weights.data());
   Lookahead::Range range = lookahead.Next();
-  if (range.address != first + kSizes[0]) return false;
+  if (range.address != first + kSizes[0] || Lookahead().FetchSome()) return false;
   std::vector<int> fetches(weights.size());
   for (; range.bytes > 0; range = lookahead.Next()) {
     for (int64_t i = 0; i < range.bytes; ++i) ++fetches.at(range.address - first + i);

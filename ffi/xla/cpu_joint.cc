@@ -69,7 +69,10 @@ class Reads {
   Buffer Operand(int64_t number) const {
     Require(number >= 0 && static_cast<size_t>(number) < args_.size(),
             "attribute reads: it names an operand that the call lacks");
-    return ToBuffer(Unwrap(args_.get<xla::ffi::AnyBuffer>(number)));
+    const xla::ffi::AnyBuffer given = Unwrap(args_.get<xla::ffi::AnyBuffer>(number));
+    Buffer buffer = ToBuffer(given);
+    if (given.element_type() == xla::ffi::DataType::PRED) buffer.dtype = DType::kU8;
+    return buffer;
   }
 
   std::span<const int64_t> entries_;
@@ -105,6 +108,36 @@ cpu::NormalizeArgs ReadNorm(XlaSource source, Reads& reads, const Buffer& result
   return norm;
 }
 
+cpu::Softmaxes ReadSoftmax(XlaSource source, Reads& reads, const Buffer& result) {
+  AttributeReader reader(source);
+  const Buffer rows = reads.Next();
+  Require(!rows.shape.empty() && Elements(rows.shape) == Elements(result.shape) &&
+              rows.dtype == DType::kF32 && result.dtype == DType::kF32,
+          "the rows of a softmax and the last result must be float32 arrays of one size");
+  const auto repeated = [&](std::string_view name, DType dtype) -> Buffer {
+    if (!reader.Required<bool>(name)) return {};
+    const Buffer buffer = reads.Next();
+    const auto fits = [](int64_t own, int64_t whole) { return own == 1 || own == whole; };
+    Require(buffer.dtype == dtype && std::ranges::equal(buffer.shape, rows.shape, fits) &&
+                buffer.shape.back() == rows.shape.back(),
+            "a softmax takes a bool mask and a float32 bias that broadcast to its rows");
+    return buffer;
+  };
+  const Buffer mask = repeated("mask", DType::kU8);
+  const Buffer bias = repeated("bias", DType::kF32);
+  const cpu::SoftmaxArgs first{.size = rows.shape.back(),
+                               .from = reinterpret_cast<const float*>(rows.data),
+                               .factor = reader.Required<float>("factor"),
+                               .bias = reinterpret_cast<const float*>(bias.data),
+                               .mask = mask.data,
+                               .fill = reader.Required<float>("fill"),
+                               .inverts = reader.Required<bool>("inverts"),
+                               .zeroes = reader.Required<bool>("zeroes") && mask.data != nullptr,
+                               .to = reinterpret_cast<float*>(result.data)};
+  reader.Finish();
+  return {first, rows.shape, mask.shape, bias.shape};
+}
+
 }  // namespace
 
 JointCall DecodeJointCall(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
@@ -113,16 +146,18 @@ JointCall DecodeJointCall(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets 
   AttributeReader reader(all.Under("joint."));
   const auto counts = reader.Required<std::span<const int64_t>>("counts");
   const auto norm = reader.Optional<XlaSource>("norm");
+  const auto softmax = norm ? std::nullopt : reader.Optional<XlaSource>("softmax");
   Reads reads(reader.Required<std::span<const int64_t>>("reads"), args);
   reader.Finish();
-  Require(!counts.empty() && rets.size() == counts.size() + (norm ? 1 : 0),
+  Require(!counts.empty() && rets.size() == counts.size() + (norm || softmax ? 1 : 0),
           "a joint call has a result for each of its products, and one for normalised rows");
   const auto result = [&](size_t i) { return ToBuffer(*Unwrap(rets.get<xla::ffi::AnyBuffer>(i))); };
 
   JointCall joint;
-  if (norm) {
+  if (norm || softmax) {
     const Buffer rows = result(counts.size());
-    joint.norm = ReadNorm(*norm, reads, rows);
+    if (norm) joint.norm = ReadNorm(*norm, reads, rows);
+    if (softmax) joint.softmax = ReadSoftmax(*softmax, reads, rows);
     reads.set_normalized_rows(rows);
   }
   size_t known = all.Under("joint.").size();

@@ -9,14 +9,15 @@
 #include <vector>
 
 #include "core/problem.h"
-#include "cpu/arguments.h"
+#include "cpu/driver/normalize.h"
 #include "xla/decode.h"
 
 namespace jax_gemm {
 
 struct JointCall {
   std::optional<cpu::NormalizeArgs> norm;
-  std::vector<Problem> members;  // At least one.
+  std::optional<cpu::Softmaxes> softmax;  // In the place of that.
+  std::vector<Problem> members;           // At least one.
 };
 
 // Throws InvalidCall. It reads the indices into stacks, so the operands must be ready.

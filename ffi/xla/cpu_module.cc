@@ -71,6 +71,7 @@ ffi::Error CpuJoint(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remainin
     JointCall call = DecodeJointCall(args, rets, attributes);
     OnKernels(pool, [&](const cpu::Kernels& kernels, const cpu::ThreadPool& threads) {
       if (call.norm) cpu::Normalize(*call.norm, call.members.front(), kernels, threads);
+      if (call.softmax) cpu::Normalize(*call.softmax, call.members.front(), kernels, threads);
       cpu::Gemm(call.members, kernels, threads);
     });
   });

@@ -210,6 +210,17 @@ class ExtensionTest(backends.BackendTest):
         value, dx = jax.jit(jax.value_and_grad(fast))(x, g, u)
         self.assertEqual((value, dx.tolist()), (1, [[1, 1, 256 + 1 / 256]]))
 
+    @parameterized.parameters(np.int32, np.bool_)
+    def test_no_gradient_passes_a_cast_that_has_none(self, dtype):
+        def fn(x):
+            gate, up = (x.astype(dtype).astype(F32) @ w for w in (G, U))
+            return (silu(gate) * up).sum()
+
+        value, dx = jax.jit(jax.value_and_grad(self.accelerate(fn)))(3 * X)
+        exact = (3 * X).astype(dtype).astype(F32)
+        oracle.assert_close(value, oracle.matmul(exact, jg.Gated(G, U), None, "silu")[0].sum())
+        np.testing.assert_array_equal(dx, 0)
+
     def test_a_recomputed_call_does_not_widen_frozen_weights(self):
         def fn(x, g, u):
             return (silu(x @ g.astype(F32)) * (x @ u.astype(F32))).sum()

@@ -470,6 +470,28 @@ class PlainProgramTest(JoiningTest):
             found = fast(*args)
         oracle.assert_close(found, jax.tree.map(oracle.wide, jax.jit(attention_inputs)(*self.args)))
 
+    @parameterized.parameters("a", "e")
+    def test_a_shard_map_on_one_device_keeps_the_call(self, kind):
+        self.use("cpu")
+        rows, mesh = jax.P("d"), make_mesh((1,), "d", kind)
+        with jax.set_mesh(mesh):
+            mapped = jax.shard_map(
+                attention_inputs, in_specs=(rows, *[jax.P()] * 4), out_specs=rows
+            )
+            found = jax.jit(self.accelerate(mapped))(
+                jax.device_put(self.args[0], rows), *self.args[1:]
+            )
+        oracle.assert_close(found, jax.tree.map(oracle.wide, jax.jit(attention_inputs)(*self.args)))
+
+    def test_a_mean_over_a_symbolic_axis(self):
+        self.use("cpu")
+        x, _, w, *_ = self.args
+        fast = jax.jit(self.accelerate(lambda x, z: (x * lax.rsqrt(mean(z * z))) @ w))
+        z = jax.ShapeDtypeStruct(jax.export.symbolic_shape("4, b"), np.float32)
+        exported = jax.export.export(fast, disabled_checks=jg.disabled_checks())(x, z)
+        expected = oracle.wide(x) / np.sqrt(mean(oracle.wide(x[:, :5]) ** 2)) @ w
+        oracle.assert_close(exported.call(x, x[:, :5]), expected)
+
     def test_it_runs_eagerly(self):
         self.use("cpu")
         found = self.accelerate(attention_inputs)(*self.args)

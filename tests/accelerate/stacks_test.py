@@ -132,6 +132,32 @@ class StacksTest(backends.BackendTest):
         self.assertLess(sizes[0], sizes[1] + LAYER_BYTES)
         oracle.assert_close(ours(X, jnp.array(STACK), 1)[0], exact([1]))
 
+    @parameterized.named_parameters(
+        ("updated_afterwards", lambda x, s, i: (x @ s[i], s.at[i].set(s[i] @ STACK[0]))),
+        ("computed", lambda x, s, i: (x @ (twice := s * 2)[i], twice[0, 0])),
+        ("widened", lambda x, s, i: (unrolled(x, s.astype(jnp.bfloat16).astype(np.float32)), s)),
+    )
+    def test_no_whole_stack_is_copied_or_stored(self, run):
+        stack = np.concatenate([STACK] * 4)
+        ours, stock = (
+            jax.jit(fn, donate_argnums=1).lower(X, stack, 1).compile()
+            for fn in (self.accelerate(run), run)
+        )
+        sizes = [x.memory_analysis().temp_size_in_bytes for x in (ours, stock)]
+        self.assertLess(sizes[0], sizes[1] + LAYER_BYTES)
+        found, expected = (fn(X, jnp.array(stack), 1)[0] for fn in (ours, stock))
+        oracle.assert_close(found, oracle.wide(expected))
+
+    def test_a_symbolic_start(self):
+        def run(x, z, stack):
+            return x @ lax.slice_in_dim(stack, z.shape[0] % 2, z.shape[0] % 2 + 1)[0]
+
+        z = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), np.float32)
+        exported = jax.export.export(
+            jax.jit(self.accelerate(run)), disabled_checks=jg.disabled_checks()
+        )(X, z, STACK)
+        oracle.assert_close(exported.call(X, X[0, :3], STACK), oracle.wide(X) @ STACK[1])
+
     @parameterized.parameters("scan", "scan of a checkpoint", "fori_loop")
     def test_gradients_take_no_more_memory(self, loop):
         def gradient(fn):

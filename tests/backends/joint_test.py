@@ -88,6 +88,14 @@ VALID = {
     "joint.reads": s64(*ROWS, *A, *B),
 }
 
+SOFTMAX = {"factor": np.float32(1), "fill": np.float32(0), "inverts": False, "zeroes": False}
+MASKED = {
+    "operands": (X, STACK, INDEX, X > 0),
+    "joint.norm": None,
+    "joint.softmax": SOFTMAX | {"mask": True, "bias": False},
+    "joint.reads": s64(*ROWS, 3, *ROWS[1:], *A, *B),
+}
+
 
 def call(changes):
     attributes = {name: x for name, x in (VALID | changes).items() if x is not None}
@@ -103,6 +111,7 @@ class HandlerTest(backends.BackendTest):
         product, rows = call({})
         np.testing.assert_allclose(rows, np.sign(X), rtol=2e-7)
         np.testing.assert_allclose(product, np.sign(X) @ STACK[1], rtol=2e-7)
+        np.testing.assert_allclose(call(MASKED)[1], 1 / 3, rtol=2e-7)
 
     @parameterized.parameters(
         ({"joint.reads": s64(*ROWS, *A, *B[:-1])}, "ends too early"),
@@ -119,6 +128,11 @@ class HandlerTest(backends.BackendTest):
         ({"results": (handler_test.f32(2, 5), X)}, "out"),
         ({"joint.norm": NORM | {"scale": True}, "joint.reads": s64(*ROWS, *ROWS)}, "each column"),
         ({"joint.counts": s64(2, 2)}, "a result for each"),
+        (MASKED | {"joint.norm": NORM}, "unknown attribute"),
+        (MASKED | {"operands": (X, STACK, INDEX, X)}, "a bool mask"),
+        (MASKED | {"joint.reads": s64(*ROWS, 3, -1, 2, 3, 2, *A, *B)}, "broadcast"),
+        (MASKED | {"joint.reads": s64(*ROWS, 3, -1, 1, 6, *A, *B)}, "broadcast"),
+        (MASKED | {"results": (handler_test.f32(2, 4), X.astype(np.float16))}, "float32 arrays"),
         ({"1.version": np.int32(1)}, "unknown attribute"),
     )
     def test_an_invalid_call_is_refused(self, changes, message):

@@ -32,6 +32,17 @@ class BitsTest(backends.BackendTest):
                 )
             assert_same_bits(jax.vmap(layer, (1, None, None))(x.T.copy(), w, bias), whole)
 
+    @parameterized.product(backend=backends.CPU, shape=((2050, 2051), (1030, 64), (2048, 70)))
+    def test_each_kernel_for_few_rows_agrees(self, backend, shape):
+        """Vast weights, short rows of them, and lines of `[N, K]` that lie whole pages apart."""
+        self.use(backend)
+        x, w = Random()(17, shape[0]), Random(1)(*shape)
+        whole = self.matmul(x, w)
+        oracle.assert_accurate(whole, oracle.matmul(x, w))
+        for rows in (2, 8, 13):
+            assert_same_bits(self.matmul(x[-rows:], w), whole[-rows:])
+            assert_same_bits(self.matmul(x[-rows:], w.T.copy(), transpose_b=True), whole[-rows:])
+
     @parameterized.parameters(*backends.CPU)
     def test_a_complex_row_ignores_the_layout_of_the_result(self, backend):
         self.use(backend)

@@ -21,6 +21,7 @@
 #include "cpu/kernels/pack_wide.h"
 #include "cpu/kernels/packed_rows.h"
 #include "cpu/kernels/quantized.h"
+#include "cpu/kernels/softmax.h"
 #include "cpu/kernels/vector.h"
 
 namespace jax_gemm::cpu {
@@ -174,6 +175,7 @@ constexpr Kernels kBaseKernels{
     .finish = &Finish<V>,
     .finish_linear = &FinishLinear<V>,
     .normalize = &RowNormalizer<V>::Run,
+    .softmax = &RowSoftmax<V>::Run,
 };
 
 }  // namespace jax_gemm::cpu

@@ -30,19 +30,20 @@ struct FewRowsNarrowKN {
     const float* a = args.a + row * a_stride + begin * V::kStepFloats;
     F sum[kRows][kVectors] = {};
     const int64_t fetched = row == 0 && col == 0 ? args.cols * kSize : 0;
+    int64_t at = 0;
     for (int64_t left = Min(args.chunk, args.depth - begin); left > 0; --left) {
-      PrefetchRun(b, kStepsAhead * row_bytes, fetched);
+      PrefetchRun(b, at + kStepsAhead * row_bytes, fetched);
       F x[kRows];
       JG_UNROLL
       for (int r = 0; r < kRows; ++r) x[r] = V::SplatStep(a + r * a_stride);
       JG_UNROLL
       for (int64_t v = 0; v < kVectors; ++v) {
-        const F y = V::template Gather<kType>(b + v * kLanes * kSize, 1, lanes);
+        const F y = V::template Gather<kType>(b + at + v * kLanes * kSize, 1, lanes);
         JG_UNROLL
         for (int r = 0; r < kRows; ++r) sum[r][v] = V::Fma(x[r], y, sum[r][v]);
       }
       a += V::kStepFloats;
-      b += row_bytes;
+      at += row_bytes;
     }
     const bool adds = args.accumulate || begin > 0;
     JG_UNROLL
@@ -147,10 +148,8 @@ struct FewRowsKN {
       }
     }
     if (sweep.row == 0 && row_bytes < kPage) {
-      for (int64_t k = kSteps; k < 2 * kSteps; ++k) {
-        for (int64_t at = 0; at < args.cols * kSize; at += kCacheLine)
-          Prefetch<kToL2>(b, k * row_bytes + at);
-      }
+      for (int64_t k = kSteps; k < 2 * kSteps; ++k)
+        PrefetchRun(b, k * row_bytes, args.cols * kSize);
     }
     int64_t col = 0;
     for (; steps == kSteps && col + kVectors * kLanes <= args.cols; col += kVectors * kLanes) {
@@ -200,7 +199,8 @@ struct FewRowsNK {
 
   static JG_INLINE void CopyLines(const std::byte* from, int64_t stride, std::byte* to) {
     JG_UNROLL
-    for (int64_t i = 0; i < kLanes; ++i, from = Opaque(from + stride), to += kCacheLine) {
+    for (int64_t i = 0; i < kLanes; ++i, to += kCacheLine) {
+      if (i > 0) from = Opaque(from + stride);
       JG_UNROLL
       for (int64_t at = 0; at < kCacheLine; at += sizeof(F)) V::Store(to + at, V::Load(from + at));
     }

@@ -39,13 +39,6 @@ class RowNormalizer {
     double squares;
   };
 
-  // Calls body(first, count) for each vector of [begin, end). All but the last are whole.
-  template <typename Body>
-  static JG_INLINE void ForEachVector(int64_t begin, int64_t end, const Body& body) {
-    for (; begin + kLanes <= end; begin += kLanes) body(begin, kLanes);
-    if (begin < end) body(begin, end - begin);
-  }
-
   static JG_INLINE F Read(const std::byte* from, DType dtype, int64_t first, int64_t count) {
     return WithDType(dtype, [&]<DType kType>() JG_LAMBDA {
       return V::template Gather<kType>(from + first * SizeOf(kType), 1, count);
@@ -60,7 +53,7 @@ class RowNormalizer {
       F run_values{};
       F run_squares{};
       const int64_t end = Min(begin + kRun, args.size);
-      ForEachVector(begin, end, [&](int64_t first, int64_t count) JG_LAMBDA {
+      ForEachVector<V>(begin, end, [&](int64_t first, int64_t count) JG_LAMBDA {
         F x = Read(row, args.from_dtype, first, count) - V::Splat(center);
         if (count < kLanes) x = V::Floats(V::Bits(x) & V::FirstLanes(count));
         run_values += x;
@@ -82,7 +75,7 @@ class RowNormalizer {
   // `args` is a copy, which the stores cannot alias.
   static JG_INLINE void Write(const NormalizeArgs args, const std::byte* from, float mean,
                               float rest, float factor, std::byte* to) {
-    ForEachVector(0, args.size, [&](int64_t first, int64_t count) JG_LAMBDA {
+    ForEachVector<V>(0, args.size, [&](int64_t first, int64_t count) JG_LAMBDA {
       const F x = Read(from, args.from_dtype, first, count);
       F y = (x - V::Splat(mean) - V::Splat(rest)) * V::Splat(factor);
       if (args.scale.data != nullptr) y *= Read(args.scale.data, args.scale.dtype, first, count);

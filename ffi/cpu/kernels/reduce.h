@@ -1,4 +1,4 @@
-// Combines the lanes of vectors, for the kernels that find the range of what they quantise.
+// Combines the lanes of vectors, for the kernels that need the range or the sum of a row.
 #pragma once
 
 #include <utility>

@@ -65,6 +65,13 @@ JG_INLINE void FetchAhead(NextBlock* next) {
   next->fetched = fetched;
 }
 
+// Calls body(first, count) for each vector of [begin, end). All but the last are whole.
+template <typename V, typename Body>
+JG_INLINE void ForEachVector(int64_t begin, int64_t end, const Body& body) {
+  for (; begin + V::kLanes <= end; begin += V::kLanes) body(begin, int64_t{V::kLanes});
+  if (begin < end) body(begin, end - begin);
+}
+
 // Hides where a pointer or an index came from. The compiler then keeps it in a register as it is,
 // and does not derive from it more addresses than the registers can hold.
 template <typename T>

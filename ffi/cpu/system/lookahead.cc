@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "core/portability.h"
+#include "cpu/arguments.h"
 
 namespace jax_gemm::cpu {
 namespace {
@@ -10,7 +11,6 @@ namespace {
 constexpr int64_t kRemembered = 4096;  // A model of 100 layers has about 1,600 reads in a step.
 constexpr int kPlaceBits = 14;
 constexpr int64_t kMaxAhead = int64_t{2} << 20;  // What a shared cache can be trusted to keep.
-constexpr int64_t kLine = 64;
 constexpr int64_t kPieceBytes = 2048;
 
 constexpr auto kRelaxed = std::memory_order_relaxed;
@@ -51,13 +51,12 @@ void NoteRead(const void* data, int64_t bytes) {
   noted.store(number + 1, kRelaxed);
 }
 
-Lookahead::Lookahead() : is_the_fetcher_(!has_fetcher.exchange(true)) {}
-
 Lookahead::~Lookahead() {
   if (is_the_fetcher_) has_fetcher = false;
 }
 
 Lookahead::Range Lookahead::Next() {
+  if (!is_the_fetcher_) is_the_fetcher_ = !has_fetcher && !has_fetcher.exchange(true);
   const int64_t now = noted.load(kRelaxed);
   const int64_t back = period.load(kRelaxed);
   if (!is_the_fetcher_ || back == 0 || back > now) return {};
@@ -86,7 +85,7 @@ Lookahead::Range Lookahead::Next() {
 
 bool Lookahead::FetchSome() {
   const Range range = Next();
-  for (int64_t at = 0; at < range.bytes; at += kLine) {
+  for (int64_t at = 0; at < range.bytes; at += kCacheLine) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     __builtin_prefetch(reinterpret_cast<const void*>(range.address + at), 0, 2);
   }

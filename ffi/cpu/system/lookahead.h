@@ -18,7 +18,7 @@ void NoteRead(const void* data, int64_t bytes);
 class Lookahead {
  public:
   // Only one object at a time fetches, since one core can keep memory busy for so short a time.
-  Lookahead();
+  Lookahead() = default;
   ~Lookahead();
   Lookahead(const Lookahead&) = delete;
   Lookahead& operator=(const Lookahead&) = delete;
@@ -37,7 +37,7 @@ class Lookahead {
   bool FetchSome();
 
  private:
-  bool is_the_fetcher_;
+  bool is_the_fetcher_ = false;
   // Reads are numbered in the order in which they are noted.
   int64_t noted_ = -1;  // How many had been, when this last looked.
   int64_t read_ = 0;    // The expected one that is being fetched.

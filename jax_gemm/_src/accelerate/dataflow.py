@@ -5,7 +5,7 @@ store. A jaxpr lists only each equation's inputs, so this module indexes it in b
 """
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, Literal, Var
@@ -14,6 +14,9 @@ from jax_gemm._src.accelerate import formulas as formulas_lib
 from jax_gemm._src.core.activation import Fused
 from jax_gemm._src.core.aliases import Atom, Equation
 from jax_gemm._src.core.jaxprs import is_move, type_of
+
+# Whether `accelerate` must leave an equation alone.
+IsSkipped = Callable[[Equation], bool]
 
 
 class FoundActivation(NamedTuple):
@@ -75,6 +78,17 @@ class Dataflow:
 
     def users(self, var: Var) -> list[int]:
         return self._users[var]
+
+    def dependents(self, variables: Iterable[Var], end: int, but: Container[int] = ()) -> set[int]:
+        """The equations up to `end` that need any of the variables, except through `but`."""
+        found: set[int] = set()
+        waiting = list(variables)
+        while waiting:
+            for user in self.users(waiting.pop()):
+                if user <= end and user not in found and user not in but:
+                    found.add(user)
+                    waiting += self.equations[user].outvars
+        return found
 
     def is_shared(self, var: Var) -> bool:
         return len(self._users[var]) > 1

@@ -8,7 +8,6 @@ call, which stores neither factor.
 This is done only on a CPU. On a GPU, another epilogue can mean another and a slower route.
 """
 
-from collections.abc import Callable
 from typing import cast
 
 import jax
@@ -17,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, Var
 
-from jax_gemm._src.accelerate.dataflow import Dataflow, is_same_step
+from jax_gemm._src.accelerate.dataflow import Dataflow, IsSkipped, is_same_step
 from jax_gemm._src.accelerate.fusion import Growth
 from jax_gemm._src.core.aliases import Atom, Aval, Equation
 from jax_gemm._src.core.axes import Axes
@@ -121,7 +120,9 @@ class _Call(Growth):
         """If each rounds the input for itself, their cotangents must still be added in float32."""
         (a,), (other,) = self._given.a, up._given.a
         wide, steps = cast(tuple[Atom, list[Equation]], self.flow.common_source(a, other))
-        if not any(map(_narrows, steps)) or type_of(a).dtype.name not in FLOATS:
+        # A cast through any other dtype has a derivative of its own, which must stay.
+        are_floats = all(type_of(x.outvars[0]).dtype.name in FLOATS for x in steps)
+        if not (are_floats and any(map(_narrows, steps))):
             return True
         if type_of(wide).dtype != np.float32 or any(wide is x for x in self._given.b + up._given.b):
             return False
@@ -166,7 +167,7 @@ class _Call(Growth):
         return True
 
 
-def extended(jaxpr: Jaxpr, is_skipped: Callable[[Equation], bool], platform: str) -> list[Equation]:
+def extended(jaxpr: Jaxpr, is_skipped: IsSkipped, platform: str) -> list[Equation]:
     """The jaxpr's equations. Those that do not change stay the same objects."""
     layers = [i for i, x in enumerate(jaxpr.eqns) if _is_layer(x, platform) and not is_skipped(x)]
     if not layers:

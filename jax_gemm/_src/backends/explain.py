@@ -73,7 +73,7 @@ def _stock_entry(equation: Equation) -> Explained:
 def _joined_entries(joint: Joint, decision: Joined) -> Iterator[Explained]:
     """`joint` has the operands' types."""
     norm, count = joint.norm, len(joint.members)
-    steps = ("layer_norm" if norm.centers else "rms_norm",) if norm else ()
+    steps = (norm.form.name,) if norm else ()
     for i, (member, alone) in enumerate(zip(joint.members, decision.choices, strict=True), 1):
         kernel = [alone.kernel]
         if count > 1:

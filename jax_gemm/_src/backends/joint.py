@@ -21,6 +21,7 @@ from jax.extend.core import Primitive, Var, set_current_trace
 from jax.interpreters import ad, batching, partial_eval
 
 from jax_gemm._src.backends import scopes
+from jax_gemm._src.backends.norms import Form, Softmax
 from jax_gemm._src.core.aliases import Atom, Aval, AxisData, Equation
 from jax_gemm._src.core.jaxprs import elements, traced_equation, types_of
 from jax_gemm._src.core.spec import PARAMS, GemmSpec
@@ -87,24 +88,21 @@ class Member(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """`(rows - mean) / sqrt(variance + epsilon) * scale + bias`, along runs of `size` elements."""
+    """A normalisation of rows."""
 
     rows: Read
-    size: int
-    centers: bool  # Otherwise the mean counts as 0.
-    epsilon: float
-    scale: Read | None
-    bias: Read | None
+    form: Form
+    parameters: tuple[Read | None, ...]
     # Whether nothing reads the rows afterwards, so that the result may take over their memory.
     is_in_place: bool = False
 
     @property
     def reads(self) -> list[Read]:
-        return [read for read in (self.rows, self.scale, self.bias) if read is not None]
+        return [read for read in (self.rows, *self.parameters) if read is not None]
 
     def with_reads(self, change: Callable[[Read], Read]) -> "Norm":
-        scale, bias = (read and change(read) for read in (self.scale, self.bias))
-        return self._replace(rows=change(self.rows), scale=scale, bias=bias)
+        parameters = tuple(read and change(read) for read in self.parameters)
+        return self._replace(rows=change(self.rows), parameters=parameters)
 
 
 class Joint(NamedTuple):
@@ -113,6 +111,12 @@ class Joint(NamedTuple):
     members: tuple[Member, ...]
     norm: Norm | None = None
     returned: tuple[Operand, ...] = ()  # The normalised rows of the plain program, or nothing.
+
+    @property
+    def is_worth_a_call(self) -> bool:
+        """Products that would stay with XLA gain only from a share of a call, or from a softmax."""
+        has_softmax = self.norm is not None and isinstance(self.norm.form, Softmax)
+        return has_softmax or not all(member.is_stock for member in self.members)
 
     def map(self, change: Change) -> "Joint":
         return Joint(
@@ -146,9 +150,9 @@ def plain_equation(equation: Equation) -> Equation:
     return traced_equation(jax.jit(program), equation, equation.invars, equation.outvars)
 
 
-def is_on_one_device(equation: Equation) -> bool:
-    """Whether its types allow a joint call: they have fixed sizes, and no mesh splits them."""
-    return all(
+def may_join(equation: Equation) -> bool:
+    """Whether it asks nothing special of XLA, and has fixed sizes that no mesh splits."""
+    return not (equation.ctx.xla_metadata or equation.ctx.compute_type) and all(
         x.sharding.mesh.size <= 1 and not any(map(jax.export.is_symbolic_dim, x.shape))
         for x in types_of([*equation.invars, *equation.outvars])
     )
@@ -159,7 +163,7 @@ def as_member(equation: Equation) -> Member | None:
     if equation.primitive not in (gemm_p, widened_p) or len(equation.outvars) != 1:
         return None
     spec = equation.params["spec"]
-    if spec.ragged or spec.derivative or not is_on_one_device(equation):
+    if spec.ragged or spec.derivative or not may_join(equation):
         return None
     return Member.of(equation, spec, as_read(equation.invars, equation.params.get("widened", ())))
 

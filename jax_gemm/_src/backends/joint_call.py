@@ -4,7 +4,7 @@ No exported program has such a call, so its attributes are no part of the schema
 
 - `0.a_axes`, `1.a_axes` and so on: each member's own attributes, as in docs/ffi.md.
 - `joint.counts`: how many tensors each member reads.
-- `joint.norm`, if there is one: `centers`, `epsilon`, and whether it has a `scale` and a `bias`.
+- `joint.norm` or `joint.softmax`, if it normalises its rows, as `norms` gives them.
 - `joint.reads`: the tensors of the normalisation, and then those of each member. Each is the number
   of its operand, that of its index if the operand is a stack, its rank, and its sizes. The first is
   -1 for the normalised rows, and the second without an index.
@@ -69,20 +69,17 @@ def _run(joint: Joint, calls: Sequence[ffi.Call], *flat: jax.Array) -> list[jax.
     attributes: ffi.Attributes = {}
     results, aliases = [call.results[0] for call in calls], {}
     if norm := joint.norm:
-        add(norm.rows, (flat[norm.rows.operand].size // norm.size, norm.size))
-        for read in norm.reads[1:]:
-            add(read, (norm.size,))
-        attributes["joint.norm"] = {
-            "centers": norm.centers,
-            "epsilon": np.float32(norm.epsilon),
-            "scale": norm.scale is not None,
-            "bias": norm.bias is not None,
-        }
+        for tensor, shape in zip((norm.rows, *norm.parameters), norm.form.shapes, strict=True):
+            if tensor is not None:
+                add(tensor, shape)
+        attributes |= norm.form.attributes(*(x is not None for x in norm.parameters))
         read = next(x for member in joint.members for x in member.reads if x.is_normalized)
         like = flat[(*joint.returned, read.operand)[0]]
-        if norm.is_in_place:
-            # XLA aliases only arrays of one shape.
+        others = [*norm.reads[1:], *(x for member in joint.members for x in member.reads)]
+        sources = (x.stack[0] if x.stack else x.operand for x in others if not x.is_normalized)
+        if norm.is_in_place and norm.rows.operand not in sources:
             aliases[reads[0]] = len(results)
+        # XLA aliases only arrays of one shape.
         shape = flat[norm.rows.operand].shape if norm.is_in_place else like.shape
         results.append(jax.ShapeDtypeStruct(shape, like.dtype))
     for i, (member, call) in enumerate(zip(joint.members, calls, strict=True)):
@@ -108,7 +105,7 @@ def decide(
     plain = choice.Nested(functools.partial(plain_program, joint=joint))
     is_plain_site = site.platform == "cpu" and not (site.spans_devices or site.is_exported)
     # Dead code may have left only what gains nothing from the call.
-    if not is_plain_site or all(member.is_stock for member in joint.members):
+    if not is_plain_site or not joint.is_worth_a_call:
         return plain
     choices = tuple(filter(None, map(on_cpu, joint.on(operands).members)))
     if len(choices) < len(joint.members):

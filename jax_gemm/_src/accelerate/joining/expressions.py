@@ -30,7 +30,10 @@ _FOLDED: dict[str, Callable[..., Any]] = {
     "div": np.divide,
     "gt": np.greater,
 }
-_ARITHMETIC = (*_FOLDED, "max", "integer_pow", "pow", "rsqrt", "sqrt", "square", "reduce_sum")
+_ARITHMETIC = (
+    *(*_FOLDED, "exp", "max", "integer_pow", "pow", "rsqrt", "sqrt", "square"),
+    *("reduce_max", "reduce_sum"),
+)
 _BODIES = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 # No normalisation has more equations in one jaxpr, or nests its calls more deeply.
 _MAX_STEPS, _MAX_DEPTH = 48, 4
@@ -38,7 +41,7 @@ _MAX_STEPS, _MAX_DEPTH = 48, 4
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """One value. One that is not simple arithmetic on floats has no name and no inputs."""
+    """One value. Only simple arithmetic on floats, and their masking, has a name and inputs."""
 
     aval: Aval
     name: str = ""
@@ -72,6 +75,10 @@ def _is_float(aval: object) -> bool:
     return getattr(getattr(aval, "dtype", None), "name", None) in FLOATS
 
 
+def _is_mask(aval: object) -> bool:
+    return getattr(getattr(aval, "dtype", None), "name", None) == "bool"
+
+
 def _is_real(aval: Aval) -> bool:
     return _is_float(aval) or getattr(aval.dtype, "kind", None) in ("b", "i", "u", "f")
 
@@ -86,6 +93,16 @@ def _folded(name: str, numbers: Sequence[float], aval: Aval) -> float | None:
         return float(np.asarray(value).astype(aval.dtype))
 
 
+def _is_simple(name: str, aval: Aval, inputs: Sequence[Node]) -> bool:
+    if name in _SHAPINGS and _is_mask(aval):
+        return len(inputs) == 1
+    if name == "select_n" and _is_mask(inputs[0].aval):
+        inputs = inputs[1:]
+    elif name not in (*RESTATEMENTS, *_ARITHMETIC):
+        return False
+    return _is_float(aval) and all(_is_float(x.aval) or x.number is not None for x in inputs)
+
+
 def _step(equation: Equation, inputs: Sequence[Node]) -> Node:
     """The node of an equation with one result."""
     name, aval = equation.primitive.name, type_of(equation.outvars[0])
@@ -94,8 +111,7 @@ def _step(equation: Equation, inputs: Sequence[Node]) -> Node:
         return Node(aval, number=_folded(name, numbers, aval))
     if name == "select_n" and inputs[0].number in range(len(inputs) - 1):
         name, inputs = "copy", [inputs[1 + int(numbers[0])]]
-    is_simple = name in (*RESTATEMENTS, *_ARITHMETIC) and _is_float(aval)
-    if not is_simple or not all(_is_float(x.aval) or x.number is not None for x in inputs):
+    if not _is_simple(name, aval, inputs):
         return Node(aval)
     if name in _SHAPINGS and (order := read_order(equation)) != tuple(sorted(order)):
         return Node(aval)

@@ -9,15 +9,17 @@ results at once anyway, and if their weights are not temporary copies.
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
+import numpy as np
 from jax.extend.core import Jaxpr, Literal, Var, jaxprs_in_params
 
 from jax_gemm._src.accelerate import fusion as fusion_lib
-from jax_gemm._src.accelerate.dataflow import Dataflow
-from jax_gemm._src.accelerate.joining import normalization, slices
+from jax_gemm._src.accelerate.dataflow import Dataflow, IsSkipped
+from jax_gemm._src.accelerate.joining import normalization, slices, softmax, terms
 from jax_gemm._src.accelerate.joining.expressions import Expressions, Node
-from jax_gemm._src.accelerate.joining.normalization import Normalization
+from jax_gemm._src.accelerate.joining.terms import Normalization
 from jax_gemm._src.accelerate.reductions import Reductions, Surroundings
 from jax_gemm._src.backends import joint as joint_lib
 from jax_gemm._src.backends import joint_call, scopes
@@ -44,9 +46,8 @@ class _Group:
         return max(self.members)
 
     @property
-    def rows(self) -> Atom:
-        rows: Atom = self.members[self.place].reads[0].operand
-        return rows
+    def joint(self) -> Joint:
+        return Joint(tuple(self.members.values()), self.norm, self.returned)
 
 
 def _variables(atoms: Iterable[Atom]) -> list[Var]:
@@ -100,26 +101,47 @@ class _Planner:
             else:
                 latest[key] = _Group({index: member})
                 groups.append(latest[key])
-        ours = (x for x in groups if not all(member.is_stock for member in x.members.values()))
-        return [x for x in map(self._with_norm, ours) if x.norm or len(x.members) > 1]
+        found = [*map(self._with_norm, groups), *self._after_softmaxes()]
+        return [x for x in found if x.joint.is_worth_a_call and (x.norm or len(x.members) > 1)]
 
-    def _member(self, index: int) -> Member | None:
-        equation = self._flow.equations[index]
-        if index in self._flow.closed or equation.ctx.xla_metadata or equation.ctx.compute_type:
-            return None
-        member = joint_lib.as_member(equation) or self._small_product(index)
-        return member if member and joint_call.on_cpu(member.map(type_of)) else None
+    def _member(self, index: int, reason: Reason = Reason.small) -> Member | None:
+        """A call of ours, or a product that was left to XLA for this reason.
 
-    def _small_product(self, index: int) -> Member | None:
-        """A stock product for which a call would be too much, but a share of one is not."""
+        For a small one a call would be too much, but a share of one is not.
+        """
         equation = self._flow.equations[index]
-        if equation.primitive.name != "dot_general" or scopes.noted(equation) is not Reason.small:
+        if index in self._flow.closed:
             return None
-        if not joint_lib.is_on_one_device(equation) or self._reductions.precedes(*equation.outvars):
+        # Inside a shard_map, the equation's mesh is not the caller's.
+        with equation.ctx.manager:
+            member = joint_lib.as_member(equation) or self._stock_product(index, reason)
+            return member if member and joint_call.on_cpu(member.map(type_of)) else None
+
+    def _stock_product(self, index: int, reason: Reason) -> Member | None:
+        equation = self._flow.equations[index]
+        if equation.primitive.name != "dot_general" or scopes.noted(equation) is not reason:
+            return None
+        if not joint_lib.may_join(equation) or self._reductions.precedes(*equation.outvars):
             return None
         fusion = fusion_lib.Fusion(self._flow, index, Config())
         spec = fusion.spec.product(out=fusion_lib.label(equation)[2])
         return Member.of(equation, spec, fusion.operands[:2])
+
+    def _after_softmaxes(self) -> Iterator[_Group]:
+        """The products that XLA would fuse with a softmax, if its logits are stored all the same.
+
+        The call needs no more memory then, since it writes its softmax over those.
+        """
+        for index, equation in enumerate(self._flow.equations):
+            is_stock = equation.primitive.name == "dot_general"
+            if is_stock and (member := self._member(index, Reason.fused)) is not None:
+                group = self._with_norm(_Group({index: member}))
+                if (norm := group.norm) and norm.is_in_place and self._is_our_result(norm.rows):
+                    yield group
+
+    def _is_our_result(self, read: Read) -> bool:
+        maker = self._flow.any_maker(slices.unshaped(self._flow, read.operand))
+        return maker is not None and is_gemm_primitive(maker.primitive)
 
     def _is_stored(self, atom: Atom) -> bool:
         """Whether it is an argument or a constant, or a slice of one, in any shape."""
@@ -132,17 +154,6 @@ class _Planner:
         reads = member.spec.operands(member.reads)
         return all(self._is_stored(read.operand) for read in (*reads.b, *reads.residual))
 
-    def _dependents(self, variables: Iterable[Var], end: int, but: set[int]) -> set[int]:
-        """The equations up to `end` that need any of the variables, except through `but`."""
-        found: set[int] = set()
-        waiting = list(variables)
-        while waiting:
-            for user in self._flow.users(waiting.pop()):
-                if user <= end and user not in found and user not in but:
-                    found.add(user)
-                    waiting += self._flow.equations[user].outvars
-        return found
-
     def _can_move(self, indices: Iterable[int]) -> bool:
         """Whether equations can move behind a call. No product may, so calls form no cycle."""
         equations = [self._flow.equations[i] for i in indices]
@@ -152,20 +163,29 @@ class _Planner:
         """Whether the members can be computed as late as the product with this index."""
         flow = self._flow
         results = [flow.equations[i].outvars[0] for i in group.members]
-        moved = self._dependents(results, index, set())
+        moved = flow.dependents(results, index)
         values = [*results, *(x for i in moved for x in flow.equations[i].outvars)]
         held = [x for x in values if max(flow.users(x), default=0) > index]
         return self._can_move(moved) and _bytes(held) >= _bytes(results)
 
     def _with_norm(self, group: _Group) -> _Group:
         """The same group, with the normalisation of its rows if it can take that in."""
-        *_, origin = self._expressions.of(group.rows).lineage()
-        found = (self._taking_in(group, origin, x) for x in normalization.normalizations(origin))
-        return next(filter(None, found), group)
+        a, b = (read.operand for read in group.members[group.place].reads[:2])
+        *_, of_a = self._expressions.of(a).lineage()
+        *_, of_b = self._expressions.of(b).lineage()
+        # `jnp.einsum` may put attention's weights on either side.
+        ways = itertools.chain(
+            ((a, of_a, x) for x in normalization.normalizations(of_a)),
+            ((a, of_a, x) for x in softmax.softmaxes(of_a) if type_of(a).dtype == np.float32),
+            ((b, of_b, x) for x in softmax.softmaxes(of_b) if type_of(b).dtype == np.float32),
+        )
+        return next(filter(None, (self._taking_in(group, *way) for way in ways)), group)
 
-    def _taking_in(self, group: _Group, origin: Node, found: Normalization) -> _Group | None:
+    def _taking_in(
+        self, group: _Group, rows: Atom, origin: Node, found: Normalization
+    ) -> _Group | None:
         flow, node_of = self._flow, self._expressions.of
-        inside = normalization.equations_of(origin, found)
+        inside = terms.equations_of(origin, found)
         for member in group.members.values():
             for atom in (*member.operands, *(read.operand for read in member.reads)):
                 if (lineage := list(node_of(atom).lineage()))[-1] is origin:
@@ -173,14 +193,14 @@ class _Planner:
 
         # The call can stand in for the rows as the members read them, and for no other value.
         made = [x for i in inside for x in flow.equations[i].outvars]
-        identity, own = _identity(node_of(group.rows)), inside | set(group.members)
+        identity, own = _identity(node_of(rows)), inside | set(group.members)
         same = [x for x in made if _identity(node_of(x)) == identity]
         returned = tuple(x for x in made if not own.issuperset(flow.users(x)))
         reads = [read.operand for member in group.members.values() for read in member.reads]
         needed = [*returned, *(x for x in _variables(reads) if x in made)]
         if len(returned) > 1 or not all(x in same for x in needed):
             return None
-        moved = self._dependents(returned, group.place, own)
+        moved = flow.dependents(returned, group.place, own)
         operands = [x for member in group.members.values() for x in member.operands]
         if not self._can_move(moved) or any(flow.open_maker(x) in moved for x in operands + reads):
             return None
@@ -188,10 +208,10 @@ class _Planner:
         # Rows that nothing else needs must not stay alive beside the members' results.
         later = moved | set(group.members)
         is_needed = any(i > group.place or i in later for i in self._readers(found.rows, inside))
-        if not is_needed and type_of(found.rows).dtype != type_of(group.rows).dtype:
+        if not is_needed and type_of(found.rows).dtype != type_of(rows).dtype:
             return None
-        scale, bias = (None if x is None else Read(x) for x in (found.scale, found.bias))
-        norm = Norm(Read(found.rows), found.size, found.centers, found.epsilon, scale, bias)
+        parameters = tuple(None if x is None else Read(x) for x in found.parameters)
+        norm = Norm(Read(found.rows), found.form, parameters)
 
         def reading_rows(member: Member) -> Member:
             flags = [any(read.operand is x for x in same) for read in member.reads]
@@ -214,8 +234,7 @@ class _Planner:
 def _call(flow: Dataflow, group: _Group, names: dict[Var, Var]) -> Equation:
     results = [flow.equations[i].outvars[0] for i in group.members]
     results += [names[x] for x in group.returned]
-    joint = Joint(tuple(group.members.values()), group.norm, group.returned)
-    return joint_lib.equation_of(joint, flow.equations[group.place], results)
+    return joint_lib.equation_of(group.joint, flow.equations[group.place], results)
 
 
 def _in_order(equations: Sequence[Equation]) -> list[Equation]:
@@ -238,9 +257,7 @@ def _in_order(equations: Sequence[Equation]) -> list[Equation]:
     return ordered
 
 
-def joined(
-    jaxpr: Jaxpr, surroundings: Surroundings, is_skipped: Callable[[Equation], bool]
-) -> Jaxpr:
+def joined(jaxpr: Jaxpr, surroundings: Surroundings, is_skipped: IsSkipped) -> Jaxpr:
     """The same object, if there is nothing to join."""
     if not any(map(joint_lib.as_member, jaxpr.eqns)):
         return jaxpr

@@ -1,6 +1,9 @@
 """Recognises the arrays that are one of several equal slices of another, along its first axis."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import jax
 
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.core.aliases import Atom, Equation
@@ -16,7 +19,7 @@ class Slice(NamedTuple):
     number: Atom | int  # Of the slice, from 0. If it is out of range, it is clamped.
 
 
-def keeps_memory(equation: Equation) -> bool:
+def _keeps_memory(equation: Equation) -> bool:
     """Whether its result has the elements of its operand, in their order."""
     if is_move(equation):
         order = read_order(equation)
@@ -24,11 +27,17 @@ def keeps_memory(equation: Equation) -> bool:
     return equation.primitive.name in _IDENTITIES or is_identity_call(equation)
 
 
-def unshaped(flow: Dataflow, atom: Atom) -> Atom:
-    """The first value in the jaxpr that has the same elements in the same order."""
-    while (equation := flow.any_maker(atom)) is not None and keeps_memory(equation):
+def shapings(flow: Dataflow, atom: Atom) -> Iterator[Atom]:
+    """Yields a value, and then each that it comes from with its elements in their order."""
+    yield atom
+    while (equation := flow.any_maker(atom)) is not None and _keeps_memory(equation):
         (atom,) = equation.invars
-    return atom
+        yield atom
+
+
+def unshaped(flow: Dataflow, atom: Atom) -> Atom:
+    *_, first = shapings(flow, atom)
+    return first
 
 
 def _static_start(equation: Equation, result: Atom) -> int | None:
@@ -58,4 +67,6 @@ def find(flow: Dataflow, atom: Atom) -> Slice | None:
     if name == "dynamic_slice":
         return Slice(stack, equation.invars[1]) if part[0] == 1 else None
     start = _static_start(equation, atom)
-    return None if start is None or start % part[0] != 0 else Slice(stack, int(start) // part[0])
+    if start is None or jax.export.is_symbolic_dim(start) or start % part[0] != 0:
+        return None
+    return Slice(stack, int(start) // part[0])

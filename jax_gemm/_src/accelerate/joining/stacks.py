@@ -8,7 +8,7 @@ A `scan` slices its stacked operands itself. It is traced again, with those stac
 and with the index of the step.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,16 +18,16 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
 
 from jax_gemm._src.accelerate import inlining
-from jax_gemm._src.accelerate.dataflow import Dataflow
+from jax_gemm._src.accelerate.dataflow import Dataflow, IsSkipped
 from jax_gemm._src.accelerate.joining import slices
 from jax_gemm._src.accelerate.joining.slices import Slice
 from jax_gemm._src.backends import joint
 from jax_gemm._src.core.aliases import Atom, Equation
 from jax_gemm._src.core.jaxprs import open_jaxpr, scan_parts, traced_equation, type_of
 
-IsSkipped = Callable[[Equation], bool]
-
 _INDEX = jax.core.ShapedArray((), np.dtype(np.int32))
+# XLA stores the whole results of these.
+_STORING = ("dynamic_update_slice", "scatter", "scan", "while")
 # The parameters of a call that may have an entry for each operand.
 _FOR_EACH_OPERAND = ("in_shardings", "in_layouts", "donated_invars", "prevent_cse")
 
@@ -51,8 +51,6 @@ def _weight_arguments(body: Jaxpr) -> list[int]:
 def _weight_positions(equation: Equation) -> Sequence[int]:
     if (body := _body(equation)) is not None:
         return _weight_arguments(body)
-    if equation.ctx.xla_metadata or equation.ctx.compute_type:
-        return ()
     return joint.weight_positions(equation)
 
 
@@ -137,13 +135,26 @@ class _Reader:
         self._jaxpr, self._flow, self._given = jaxpr, Dataflow(jaxpr), given
         self._equations: list[Equation] = []
 
-    def _can_stay(self, stack: Var, reader: int) -> bool:
-        """Whether XLA can keep the stack until this equation without more memory or a copy."""
-        flow, users = self._flow, self._flow.users(stack)
-        is_alive = flow.any_maker(slices.unshaped(flow, stack)) is None or max(users) > reader
-        # Any other use may update the stack in place.
-        earlier = (flow.equations[i].primitive.name for i in users if i < reader)
-        return is_alive and all(name in slices.SLICINGS for name in earlier)
+    def _is_left_alone(self, stack: Var, reader: int) -> bool:
+        """Whether no use can update the stack in place before this equation has read it.
+
+        XLA would otherwise copy the whole stack.
+        """
+        flow, end = self._flow, len(self._flow.equations)
+        chain = {x for x in slices.shapings(flow, stack) if isinstance(x, Var)}
+        users = {i: flow.equations[i] for x in chain for i in flow.users(x) if i < end}
+        others = {
+            i
+            for i, x in users.items()
+            if x.primitive.name not in slices.SLICINGS and chain.isdisjoint(x.outvars)
+        }
+        return not others or others <= flow.dependents(flow.equations[reader].outvars, max(others))
+
+    def _is_stored_anyway(self, stack: Var, reader: int) -> bool:
+        """XLA computes only the slices of any other array, or frees it once it has those."""
+        maker = self._flow.any_maker(slices.unshaped(self._flow, stack))
+        is_needed_later = max(self._flow.users(stack)) > reader
+        return maker is None or (maker.primitive.name in _STORING and is_needed_later)
 
     def _slice(self, atom: Atom, reader: int) -> Slice | None:
         source = slices.unshaped(self._flow, atom)
@@ -152,7 +163,8 @@ class _Reader:
         found = slices.find(self._flow, source)
         if found is None or not isinstance(found.stack, Var):
             return None
-        return found if self._can_stay(found.stack, reader) else None
+        checks = self._is_stored_anyway, self._is_left_alone
+        return found if all(check(found.stack, reader) for check in checks) else None
 
     def _as_int32(self, index: Atom | int, like: Equation) -> Atom:
         if isinstance(index, int):

@@ -1,7 +1,8 @@
 """One row through a chain of square layers of packed int8, all in one jitted call.
 
 Every chain has the same bytes, too many for a cache. So what the narrow layers lose to the wide
-ones is the cost of a call.
+ones is the cost of a call. The layers are scanned, since JAX takes milliseconds just to pass the
+800 arrays of separate ones.
 """
 
 import dataclasses
@@ -51,16 +52,14 @@ def _start(width: int) -> _Chain:
         expected = expected @ floats
 
     layer = jg.pack(jg.QArray(jnp.asarray(values), jnp.asarray(scales)), activations="int8")
-    arrays, tree = jax.tree.flatten([layer] * depth(width))
-    arrays = list(map(jnp.copy, arrays))
+    stack = jax.tree.map(lambda array: jnp.repeat(array[None], depth(width), 0), layer)
 
     @jax.jit
-    def run(x: jax.Array, arrays: list[jax.Array]) -> jax.Array:
-        for weights in jax.tree.unflatten(tree, arrays):
-            x = jg.matmul(x, weights, config=jg.Config(backend="cpu"))
-        return x
+    @jg.accelerate
+    def run(x: jax.Array, stack: jg.Packed) -> jax.Array:
+        return jax.lax.scan(lambda x, weights: (jg.matmul(x, weights), None), x, stack)[0]
 
-    return _Chain(lambda: np.asarray(run(x, arrays)), expected)
+    return _Chain(lambda: np.asarray(run(x, stack)), expected)
 
 
 def _relative_error(results: Array) -> float:

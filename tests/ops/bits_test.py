@@ -32,7 +32,7 @@ class BitsTest(backends.BackendTest):
                 )
             assert_same_bits(jax.vmap(layer, (1, None, None))(x.T.copy(), w, bias), whole)
 
-    @parameterized.product(backend=backends.CPU, shape=((2050, 2051), (1030, 64), (2048, 70)))
+    @parameterized.product(backend=backends.CPU, shape=((2050, 2051), (1030, 64), (2048, 270)))
     def test_each_kernel_for_few_rows_agrees(self, backend, shape):
         """Vast weights, short rows of them, and lines of `[N, K]` that lie whole pages apart."""
         self.use(backend)

@@ -6,6 +6,7 @@ namespace {
 constexpr int64_t kMinPairedDepth = 32;  // Below it, pairing bfloat16 costs more than it saves.
 constexpr int64_t kTinyOperand = 1024;   // Packing this many elements costs next to nothing.
 constexpr int64_t kMaxFewCols = 4;
+constexpr int64_t kMinSideAsRows = 256;
 
 // Weights of at least this N and K are read in place by up to so many rows.
 constexpr int64_t kMinVastSide = 2048;
@@ -48,6 +49,16 @@ bool SuitsFewRows(const Problem& problem, const Arithmetic& arithmetic, const Ax
   return rows.size <= (is_vast ? Max(max_rows, kMaxVastRows) : max_rows);
 }
 
+// As A, float32 weights in [N,K] are read in place, and only the rows have to be transposed. Those
+// must fill most of one register tile, and K must be deep enough to pay for the strided result.
+bool SuitsWeightsAsRows(const Problem& problem, const Arithmetic& arithmetic) {
+  const bool fills_a_tile = problem.m.size > kMaxFewRows && problem.m.size <= kPanel &&
+                            arithmetic.register_cols <= kPanel;
+  return fills_a_tile && problem.formats.b.element == DType::kF32 && problem.k.stride[kB] == 1 &&
+         problem.outer_k.rank == 0 && Min(problem.n.size, problem.k.size) >= kMinSideAsRows &&
+         CanTranspose(problem);
+}
+
 }  // namespace
 
 const Arithmetic& ChooseArithmetic(const Problem& problem, Path path, const Kernels& kernels) {
@@ -80,6 +91,10 @@ Path ChoosePath(Problem& problem, const Kernels& kernels) {
   if (problem.n.size <= kMaxFewCols && problem.n.size < problem.m.size && CanTranspose(problem) &&
       SuitsFewRows(problem, arithmetic, problem.n, problem.m, kA)) {
     Transpose(problem);
+  }
+  if (SuitsWeightsAsRows(problem, arithmetic)) {
+    Transpose(problem);
+    return Path::kBlocked;
   }
   return SuitsFewRows(problem, arithmetic, problem.m, problem.n, kB) ? Path::kFewRows
                                                                      : Path::kBlocked;

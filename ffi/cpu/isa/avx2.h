@@ -64,6 +64,11 @@ struct Avx2 {
     _mm_storel_epi64(static_cast<__m128i*>(to), _mm_packs_epi16(halves, halves));
   }
 
+  static JG_INLINE U WidenQuads(const int8_t* from) { return U(_mm256_cvtepi8_epi16(Quads(from))); }
+  static JG_INLINE U WidenQuads(const uint8_t* from) {
+    return U(_mm256_cvtepu8_epi16(Quads(from)));
+  }
+
   static JG_INLINE F LoadF16(const void* from) { return _mm256_cvtph_ps(Load128(from)); }
   static JG_INLINE void StoreF16(void* to, F x) {
     Store128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -99,6 +104,10 @@ struct Avx2 {
   static JG_INLINE __m256i First(int64_t count) {
     return _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(count)),
                               _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+  }
+  static JG_INLINE __m128i Quads(const void* from) {
+    const __m128i order = _mm_setr_epi8(0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
+    return _mm_shuffle_epi8(Load128(from), order);
   }
   static JG_INLINE __m128i Low(__m256i x) { return _mm256_castsi256_si128(x); }
   static JG_INLINE __m128i High(__m256i x) { return _mm256_extracti128_si256(x, 1); }

@@ -1,8 +1,6 @@
 // Quantises whole rows of A, and widens rows of bytes for the kernels that multiply int16.
 #pragma once
 
-#include <type_traits>
-
 #include "core/quantize.h"
 #include "cpu/arguments.h"
 #include "cpu/kernels/reduce.h"
@@ -19,27 +17,21 @@ JG_INLINE void WidenRow(const T* __restrict from, int64_t stride, int64_t steps,
   const auto zero = static_cast<uint16_t>(zero_point);
   const auto value = [&](int64_t step)
                          JG_LAMBDA { return static_cast<uint16_t>(from[step * stride] - zero); };
-  // A whole vector of quads at a time. Flipping its sign bit makes an int8 a uint8.
-  constexpr uint32_t kFlip = std::is_signed_v<T> ? 0x80 : 0;
-  int64_t step = 0;
-  for (; stride == 1 && step + 4 * V::kLanes <= steps; step += 4 * V::kLanes) {
-    const typename V::U quads = V::Bits(V::Load(from + step)) ^ kFlip * 0x01010101U;
-    const typename V::U difference = (quads ^ quads >> 8) & 0x0000FF00U;
-    uint16_t pairs[2 * V::kLanes];
-    V::Store(pairs, V::Floats(quads ^ difference ^ difference << 8));
-    JG_UNROLL
-    for (int64_t at = 0; at < 2 * V::kLanes; at += V::kLanes) {
-      const typename V::U pair = V::Widen(pairs + at);
-      const auto both = typename V::Halves((pair | pair << 8) & 0x00FF00FFU);
-      V::Store(to + step / 2 + at, typename V::F(both - static_cast<uint16_t>(zero + kFlip)));
+  int64_t quad = 0;
+  if constexpr (requires { V::WidenQuads(from); }) {
+    for (; stride == 1 && 4 * quad + 2 * V::kLanes <= steps; quad += V::kLanes / 2) {
+      V::Store(halves + 4 * quad,
+               typename V::F(typename V::Halves(V::WidenQuads(from + 4 * quad)) - zero));
     }
   }
   constexpr int64_t kOrder[] = {0, 2, 1, 3};
-  for (; step < steps; step += 4) {
+  const int64_t whole = steps / 4;
+  for (; quad < whole; ++quad) {
     JG_UNROLL
-    for (int64_t i = 0; i < 4; ++i) {
-      halves[step + i] = step + kOrder[i] < steps ? value(step + kOrder[i]) : 0;
-    }
+    for (int64_t i = 0; i < 4; ++i) halves[4 * quad + i] = value(4 * quad + kOrder[i]);
+  }
+  for (int64_t i = 0; i < 4 && 4 * whole < steps; ++i) {
+    halves[4 * whole + i] = 4 * whole + kOrder[i] < steps ? value(4 * whole + kOrder[i]) : 0;
   }
 }
 

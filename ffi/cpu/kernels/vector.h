@@ -10,6 +10,7 @@
 // - Widen(p), Narrow(p, u): between kLanes 16-bit words in memory and the low halves of a U.
 // - WidenBytes(p): kLanes bytes from memory, with their signs extended.
 // - Optionally NarrowBytes(p, u): the inverse of that, where compilers do it badly.
+// - Optionally WidenQuads(p): 2 * kLanes bytes as int16, each four in the order 0, 2, 1, 3.
 // - DotPairs(x, y, z): z plus both products of the int16 in each lane, wrapping.
 // - DotSignedBytes(x, y, z): likewise for four int8, of which none in y is -128.
 // - Optionally DotNibbles(x, y, z): each int16 of z plus both products of its bytes, which are

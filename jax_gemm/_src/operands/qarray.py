@@ -86,7 +86,7 @@ class QArray(Record):
                 _check_finite(name, x)
         if block is None:
             blocks.warn_if_ambiguous(values, params)
-        self._set(**vars(assemble(values, params, notes)))
+        self._set(**assemble(values, params, notes).__getstate__())
 
     def _leaf_names(self) -> tuple[str, ...]:
         return (*self.LEAVES, "offset") if self._has_offset else self.LEAVES

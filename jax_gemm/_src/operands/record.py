@@ -1,6 +1,8 @@
 """What `QArray`, `Packed`, `View` and `Requantize` have in common."""
 
+import functools
 import json
+import operator
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
@@ -22,7 +24,10 @@ class Record:
     STATIC: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_with_keys_class(cls)
+        # `jit` flattens its arguments in every call. This way it runs no Python for ours.
+        jax.tree_util.register_pytree_with_keys(
+            cls, cls.tree_flatten_with_keys, cls.tree_unflatten, operator.attrgetter("_flattened")
+        )
         jax.export.register_pytree_node_serialization(
             cls,
             serialized_name=f"jax_gemm.{cls.__name__}",
@@ -53,6 +58,14 @@ class Record:
     def tree_flatten(self) -> tuple[list[PyTree], tuple[object, ...]]:
         return [getattr(self, name) for name in self._leaf_names()], self._static()
 
+    @functools.cached_property
+    def _flattened(self) -> tuple[list[PyTree], tuple[object, ...]]:
+        return self.tree_flatten()
+
+    def __getstate__(self) -> dict[str, object]:
+        """Its fields."""
+        return {name: value for name, value in vars(self).items() if name != "_flattened"}
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], tuple[object, ...]]:
         leaves, static = self.tree_flatten()
         keys = map(jax.tree_util.GetAttrKey, self._leaf_names())
@@ -76,5 +89,5 @@ class Record:
         raise AttributeError(f"{type(self).__name__} is immutable.")
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        fields = ", ".join(f"{name}={value!r}" for name, value in self.__getstate__().items())
         return f"{type(self).__name__}({fields})"

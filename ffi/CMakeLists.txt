@@ -76,7 +76,7 @@ function(add_native_module name)
   install(TARGETS ${name} LIBRARY DESTINATION _jax_gemm_native)
 endfunction()
 
-add_native_module(cpu xla/cpu_joint.cc xla/cpu_module.cc)
+add_native_module(cpu xla/cpu_joint.cc xla/cpu_module.cc xla/joint_tensors.cc)
 target_link_libraries(cpu PRIVATE cpu_backend)
 
 include(cuda.cmake)

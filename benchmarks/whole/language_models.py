@@ -19,7 +19,7 @@ from examples.language import PREFILL_TOKENS, SAMPLE, model_file
 if TYPE_CHECKING:
     from examples.llama import Config
 
-SCANNED = f"{OURS}, scan"
+UNROLLED = f"{OURS}, unrolled"
 DECODE_TARGET, SCAN_TARGET = 1.1, 0.95
 
 # TinyLlama's sizes. With 22 such layers it has 1.1 billion parameters.
@@ -93,6 +93,11 @@ class LanguageCase:
     def name(self) -> str:
         return f"{self.model.name} {self.weights.name}"
 
+    @property
+    def targets(self) -> dict[str, float]:
+        """For each phase, the least speed, as a multiple of llama.cpp's."""
+        return {"decode": DECODE_TARGET, "prefill": self.weights.prefill_target}
+
     def contest(self, options: Options) -> Contest:
         from benchmarks.whole import flax_llama
 
@@ -113,8 +118,8 @@ class LanguageCase:
         file = files.kept(cache / f"{model.name}-{weights.layers}.gguf", write_gguf)
         ours = functools.partial(flax_llama.start, location, model.repeats, weights.name, text)
         starters: dict[str, Callable[[], Contender]] = {
-            OURS: functools.partial(ours, scans=False),
-            SCANNED: functools.partial(ours, scans=True),
+            OURS: functools.partial(ours, scans=True),
+            UNROLLED: functools.partial(ours, scans=False),
         }
         for name, settings in (
             llama_cpp.USUAL | (llama_cpp.OTHERS if options.all_settings else {})

@@ -52,8 +52,7 @@ def language(outcomes: dict[str, Outcome]) -> str:
         if ours is None or peer is None:
             continue
         row = [f"{case.name} / {weights.layers}"]
-        targets = {"decode": language_models.DECODE_TARGET, "prefill": weights.prefill_target}
-        for phase, target in targets.items():
+        for phase, target in case.targets.items():
             best = _fastest_peer(outcome, phase) or peer
             row.append(f"{_rate(ours, phase)} / {_rate(best, phase)}")
             row.append(_ratio(best.seconds(phase) / ours.seconds(phase), target))
@@ -65,20 +64,23 @@ def language(outcomes: dict[str, Outcome]) -> str:
     return _table([*heading, "KL, nats", "resident, MB"], rows)
 
 
-def scans(outcomes: dict[str, Outcome]) -> str:
+def unrolled(outcomes: dict[str, Outcome]) -> str:
+    """The same models without `scan`, against llama.cpp and against the scanned ones."""
     rows = []
     for case in language_models.CASES:
-        scores = outcomes.get(case.name, Outcome()).scores
-        unrolled, scanned = scores.get(OURS), scores.get(language_models.SCANNED)
-        if unrolled is None or scanned is None:
+        outcome = outcomes.get(case.name, Outcome())
+        ours, scanned = outcome.scores.get(language_models.UNROLLED), outcome.scores.get(OURS)
+        if ours is None or scanned is None:
             continue
         row = [case.name]
-        for phase in ("decode", "prefill"):
-            share = unrolled.seconds(phase) / scanned.seconds(phase)
-            row += [_rate(scanned, phase), _ratio(share, language_models.SCAN_TARGET)]
-        rows.append([*row, _megabytes(scanned.resident)])
-    heading = ["With `scan`", "decode, tokens/s", "of unrolled", "prefill, tokens/s", "of unrolled"]
-    return _table([*heading, "resident, MB"], rows)
+        for phase, target in case.targets.items():
+            peer, seconds = _fastest_peer(outcome, phase), ours.seconds(phase)
+            row.append(_rate(ours, phase))
+            row.append("" if peer is None else _ratio(peer.seconds(phase) / seconds, target))
+            row.append(_ratio(seconds / scanned.seconds(phase), language_models.SCAN_TARGET))
+        rows.append(row)
+    ratios = ["vs llama.cpp", "`scan` vs this"]
+    return _table(["Unrolled", "decode, tokens/s", *ratios, "prefill, tokens/s", *ratios], rows)
 
 
 def encoder(outcomes: dict[str, Outcome]) -> str:
@@ -121,5 +123,5 @@ def chain(outcomes: dict[str, Outcome]) -> str:
 def summary(outcomes: dict[str, Outcome]) -> str:
     """Has a row wherever both sides ran."""
     return "\n\n".join(
-        filter(None, (table(outcomes) for table in (language, scans, encoder, chain)))
+        filter(None, (table(outcomes) for table in (language, unrolled, encoder, chain)))
     )

@@ -2,94 +2,32 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "core/binder.h"
 #include "xla/attributes.h"
+#include "xla/joint_tensors.h"
 #include "xla/source.h"
 
 namespace jax_gemm {
 namespace {
 
-// In the place of an operand's number: the normalised rows, and the lack of an index.
-constexpr int64_t kNormalizedRows = -1;
-constexpr int64_t kNoIndex = -1;
+// A thread forgets all that it has decoded once it has so many calls, each of some kilobytes.
+constexpr size_t kMaxRemembered = 64;
 
-int64_t Elements(std::span<const int64_t> shape) {
-  int64_t elements = 1;
-  for (const int64_t size : shape) {
-    Require(size >= 0 && !__builtin_mul_overflow(elements, size, &elements),
-            "attribute reads: a size is negative, or the shape is too large");
-  }
-  return elements;
-}
-
-// Hands out the tensors that the attribute `reads` lists. Each has the number of its operand, that
-// of its index, its rank and its sizes.
-class Reads {
- public:
-  Reads(std::span<const int64_t> entries, xla::ffi::RemainingArgs args)
-      : entries_(entries), args_(args) {}
-
-  bool empty() const { return entries_.empty(); }
-  void set_normalized_rows(const Buffer& rows) { rows_ = rows; }
-
-  Buffer Next() {
-    const std::span<const int64_t> head = Take(3);
-    const std::span<const int64_t> shape = Take(head[2]);
-    Buffer buffer = head[0] == kNormalizedRows && rows_ ? *rows_ : Operand(head[0]);
-    const int64_t elements = Elements(shape);
-    const int64_t available = Elements(buffer.shape);
-    if (head[1] == kNoIndex) {
-      Require(elements == available, "attribute reads: a shape does not fit its operand");
-    } else {
-      const Buffer index = Operand(head[1]);
-      Require(index.dtype == DType::kS32 && index.shape.empty(),
-              "the index into a stack must be an int32 scalar");
-      Require(elements > 0 && available > 0 && available % elements == 0,
-              "a stack must hold one or more whole slices");
-      Require(buffer.dtype != DType::kOther, "a stack has a dtype that the kernels do not take");
-      const int64_t slice = std::clamp<int64_t>(*reinterpret_cast<const int32_t*>(index.data), 0,
-                                                available / elements - 1);
-      buffer.data += slice * elements * SizeOf(buffer.dtype);
-    }
-    buffer.shape = shape;
-    return buffer;
-  }
-
- private:
-  std::span<const int64_t> Take(int64_t count) {
-    Require(count >= 0 && count <= std::ssize(entries_), "attribute reads: it ends too early");
-    const std::span<const int64_t> taken = entries_.first(count);
-    entries_ = entries_.subspan(count);
-    return taken;
-  }
-
-  Buffer Operand(int64_t number) const {
-    Require(number >= 0 && static_cast<size_t>(number) < args_.size(),
-            "attribute reads: it names an operand that the call lacks");
-    const xla::ffi::AnyBuffer given = Unwrap(args_.get<xla::ffi::AnyBuffer>(number));
-    Buffer buffer = ToBuffer(given);
-    if (given.element_type() == xla::ffi::DataType::PRED) buffer.dtype = DType::kU8;
-    return buffer;
-  }
-
-  std::span<const int64_t> entries_;
-  xla::ffi::RemainingArgs args_;
-  std::optional<Buffer> rows_;
-};
-
-cpu::NormalizeArgs ReadNorm(XlaSource source, Reads& reads, const Buffer& result) {
+cpu::NormalizeArgs ReadNorm(XlaSource source, JointTensors& tensors, const Buffer& result) {
   AttributeReader reader(source);
-  const Buffer rows = reads.Next();
+  const Buffer rows = tensors.NextRead();
   Require(rows.shape.size() == 2 && Elements(rows.shape) == Elements(result.shape),
           "the rows to normalise must be a matrix with as many elements as the last result");
   Require(IsFloat(rows.dtype) && IsFloat(result.dtype),
           "the rows to normalise and their result must be float32, bfloat16 or float16");
   const auto weights = [&](std::string_view name) -> cpu::Parameter {
     if (!reader.Required<bool>(name)) return {};
-    const Buffer buffer = reads.Next();
+    const Buffer buffer = tensors.NextRead();
     Require(IsFloat(buffer.dtype) && Elements(buffer.shape) == rows.shape[1],
             "the scale and the bias of a normalisation must have a float for each column");
     return {buffer.data, buffer.dtype};
@@ -108,15 +46,15 @@ cpu::NormalizeArgs ReadNorm(XlaSource source, Reads& reads, const Buffer& result
   return norm;
 }
 
-cpu::Softmaxes ReadSoftmax(XlaSource source, Reads& reads, const Buffer& result) {
+cpu::Softmaxes ReadSoftmax(XlaSource source, JointTensors& tensors, const Buffer& result) {
   AttributeReader reader(source);
-  const Buffer rows = reads.Next();
+  const Buffer rows = tensors.NextRead();
   Require(!rows.shape.empty() && Elements(rows.shape) == Elements(result.shape) &&
               rows.dtype == DType::kF32 && result.dtype == DType::kF32,
           "the rows of a softmax and the last result must be float32 arrays of one size");
   const auto repeated = [&](std::string_view name, DType dtype) -> Buffer {
     if (!reader.Required<bool>(name)) return {};
-    const Buffer buffer = reads.Next();
+    const Buffer buffer = tensors.NextRead();
     const auto fits = [](int64_t own, int64_t whole) { return own == 1 || own == whole; };
     Require(buffer.dtype == dtype && std::ranges::equal(buffer.shape, rows.shape, fits) &&
                 buffer.shape.back() == rows.shape.back(),
@@ -138,32 +76,31 @@ cpu::Softmaxes ReadSoftmax(XlaSource source, Reads& reads, const Buffer& result)
   return {first, rows.shape, mask.shape, bias.shape};
 }
 
-}  // namespace
+// A call whose addresses are placeholders.
+struct Decoded {
+  JointTensors tensors;
+  JointCall call;
+};
 
-JointCall DecodeJointCall(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
-                          RawAttributes attributes) {
-  const XlaSource all(attributes);
+Decoded Decode(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets, const XlaSource& all) {
   AttributeReader reader(all.Under("joint."));
   const auto counts = reader.Required<std::span<const int64_t>>("counts");
   const auto norm = reader.Optional<XlaSource>("norm");
   const auto softmax = norm ? std::nullopt : reader.Optional<XlaSource>("softmax");
-  Reads reads(reader.Required<std::span<const int64_t>>("reads"), args);
+  JointTensors tensors(reader.Required<std::span<const int64_t>>("reads"), args, rets);
   reader.Finish();
   Require(!counts.empty() && rets.size() == counts.size() + (norm || softmax ? 1 : 0),
           "a joint call has a result for each of its products, and one for normalised rows");
-  const auto result = [&](size_t i) { return ToBuffer(*Unwrap(rets.get<xla::ffi::AnyBuffer>(i))); };
 
   JointCall joint;
   if (norm || softmax) {
-    const Buffer rows = result(counts.size());
-    if (norm) joint.norm = ReadNorm(*norm, reads, rows);
-    if (softmax) joint.softmax = ReadSoftmax(*softmax, reads, rows);
-    reads.set_normalized_rows(rows);
+    const Buffer rows = tensors.Result(counts.size());
+    if (norm) joint.norm = ReadNorm(*norm, tensors, rows);
+    if (softmax) joint.softmax = ReadSoftmax(*softmax, tensors, rows);
+    tensors.NoteNormalizedRows();
   }
-  size_t known = all.Under("joint.").size();
-  joint.members.reserve(counts.size());
+  size_t known = all.Under("joint.").size() + 1;  // With the key.
   Call call;
-  call.operands.reserve(args.size());
   for (size_t i = 0; i < counts.size(); ++i) {
     const XlaSource own = all.Under(std::to_string(i) + ".");
     known += own.size();
@@ -171,13 +108,63 @@ JointCall DecodeJointCall(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets 
     Require(!call.attributes.blas && !call.attributes.ragged_axis,
             "a product of a joint call is dense, and has no scalars or views");
     call.operands.clear();
-    for (int64_t j = 0; j < counts[i]; ++j) call.operands.push_back(reads.Next());
-    call.results.assign(1, result(i));
+    for (int64_t j = 0; j < counts[i]; ++j) call.operands.push_back(tensors.NextRead());
+    call.results.assign(1, tensors.Result(i));
     joint.members.push_back(MakeProblem(call));
   }
   Require(known == all.size(), "the call has an unknown attribute");
-  Require(reads.empty(), "attribute reads: it lists more tensors than the products take");
-  return joint;
+  Require(!tensors.has_more_reads(),
+          "attribute reads: it lists more tensors than the products take");
+  return {std::move(tensors), std::move(joint)};
+}
+
+// Calls visit(pointer) for each address in a call, which may be null.
+template <typename Visit>
+void ForEachAddress(JointCall& call, const Visit& visit) {
+  const auto each = [&](auto&... pointers) { (visit(pointers), ...); };
+  if (auto& norm = call.norm) each(norm->from, norm->scale.data, norm->bias.data, norm->to);
+  if (call.softmax) {
+    cpu::SoftmaxArgs& first = call.softmax->first;
+    each(first.from, first.bias, first.mask, first.to);
+  }
+  for (Problem& member : call.members) {
+    // This stops compiling when Tensors gains a field, which then has to be visited below.
+    auto& [a, b, bias, residual, z, out, aux, sum, a_scale, a_zero_point, b_scale, b_zero_point,
+           b_offset, b_outer_scale, b_outer_offset, multiplier, exponent, out_zero_point, alpha,
+           beta] = member.tensors;
+    each(a.data, residual.data, a_scale.data, a_zero_point.data, multiplier.data, exponent.data,
+         out_zero_point.data, alpha.data, beta.data);
+    for (int i = 0; i < 2; ++i) {
+      each(b[i].data, bias[i].data, z[i].data, out[i].data, aux[i].data, sum[i].data,
+           b_scale[i].data, b_zero_point[i].data, b_offset[i].data, b_outer_scale[i].data,
+           b_outer_offset[i].data);
+    }
+  }
+}
+
+}  // namespace
+
+JointCall DecodeJointCall(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
+                          RawAttributes attributes) {
+  thread_local std::map<std::pair<int64_t, int64_t>, Decoded> remembered;
+  const XlaSource all(attributes);
+  // XLA sorts the attributes by name, so this one is the last.
+  Require(all.size() > 0 && all.Last().Find("key"), "attribute key: missing");
+  const auto key = all.Get<std::span<const int64_t>>(all.size() - 1, "key");
+  Require(key.size() == 2, "attribute key: it must have two numbers");
+  auto found = remembered.find({key[0], key[1]});
+  if (found == remembered.end()) {
+    if (remembered.size() >= kMaxRemembered) remembered.clear();
+    found = remembered.emplace(std::pair(key[0], key[1]), Decode(args, rets, all)).first;
+  }
+
+  const JointTensors& tensors = found->second.tensors;
+  const std::vector<std::byte*> addresses = tensors.Locate(args, rets);
+  JointCall call = found->second.call;
+  ForEachAddress(call, [&]<typename T>(T*& pointer) {
+    if (pointer != nullptr) pointer = reinterpret_cast<T*>(addresses[tensors.NumberOf(pointer)]);
+  });
+  return call;
 }
 
 }  // namespace jax_gemm

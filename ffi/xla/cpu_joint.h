@@ -20,7 +20,9 @@ struct JointCall {
   std::vector<Problem> members;           // At least one.
 };
 
-// Throws InvalidCall. It reads the indices into stacks, so the operands must be ready.
+// Throws InvalidCall. It reads the indices into stacks, so the operands must be ready. Decoding
+// takes as long as a small product, so a thread does it only once for each key. The result is good
+// until that thread decodes another call.
 JointCall DecodeJointCall(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
                           RawAttributes attributes);
 

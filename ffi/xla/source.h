@@ -35,6 +35,13 @@ class XlaSource {
     return part;
   }
 
+  // Only the last entry. There must be one.
+  XlaSource Last() const {
+    XlaSource part = *this;
+    part.begin_ = end_ - 1;
+    return part;
+  }
+
   JG_INLINE std::optional<size_t> Find(std::string_view name) const {
     for (size_t i = begin_; i < end_; ++i) {
       const std::string_view key = Name(i);

@@ -8,7 +8,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 import jax_gemm as jg
-from jax_gemm._src.backends import joint, native
+from jax_gemm._src.backends import joint, joint_call, native
 from tests.backends import handler_test
 from tests.support import backends, oracle
 
@@ -100,6 +100,7 @@ MASKED = {
 def call(changes):
     attributes = {name: x for name, x in (VALID | changes).items() if x is not None}
     operands, results = attributes.pop("operands"), attributes.pop("results")
+    attributes.setdefault("key", joint_call.key_of(attributes, [*operands, *results]))
     return jax.block_until_ready(
         jax.ffi.ffi_call(native.JOINT_TARGET, results)(*operands, **attributes)
     )
@@ -112,6 +113,35 @@ class HandlerTest(backends.BackendTest):
         np.testing.assert_allclose(rows, np.sign(X), rtol=2e-7)
         np.testing.assert_allclose(product, np.sign(X) @ STACK[1], rtol=2e-7)
         np.testing.assert_allclose(call(MASKED)[1], 1 / 3, rtol=2e-7)
+
+    def test_a_remembered_call_follows_its_buffers(self):
+        self.use("cpu")
+        for index, x in ((0, X), (1, -X), (0, -X)):
+            product, _ = call(
+                {"operands": (x, STACK + np.float32([[[0]], [[1]]]), np.int32(index))}
+            )
+            np.testing.assert_allclose(product, np.sign(x) @ (STACK[index] + index), rtol=2e-7)
+
+    def test_more_calls_than_are_remembered(self):
+        self.use("cpu")
+
+        @jax.jit
+        def products(x):
+            return [call({"operands": (x, STACK, INDEX), "key": s64(i, 0)})[0] for i in range(150)]
+
+        for _ in range(2):
+            np.testing.assert_allclose(products(X), [np.sign(X) @ STACK[1]] * 150, rtol=2e-7)
+
+    def test_a_key_that_another_call_has_is_refused(self):
+        self.use("cpu", must_run=False)
+
+        @jax.jit
+        def both():
+            product, _ = call({"key": s64(-1, -1)})
+            return call({"key": s64(-1, -1), "operands": (product, STACK, INDEX)})
+
+        with self.assertRaisesRegex(Exception, "jax_gemm: .*(has it too|does not fit)"):
+            jax.block_until_ready(both())
 
     @parameterized.parameters(
         ({"joint.reads": s64(*ROWS, *A, *B[:-1])}, "ends too early"),
@@ -133,6 +163,7 @@ class HandlerTest(backends.BackendTest):
         (MASKED | {"joint.reads": s64(*ROWS, 3, -1, 2, 3, 2, *A, *B)}, "broadcast"),
         (MASKED | {"joint.reads": s64(*ROWS, 3, -1, 1, 6, *A, *B)}, "broadcast"),
         (MASKED | {"results": (handler_test.f32(2, 4), X.astype(np.float16))}, "float32 arrays"),
+        ({"key": s64(1)}, "two numbers"),
         ({"1.version": np.int32(1)}, "unknown attribute"),
     )
     def test_an_invalid_call_is_refused(self, changes, message):

@@ -131,7 +131,7 @@ class TablesTest(absltest.TestCase):
 
         scores = {
             OURS: score(0.006, 120, 1400, 5e8),
-            f"{OURS}, scan": score(0.006, 150, 700, 4e8),
+            f"{OURS}, unrolled": score(0.006, 150, 700, 4e8),
             "llama.cpp": score(0.004, 100, 500, 2e8),
             "llama.cpp, no flash attention": score(0.005, 80, 1000, 3e8),
         }
@@ -140,7 +140,8 @@ class TablesTest(absltest.TestCase):
         rest = ["**0.006 / 0.004**", "500 / 200"]
         self.assertEqual(last_row(tables.language(outcomes))[1:], speeds + rest)
         self.assertEqual(
-            last_row(tables.scans(outcomes))[1:], ["150", "1.25", "700", "**0.50**", "400"]
+            last_row(tables.unrolled(outcomes))[1:],
+            ["150", "1.50", "**0.80**", "700", "**0.70**", "2.00"],
         )
 
     def test_an_encoder_has_a_ratio_for_each_shape(self):

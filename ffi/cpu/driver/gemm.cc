@@ -145,7 +145,8 @@ class Product {
 void Gemm(std::span<Problem> problems, const Kernels& kernels, const ThreadPool& pool,
           int64_t l2_bytes) {
   std::ranges::for_each(problems, Check);
-  const Resources resources{.threads = pool.threads(), .l2_bytes = l2_bytes};
+  const Resources resources{
+      .threads = pool.threads(), .l2_bytes = l2_bytes, .has_helper = ThreadPool::HasHelper()};
   std::vector<QuantizedRows> rows;
   std::vector<Product> products;
   products.reserve(problems.size());

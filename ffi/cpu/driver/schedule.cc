@@ -36,6 +36,8 @@ constexpr int64_t kMinPassRows = 96;
 
 // Waking a thread takes a good part of this many cycles.
 constexpr double kCyclesPerWorker = 60'000;
+// So many are worth sharing with a thread that is awake.
+constexpr double kCyclesToShare = 20'000;
 
 // A sum of the output is split by the shapes alone, so its bits do not depend on the threads.
 constexpr int64_t kSumTileHeight = 256;
@@ -373,8 +375,9 @@ double Cycles(const Problem& problem, const Arithmetic& arithmetic, int64_t rows
 int64_t Workers(const Problem& problem, const Resources& resources, double cycles) {
   const int64_t threads =
       Min<int64_t>(resources.threads, problem.hints.sm_count.value_or(INT32_MAX));
-  return static_cast<int64_t>(
-      std::clamp(cycles / kCyclesPerWorker, 1.0, static_cast<double>(Max<int64_t>(threads, 1))));
+  const double least = resources.has_helper && cycles >= kCyclesToShare ? 2 : 1;
+  const double worth = Max(cycles / kCyclesPerWorker, least);
+  return static_cast<int64_t>(Min(worth, static_cast<double>(Max<int64_t>(threads, 1))));
 }
 
 GroupTile ChooseGroupTile(const Problem& grouped, const Kernels& kernels, int64_t l2_bytes) {

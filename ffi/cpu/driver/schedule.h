@@ -109,6 +109,7 @@ struct Schedule {
 struct Resources {
   int64_t threads;
   int64_t l2_bytes;
+  bool has_helper = false;  // Whether a second thread is awake.
 };
 
 // A rough count of the processor cycles that `rows` x `cols` of a product of this depth take.

@@ -36,6 +36,7 @@ constexpr int kFanOut = 4;
 // Only a thread that holds a task reads the fields of the loop, which cannot end before that task.
 class Team {
  public:
+  bool has_helper() const { return helpers_ > 0; }
   bool Claim() { return !is_claimed_ && !is_claimed_.exchange(true); }
 
   // Runs one loop, and gives up the claim.
@@ -143,18 +144,24 @@ class Team {
   std::condition_variable finished_;
 };
 
+// They are never destroyed, since a helper may still be waiting as the process ends.
+std::array<Team, 128>& Teams() {
+  static auto* const teams = new std::array<Team, 128>;
+  return *teams;
+}
+
 // One call after another gets the first team, and so finds its helpers waiting. Returns null if so
 // many calls run at once that none is free.
 Team* ClaimTeam() {
-  // They are never destroyed, since a helper may still be waiting as the process ends.
-  static auto* const teams = new std::array<Team, 128>;
-  for (Team& team : *teams) {
+  for (Team& team : Teams()) {
     if (team.Claim()) return &team;
   }
   return nullptr;
 }
 
 }  // namespace
+
+bool ThreadPool::HasHelper() { return Teams().front().has_helper(); }
 
 void ThreadPool::ParallelFor(int64_t workers, int64_t tasks,
                              const std::function<void(int64_t)>& run) const {

@@ -17,6 +17,9 @@ class ThreadPool {
 
   int64_t threads() const { return threads_; }
 
+  // Whether an earlier loop has left a helper that need not be woken. It is only a guess.
+  static bool HasHelper();
+
   // Calls run(task) for each task in [0, tasks), on up to `workers` threads. If a task throws, so
   // does ParallelFor, once all have ended.
   //

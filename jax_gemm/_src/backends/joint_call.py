@@ -8,21 +8,24 @@ No exported program has such a call, so its attributes are no part of the schema
 - `joint.reads`: the tensors of the normalisation, and then those of each member. Each is the number
   of its operand, that of its index if the operand is a stack, its rank, and its sizes. The first is
   -1 for the normalised rows, and the second without an index.
+- `key`: a hash of all of those and of the types, by which the handler remembers the decoded call.
 
 The results are those of the members, and then the normalised rows.
 """
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Sequence
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from jax_gemm._src.backends import choice, dispatch, ffi, native, repack
 from jax_gemm._src.backends.joint import Joint, Member, Read, plain_program
 from jax_gemm._src.backends.site import Site
-from jax_gemm._src.core.aliases import Aval, Shape
+from jax_gemm._src.core.aliases import Aval, Shape, Shaped
 from jax_gemm._src.sharding.partition import Run
 
 _NORMALIZED_ROWS = _NO_INDEX = -1
@@ -48,6 +51,15 @@ def on_cpu(member: Member) -> choice.Choice | None:
         return None
     dtypes = [x.dtype for x in (*alone.call.operands, *alone.call.results)]
     return alone if dtypes == [*(x.dtype for x in types), spec.out_dtype] else None
+
+
+def key_of(attributes: ffi.Attributes, buffers: Sequence[Shaped]) -> NDArray[np.int64]:
+    """It is the same in every process, since JAX's compilation cache keeps it."""
+    entries, _ = jax.tree.flatten_with_path(attributes)
+    values = [(str(path), np.asarray(x).dtype.name, np.asarray(x).tobytes()) for path, x in entries]
+    types = [(x.shape, x.dtype.name) for x in buffers]
+    digest = hashlib.blake2b(repr((values, types)).encode(), digest_size=16).digest()
+    return np.frombuffer(digest, np.int64)
 
 
 def _run(joint: Joint, calls: Sequence[ffi.Call], *flat: jax.Array) -> list[jax.Array]:
@@ -90,6 +102,7 @@ def _run(joint: Joint, calls: Sequence[ffi.Call], *flat: jax.Array) -> list[jax.
     attributes["joint.reads"] = np.array(reads, np.int64)
 
     operands = [flat[position] for position in numbers]
+    attributes["key"] = key_of(attributes, [*operands, *results])
     pairs = zip(joint.members, calls, strict=True)
     if any(dispatch.is_large(member.spec, call.operands) for member, call in pairs):
         operands.append(dispatch.token())

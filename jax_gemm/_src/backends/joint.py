@@ -152,7 +152,9 @@ def plain_equation(equation: Equation) -> Equation:
 
 def may_join(equation: Equation) -> bool:
     """Whether it asks nothing special of XLA, and has fixed sizes that no mesh splits."""
-    return not (equation.ctx.xla_metadata or equation.ctx.compute_type) and all(
+    # From JAX 0.12 on, an equation has no compute type of its own.
+    is_special = equation.ctx.xla_metadata or getattr(equation.ctx, "compute_type", None)
+    return not is_special and all(
         x.sharding.mesh.size <= 1 and not any(map(jax.export.is_symbolic_dim, x.shape))
         for x in types_of([*equation.invars, *equation.outvars])
     )

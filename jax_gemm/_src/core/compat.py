@@ -1,6 +1,7 @@
 """Every use of JAX's private modules, so that a JAX upgrade touches one file."""
 
 from contextlib import AbstractContextManager
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from jax._src.source_info_util import Scope
 from jax_gemm._src.core.aliases import MeshAxis, NumpyArray
 
 __all__ = [
+    "WHILE_TRACING",
     "Scope",
     "canonicalize_precision",
     "canonicalize_sharding",
@@ -26,6 +28,9 @@ __all__ = [
     "vmapped_mesh_axes",
     "weakly_typed",
 ]
+
+# For `jax.jit(inline=...)`. Since JAX has this enum, True leaves the call in the caller's jaxpr.
+WHILE_TRACING: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 
 def tiling(sharding: jax.sharding.Sharding, rank: int, count: int) -> NumpyArray:

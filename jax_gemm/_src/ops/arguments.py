@@ -19,7 +19,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_gemm._src.core.activation import Activation, Unfused, canonicalize
 from jax_gemm._src.core.aliases import PyTree
 from jax_gemm._src.core.axes import explicit_sharding
-from jax_gemm._src.core.compat import canonicalize_precision, canonicalize_sharding
+from jax_gemm._src.core.compat import WHILE_TRACING, canonicalize_precision, canonicalize_sharding
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.gated import Gated, split
 from jax_gemm._src.core.promotion import check_dtype
@@ -140,7 +140,7 @@ def compiled(body: Callable[..., Result]) -> Compiled[Result]:
 
         return _with_plain_shardings(run, options.out_sharding, *jax.tree.map(jnp.asarray, arrays))
 
-    jitted = jax.jit(on_arrays, static_argnums=(0, 1), inline=True)
+    jitted = jax.jit(on_arrays, static_argnums=(0, 1), inline=WHILE_TRACING)
 
     def call(options: Options | GemmSpec, function: Unfused | None, *arrays: PyTree) -> PyTree:
         if function is None:
@@ -149,6 +149,6 @@ def compiled(body: Callable[..., Result]) -> Compiled[Result]:
         # Sharded arrays need a program around them all the same.
         run = functools.partial(on_arrays, options, function)
         is_sharded = any(explicit_sharding(jax.typeof(x)) for x in jax.tree.leaves(arrays))
-        return (jax.jit(run, inline=True) if is_sharded else run)(*arrays)
+        return (jax.jit(run, inline=WHILE_TRACING) if is_sharded else run)(*arrays)
 
     return call

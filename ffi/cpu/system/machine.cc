@@ -1,5 +1,6 @@
 #include "cpu/system/machine.h"
 
+#include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -59,6 +60,14 @@ FlushSubnormals::FlushSubnormals() : saved_(FloatMode()) {
 
 FlushSubnormals::~FlushSubnormals() {
   if ((saved_ & kFlushBits) != kFlushBits) SetFloatMode(saved_);
+}
+
+int CurrentCore() {
+#ifdef __linux__
+  return sched_getcpu();
+#else
+  return -1;
+#endif
 }
 
 void Relax() {

@@ -30,4 +30,7 @@ class FlushSubnormals {
 // Tells the processor that the caller is spinning.
 void Relax();
 
+// The one that runs the calling thread just now, or -1 if that is unknown.
+int CurrentCore();
+
 }  // namespace jax_gemm::cpu

@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <exception>
 #include <mutex>
+#include <thread>
 #include <utility>
 
 #include "cpu/system/lookahead.h"
@@ -30,6 +31,12 @@ constexpr std::chrono::milliseconds kTenure{5};
 // Each wake is a system call, so the workers share them out as a tree.
 constexpr int kFanOut = 4;
 
+// Spinning only delays a thread that needs the same core. Yielding to any other would cost the rest
+// of a time slice.
+void YieldIfOn(int core) {
+  if (core >= 0 && core == CurrentCore()) std::this_thread::yield();
+}
+
 // A caller and its helpers. A team outlives every loop, because a helper may start long after the
 // loop that woke it has ended. It then joins whichever loop the team is running, or leaves.
 //
@@ -43,6 +50,7 @@ class Team {
   void Lead(int64_t helpers, int64_t tasks, const std::function<void(int64_t)>& run,
             const ThreadPool::Wake& wake) {
     loop_ = {helpers, tasks, &run, &wake};
+    leader_core_.store(CurrentCore(), std::memory_order_relaxed);
     unfinished_ = tasks;
     unclaimed_ = tasks;
     seats_ = helpers;
@@ -66,6 +74,7 @@ class Team {
     Lookahead lookahead;
     const auto end = Clock::now() + kTenure;
     while (WaitForSeat(lookahead)) {
+      helper_core_.store(CurrentCore(), std::memory_order_relaxed);
       Work();
       if (Clock::now() < end) continue;
       --helpers_;
@@ -79,6 +88,7 @@ class Team {
       if (seats_ > 0 && --seats_ >= 0) return true;
       if (Clock::now() < deadline) {
         if (!lookahead.FetchSome()) Relax();
+        YieldIfOn(leader_core_);
         continue;
       }
       // A loop that began just now may have counted on this helper.
@@ -124,7 +134,10 @@ class Team {
   void Wait() {
     if (unfinished_ == 0) return;
     const auto deadline = Clock::now() + kSpinTime;
-    while (unfinished_ > 0 && Clock::now() < deadline) Relax();
+    while (unfinished_ > 0 && Clock::now() < deadline) {
+      Relax();
+      YieldIfOn(helper_core_);
+    }
     if (unfinished_ == 0) return;
     std::unique_lock lock(mutex_);
     leader_sleeps_ = true;
@@ -137,6 +150,8 @@ class Team {
   std::atomic<int64_t> unclaimed_ = 0;
   std::atomic<int64_t> unfinished_ = 0;
   std::atomic<int64_t> helpers_ = 0;  // Those that were woken and have not left.
+  std::atomic<int> leader_core_ = -1;
+  std::atomic<int> helper_core_ = -1;  // Of the last one that joined.
   std::atomic<bool> is_claimed_ = false;
   std::atomic<bool> leader_sleeps_ = false;
   std::exception_ptr error_;

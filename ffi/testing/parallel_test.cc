@@ -25,7 +25,7 @@ bool EndsWithoutHelp(int64_t workers, int64_t tasks) {
   std::vector<int> runs(tasks);
   {
     const ThreadPool pool(workers, [&](const auto& helper) { helpers.push_back(helper); });
-    pool.ParallelFor(workers, tasks, [&](int64_t task) { ++runs[task]; });
+    pool.ParallelFor(workers, tasks, [&](int64_t task) { ++runs[task]; }, Helpers::kStay);
   }
   const bool was_done = std::ranges::count(runs, 1) == tasks;
   for (const auto& helper : helpers) helper();
@@ -93,10 +93,13 @@ bool RunsEachTaskOnceAmongManyCallers() {
     caller = std::thread([&] {
       for (int loop = 0; loop < 300; ++loop) {
         std::vector<int> runs(1 + loop % 23);
-        pool.ParallelFor(2 + loop % 7, std::ssize(runs), [&](int64_t task) {
-          ++runs[task];
-          if (task % 5 == 0) std::this_thread::yield();
-        });
+        pool.ParallelFor(
+            2 + loop % 7, std::ssize(runs),
+            [&](int64_t task) {
+              ++runs[task];
+              if (task % 5 == 0) std::this_thread::yield();
+            },
+            loop % 3 == 0 ? Helpers::kLeave : Helpers::kStay);
         if (std::ranges::count(runs, 1) != std::ssize(runs)) is_right = false;
       }
     });
@@ -113,7 +116,7 @@ bool AHelperLeavesAnEndlessSeriesOfLoops() {
   Threads threads(1);
   const ThreadPool pool = threads.Pool();
   for (int queued = 0; queued < 5; ++loops) {
-    pool.ParallelFor(2, 4, [&](int64_t) { ++runs; });
+    pool.ParallelFor(2, 4, [&](int64_t) { ++runs; }, Helpers::kStay);
     if (other_work < queued) continue;
     threads.Schedule([&] { ++other_work; });
     ++queued;
@@ -124,7 +127,7 @@ bool AHelperLeavesAnEndlessSeriesOfLoops() {
 bool WakesNoSecondHelperWhileOneIsOnItsWay() {
   std::vector<std::function<void()>> helpers;
   const ThreadPool pool(2, [&](const auto& helper) { helpers.push_back(helper); });
-  for (int loop = 0; loop < 10; ++loop) pool.ParallelFor(2, 4, [](int64_t) {});
+  for (int loop = 0; loop < 10; ++loop) pool.ParallelFor(2, 4, [](int64_t) {}, Helpers::kStay);
   for (const auto& helper : helpers) helper();
   return helpers.size() == 1;
 }
@@ -132,7 +135,7 @@ bool WakesNoSecondHelperWhileOneIsOnItsWay() {
 bool RecoversFromErrors() {
   const auto throws = [](const ThreadPool& pool, const std::function<void(int64_t)>& run) {
     try {
-      pool.ParallelFor(2, 4, run);
+      pool.ParallelFor(2, 4, run, Helpers::kStay);
     } catch (const std::runtime_error&) {
       return true;
     }

@@ -66,8 +66,8 @@ class ImaginedPool : public ThreadPool {
  public:
   ImaginedPool(int64_t threads, Timeline& timeline) : ThreadPool(threads, {}), line_(&timeline) {}
 
-  void ParallelFor(int64_t workers, int64_t tasks,
-                   const std::function<void(int64_t)>& run) const override {
+  void ParallelFor(int64_t workers, int64_t tasks, const std::function<void(int64_t)>& run,
+                   Helpers /*then*/) const override {
     std::vector<double> cores(workers);
     for (int64_t task = 0; task < tasks; ++task) {
       const double start = Clock();

@@ -48,11 +48,6 @@ void AddShares(const Problem& problem, const float* shares, int64_t row_tiles, i
   }
 }
 
-int64_t OutSize(const Problem& problem) {
-  const int64_t groups = problem.ragged == Ragged::kK ? problem.groups.axis.size : 1;
-  return problem.batch.size() * problem.folded.size() * groups * problem.m.size * problem.n.size;
-}
-
 // The bytes from the first element of a tensor of b to its last.
 int64_t Extent(const Problem& problem, const Tensor& tensor, Slot slot) {
   const auto reach = [&](const Axis& axis) { return (axis.size - 1) * axis.stride[slot]; };
@@ -130,7 +125,8 @@ class Product {
         AddShares(problem, shared, schedule_.row_tiles(), task * part, end);
       }
     };
-    pool.ParallelFor(CeilDiv(size, part), CeilDiv(size, part), std::cref(add));
+    pool.ParallelFor(CeilDiv(size, part), CeilDiv(size, part), std::cref(add),
+                     HelpersAfter(problem));
   }
 
  private:
@@ -178,7 +174,7 @@ void Gemm(std::span<Problem> problems, const Kernels& kernels, const ThreadPool&
     while (task >= product->tasks()) task -= product++->tasks();
     product->Run(task);
   };
-  if (tasks > 0) pool.ParallelFor(workers, tasks, std::cref(run));
+  if (tasks > 0) pool.ParallelFor(workers, tasks, std::cref(run), HelpersAfter(problems.back()));
   for (const Product& product : products) product.AddUp(resources, pool);
 }
 

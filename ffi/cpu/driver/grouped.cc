@@ -102,7 +102,8 @@ class Queue {
     const int64_t workers = Workers(problem_, resources_, cycles);
     const std::vector<Task> tasks = MakeTasks(workers, cycles);
     const auto run = [&](int64_t task) { Run(tasks[task]); };
-    pool_.ParallelFor(Min(workers, std::ssize(tasks)), std::ssize(tasks), std::cref(run));
+    pool_.ParallelFor(Min(workers, std::ssize(tasks)), std::ssize(tasks), std::cref(run),
+                      HelpersAfter(problem_));
     groups_.clear();
     runs_.clear();
   }

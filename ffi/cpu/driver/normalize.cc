@@ -24,7 +24,7 @@ void ForEachRun(int64_t rows, int64_t size, double cycles, const Problem& reader
   const int64_t tasks = CeilDiv(rows, per_task);
   const Resources resources{.threads = pool.threads(), .l2_bytes = L2CacheBytes()};
   const int64_t workers = Workers(reader, resources, cycles * static_cast<double>(rows * size));
-  pool.ParallelFor(Min(workers, tasks), tasks, std::cref(run_task));
+  pool.ParallelFor(Min(workers, tasks), tasks, std::cref(run_task), Helpers::kStay);
 }
 
 // Where a row of an array of shape `whole` begins in one that is broadcast to that.

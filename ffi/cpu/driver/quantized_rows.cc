@@ -39,7 +39,7 @@ void ForEachRow(const Problem& problem, int64_t rows, const Resources& resources
   };
   const int64_t tasks = CeilDiv(rows, per_task);
   const int64_t workers = Workers(problem, resources, static_cast<double>(rows * size));
-  pool.ParallelFor(Min(workers, tasks), tasks, std::cref(run));
+  pool.ParallelFor(Min(workers, tasks), tasks, std::cref(run), Helpers::kStay);
 }
 
 }  // namespace

@@ -39,6 +39,9 @@ constexpr double kCyclesPerWorker = 60'000;
 // So many are worth sharing with a thread that is awake.
 constexpr double kCyclesToShare = 20'000;
 
+// XLA's steps on a result of up to so many elements are brief, and take one thread.
+constexpr int64_t kMaxSerialResult = 1 << 15;
+
 // A sum of the output is split by the shapes alone, so its bits do not depend on the threads.
 constexpr int64_t kSumTileHeight = 256;
 constexpr int64_t kMaxSharedFloats = int64_t{1} << 18;
@@ -378,6 +381,15 @@ int64_t Workers(const Problem& problem, const Resources& resources, double cycle
   const double least = resources.has_helper && cycles >= kCyclesToShare ? 2 : 1;
   const double worth = Max(cycles / kCyclesPerWorker, least);
   return static_cast<int64_t>(Min(worth, static_cast<double>(Max<int64_t>(threads, 1))));
+}
+
+int64_t OutSize(const Problem& problem) {
+  const int64_t groups = problem.ragged == Ragged::kK ? problem.groups.axis.size : 1;
+  return problem.batch.size() * problem.folded.size() * groups * problem.m.size * problem.n.size;
+}
+
+Helpers HelpersAfter(const Problem& problem) {
+  return OutSize(problem) <= kMaxSerialResult ? Helpers::kStay : Helpers::kLeave;
 }
 
 GroupTile ChooseGroupTile(const Problem& grouped, const Kernels& kernels, int64_t l2_bytes) {

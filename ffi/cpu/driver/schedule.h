@@ -12,6 +12,7 @@
 #include "core/problem.h"
 #include "cpu/arithmetic.h"
 #include "cpu/driver/choice.h"
+#include "cpu/system/parallel.h"
 
 namespace jax_gemm::cpu {
 
@@ -121,6 +122,12 @@ inline constexpr double kCyclesPerTask = 10'000;
 
 // How many threads are worth waking for so much work.
 int64_t Workers(const Problem& problem, const Resources& resources, double cycles);
+
+// The elements of a result.
+int64_t OutSize(const Problem& problem);
+
+// After a small result, another call is likely to come before XLA needs the threads.
+Helpers HelpersAfter(const Problem& problem);
 
 // The problem must not be empty.
 Schedule MakeSchedule(const Problem& problem, Path path, const Kernels& kernels,

@@ -48,7 +48,8 @@ class Team {
 
   // Runs one loop, and gives up the claim.
   void Lead(int64_t helpers, int64_t tasks, const std::function<void(int64_t)>& run,
-            const ThreadPool::Wake& wake) {
+            const ThreadPool::Wake& wake, Helpers then) {
+    then_.store(then, std::memory_order_relaxed);
     loop_ = {helpers, tasks, &run, &wake};
     leader_core_.store(CurrentCore(), std::memory_order_relaxed);
     unfinished_ = tasks;
@@ -83,7 +84,7 @@ class Team {
   }
 
   bool WaitForSeat(Lookahead& lookahead) {
-    const auto deadline = Clock::now() + kStayTime;
+    const auto deadline = Clock::now() + (then_ == Helpers::kStay ? kStayTime : Clock::duration());
     for (;;) {
       if (seats_ > 0 && --seats_ >= 0) return true;
       if (Clock::now() < deadline) {
@@ -152,6 +153,7 @@ class Team {
   std::atomic<int64_t> helpers_ = 0;  // Those that were woken and have not left.
   std::atomic<int> leader_core_ = -1;
   std::atomic<int> helper_core_ = -1;  // Of the last one that joined.
+  std::atomic<Helpers> then_ = Helpers::kLeave;
   std::atomic<bool> is_claimed_ = false;
   std::atomic<bool> leader_sleeps_ = false;
   std::exception_ptr error_;
@@ -179,9 +181,9 @@ Team* ClaimTeam() {
 bool ThreadPool::HasHelper() { return Teams().front().has_helper(); }
 
 void ThreadPool::ParallelFor(int64_t workers, int64_t tasks,
-                             const std::function<void(int64_t)>& run) const {
+                             const std::function<void(int64_t)>& run, Helpers then) const {
   if (Team* team = workers > 1 ? ClaimTeam() : nullptr) {
-    return team->Lead(workers - 1, tasks, run, wake_);
+    return team->Lead(workers - 1, tasks, run, wake_, then);
   }
   const FlushSubnormals flush;
   for (int64_t task = 0; task < tasks; ++task) run(task);

@@ -7,6 +7,10 @@
 
 namespace jax_gemm::cpu {
 
+// What the other threads do after a loop. If they stay for a moment, a loop that follows need not
+// wake them, but the pool's own work has to wait.
+enum class Helpers : uint8_t { kLeave, kStay };
+
 class ThreadPool {
  public:
   // Has another thread call its argument. Any thread may use it, until ParallelFor returns.
@@ -24,10 +28,9 @@ class ThreadPool {
   // does ParallelFor, once all have ended.
   //
   // The caller may itself be a thread of the pool, and the rest of the pool may be just as busy. So
-  // it takes tasks like any other worker, and waits only for tasks that someone is running. The
-  // other threads then stay for a moment, so that a loop which follows need not wake them.
-  virtual void ParallelFor(int64_t workers, int64_t tasks,
-                           const std::function<void(int64_t)>& run) const;
+  // it takes tasks like any other worker, and waits only for tasks that someone is running.
+  virtual void ParallelFor(int64_t workers, int64_t tasks, const std::function<void(int64_t)>& run,
+                           Helpers then) const;
 
  private:
   int64_t threads_;

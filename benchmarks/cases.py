@@ -172,7 +172,7 @@ CPU = [
     Case("f32 512x768x3072 + bias + gelu", "gelu", 512, 768, 3072),
     Case("f32 MLP 512x768x3072, all gradients", "mlp", 512, 768, 3072),
     Case("f32 96 x (128x64x128)", "matmul", 128, 64, 128, batch=(96,)),
-    *(case for rows in (1, 4, 16) for case in _few_rows("f32", "float32", rows)),
+    *(case for rows in (1, 4, 8, 16) for case in _few_rows("f32", "float32", rows)),
     Case("bf16 1024^3", "matmul", 1024, 1024, 1024, "bfloat16"),
     Case("f16 1024^3", "matmul", 1024, 1024, 1024, "float16"),
     *_few_rows("bf16", "bfloat16", 1),

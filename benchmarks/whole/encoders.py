@@ -40,7 +40,7 @@ class EncoderCase:
             starters[name] = functools.partial(onnx_minilm.start, path, batches)
         bound = 0.9 if self.int8 else 0.99999
         judge = functools.partial(lowest_cosine, expected, len(batches.scored[0]), bound)
-        return Contest(starters, judge, rounds=7)
+        return Contest(starters, judge, rounds=21)
 
 
 CASES = [EncoderCase(int8=False), EncoderCase(int8=True)]

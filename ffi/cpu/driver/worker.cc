@@ -158,7 +158,7 @@ void Worker::Multiply(int64_t rows, int64_t cols, Steps steps, Lines a, Lines b,
                               .steps = steps.size,
                               .a_blocks = a.blocks,
                               .b_format = &problem_.formats.b,
-                              .next_block = next_block});
+                              .next_block = schedule_.looks_ahead ? next_block : nullptr});
 }
 
 void Worker::RunFewRows(const Pass& pass) const {

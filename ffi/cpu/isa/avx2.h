@@ -18,6 +18,10 @@ struct Avx2 {
 
   static JG_INLINE F Splat(float x) { return _mm256_set1_ps(x); }
   static JG_INLINE F Fma(F x, F y, F z) { return _mm256_fmadd_ps(x, y, z); }
+  static JG_INLINE F PinnedFma(F x, F y, F z) {
+    asm("vfmadd231ps %2, %1, %0" : "+x"(z) : "x"(x), "x"(y));
+    return z;
+  }
 
   static JG_INLINE D SplatDouble(double x) { return _mm256_set1_pd(x); }
   static JG_INLINE D FmaDoubles(D x, D y, D z) { return _mm256_fmadd_pd(x, y, z); }

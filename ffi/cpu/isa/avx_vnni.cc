@@ -9,7 +9,12 @@ struct Isa : Avx2 {
   static constexpr DType kByteOfA = DType::kU8;
 
   static JG_INLINE F DotPairs(F x, F y, F z) {
+#ifdef __AVXVNNI__
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(z) : "x"(x), "x"(y));
+    return z;
+#else
     return F(_mm256_dpwssd_avx_epi32(__m256i(z), __m256i(x), __m256i(y)));
+#endif
   }
   static JG_INLINE F DotBytes(F x, F y, F z) {
 #ifdef __AVXVNNI__

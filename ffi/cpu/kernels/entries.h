@@ -46,7 +46,7 @@ consteval Arithmetic WithMicroKernel(Arithmetic entry) {
 
 // A lane holds a float. Every narrower float, and every quantised b of a float a, is widened.
 template <typename Isa, typename V = Vector<Isa>>
-constexpr Arithmetic kFloats = WithMicroKernel<V>({
+constexpr Arithmetic kFloats = WithMicroKernel<TileVector<Isa>>({
     .max_packed_rows = 24,
     .pack_a = &Pack<V>,
     .pack_b = &Pack<V>,
@@ -135,7 +135,7 @@ constexpr Arithmetic kDoubles = WithMicroKernel<V>({
 // A complex product is a real one of twice the depth and width. A alternates re and im, as it does
 // in memory, and each element of B is packed as the rows (re, im) and (-im, re).
 template <typename Isa, typename V = Vector<Isa>>
-constexpr Arithmetic kComplexFloats = WithMicroKernel<V>({
+constexpr Arithmetic kComplexFloats = WithMicroKernel<TileVector<Isa>>({
     .numbers_label = " complex",
     .accumulator = DType::kC64,
     .sum_floats = 2,

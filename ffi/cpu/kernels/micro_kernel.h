@@ -50,11 +50,21 @@ JG_INLINE void MultiplyTile(const StripArgs& args, int64_t col, int64_t last) {
   // The last tile of a strip fetches the next strip of A.
   const int64_t a_ahead =
       col + kVectors * kLanes >= args.cols ? args.a_ahead * args.a_stride * 4 : 0;
+  // Counting the steps is an eighth of the instructions of a small tile. But unless the sums are
+  // pinned to their registers, the compiler spills them in an unrolled loop.
+  constexpr bool kUnrolls =
+      kRows == V::kTileRows && kVectors == V::kTileVectors && requires { &V::PinnedFma; };
+  constexpr int64_t kTurns = kPanel / V::kStepFloats / (kUnrolls ? 4 : 1);
   while (k <= -kPanel) {
-    JG_UNROLL
-    for (int r = 0; r < kRows; ++r) Prefetch<kToL2>(a_end[r] + k, a_ahead);
+    if (a_ahead != 0) {
+      JG_UNROLL
+      for (int r = 0; r < kRows; ++r) Prefetch<kToL2>(a_end[r] + k, a_ahead);
+    }
     FetchAhead(args.next_block);
-    _Pragma("GCC unroll 4") for (int i = 0; i < kPanel / V::kStepFloats; ++i) step();
+    for (int64_t turn = Opaque(kTurns); turn > 0; --turn) {
+      step();
+      if constexpr (kUnrolls) step(), step(), step();
+    }
   }
   _Pragma("GCC unroll 1") while (k != 0) step();  // NOLINT(bugprone-infinite-loop)
 

@@ -6,6 +6,7 @@
 // - kLanes, and the vector types F (float) and U (uint32_t) of that many lanes.
 // - kTileRows, kTileVectors: the register tile.
 // - Splat(x), Fma(x, y, z).
+// - Optionally PinnedFma(x, y, z): Fma into the register of z. Its dot products then do that too.
 // - LoadFirst(p, n), StoreFirst(p, n, x): the first n words, at any address, and no other memory.
 // - Widen(p), Narrow(p, u): between kLanes 16-bit words in memory and the low halves of a U.
 // - WidenBytes(p): kLanes bytes from memory, with their signs extended.
@@ -265,6 +266,20 @@ struct Vector : Isa {
         use(2 * w, even);
         use(2 * w + 1, odd);
       }
+    }
+  }
+};
+
+// Makes the micro-kernel keep each sum of floats in its own register.
+template <typename Isa>
+struct TileVector : Vector<Isa> {
+  using F = typename Isa::F;
+
+  static JG_INLINE F Fma(F x, F y, F z) {
+    if constexpr (requires { &Isa::PinnedFma; }) {
+      return Isa::PinnedFma(x, y, z);
+    } else {
+      return Isa::Fma(x, y, z);
     }
   }
 };

@@ -1,6 +1,6 @@
 """Times whole models beside llama.cpp and ONNX Runtime, with their quality and memory.
 
-docs/performance.md describes the method.
+docs/whole-models.md describes the method.
 """
 
 import argparse

@@ -81,8 +81,8 @@ FAMILIES = (
     tensor_core(128, registers=128, stack_bytes=32, half=27, tf32=13),
     tensor_core(64, registers=128, stack_bytes=0, half=20, tf32=9.5),
     tensor_core(16, registers=80, stack_bytes=0, half=8, tf32=4.4),
-    # Their loops hold a branch for each dtype and layout. On sm_100, the epilogue of the tall one
-    # parks the strides of its tensors on the stack.
+    # Their loops hold a branch for each dtype and layout. From sm_90 on, the epilogue of the tall
+    # one parks the strides of its tensors on the stack.
     decoding("16-bit", "HalfTile", 128, stack_bytes=168, half=8.6),
     decoding("16-bit", "HalfTile", 16, stack_bytes=0, half=2.7),
     # Their figures are those of one pass over the rows, without the decoding. The tall one parks a

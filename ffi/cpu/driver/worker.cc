@@ -241,7 +241,8 @@ void Worker::Finish(const Pass& part, float* products, int64_t stride, const flo
   if (problem_.epilogue.sum_of == SumOf::kOutput) {
     for (int i = 0; i < problem_.outputs(); ++i) args.sums[i] = Sums(i);
   }
-  for (int i = 0; schedule_.sums_columns && i < problem_.products(); ++i) {
+  for (int i = 0; column_sums != nullptr && schedule_.sums_columns && i < problem_.products();
+       ++i) {
     args.column_sums[i] = column_sums + i * schedule_.product_stride();
     args.moved = arithmetic_.zero_points->Moved(problem_.formats.a.element);
   }

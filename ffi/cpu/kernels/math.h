@@ -13,7 +13,8 @@ struct Math {
   struct F {
     typename V::F at[kCount];
 
-    // Copied as a whole, so large a struct would be kept in memory.
+#ifndef __clang__
+    // Copied as a whole, so large a struct would be kept in memory by GCC.
     F() = default;
     JG_INLINE F(const F& y) { *this = y; }
     JG_INLINE F& operator=(const F& y) {
@@ -21,6 +22,7 @@ struct Math {
       for (int i = 0; i < kCount; ++i) at[i] = y.at[i];
       return *this;
     }
+#endif
 
     JG_INLINE F operator+(const F& y) const {
       return Each([&](int i) JG_LAMBDA { return at[i] + y.at[i]; });

@@ -86,7 +86,7 @@ class Team {
   bool WaitForSeat(Lookahead& lookahead) {
     const auto deadline = Clock::now() + (then_ == Helpers::kStay ? kStayTime : Clock::duration());
     for (;;) {
-      if (seats_ > 0 && --seats_ >= 0) return true;
+      if (seats_ > 0 && seats_.fetch_sub(1) > 0) return true;
       if (Clock::now() < deadline) {
         if (!lookahead.FetchSome()) Relax();
         YieldIfOn(leader_core_);
@@ -126,7 +126,7 @@ class Team {
         error_ = std::current_exception();
       }
     }
-    if (done > 0 && (unfinished_ -= done) == 0 && leader_sleeps_) {
+    if (done > 0 && unfinished_.fetch_sub(done) == done && leader_sleeps_) {
       const std::scoped_lock lock(mutex_);
       finished_.notify_one();
     }

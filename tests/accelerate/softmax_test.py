@@ -53,6 +53,9 @@ LOOKALIKES = {
     "zeroed by another mask": lambda x, z: jnp.where(
         z[0] > 0, softmax(jnp.where(z[1] > 0, x, -jnp.inf)), 0
     ),
+    "transposed in between": lambda x, z: (
+        (e := jnp.exp(x - x.max(1, keepdims=True))).T / e.sum(1, keepdims=True)
+    ),
     "a factor afterwards": lambda x, z: softmax(x) * 2,
     "rounded": lambda x, z: softmax(x).astype(jnp.bfloat16).astype(x.dtype),
 }
@@ -142,6 +145,7 @@ class SoftmaxTest(JoiningTest):
         q, k, v = (normal(2, 16, 3, 8) for _ in range(3))
         fast = self.accelerate(functools.partial(jax.nn.dot_product_attention, is_causal=True))
         self.assertEqual(jg.explain(fast, q, k, v)[-1].fused, ("softmax",))
+        self.assertNotIn(" multiply(", self.compile(fast, q, k, v, calls=(1, 1)).as_text())
         scores = np.einsum("bthd,bshd->bhts", oracle.wide(q), k) / 8**0.5
         weights = exact(np.where(np.tri(16, dtype=bool), scores, -np.inf))
         oracle.assert_close(jax.jit(fast)(q, k, v), np.einsum("bhts,bshd->bthd", weights, v))

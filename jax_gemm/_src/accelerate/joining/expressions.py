@@ -111,11 +111,21 @@ def _step(equation: Equation, inputs: Sequence[Node]) -> Node:
         return Node(aval, number=_folded(name, numbers, aval))
     if name == "select_n" and inputs[0].number in range(len(inputs) - 1):
         name, inputs = "copy", [inputs[1 + int(numbers[0])]]
-    if not _is_simple(name, aval, inputs):
-        return Node(aval)
-    if name in _SHAPINGS and (order := read_order(equation)) != tuple(sorted(order)):
-        return Node(aval)
-    return Node(aval, name, inputs, equation.params)
+    # `jax.nn.dot_product_attention` starts its mask from one that is all true.
+    if name == "and" and _is_mask(aval) and numbers == [1]:
+        (mask,) = (x for x in inputs if x.number is None)
+        return Node(
+            aval, "broadcast_in_dim", [mask], {"broadcast_dimensions": range(mask.aval.ndim)}
+        )
+    if name in (*_SHAPINGS, "transpose"):
+        # Moving an axis of size 1 changes nothing.
+        order = [i for i in read_order(equation) if inputs[0].aval.shape[i] != 1]
+        if order != sorted(order):
+            return Node(aval)
+        name = "reshape" if name == "transpose" else name
+    return (
+        Node(aval, name, inputs, equation.params) if _is_simple(name, aval, inputs) else Node(aval)
+    )
 
 
 def _read(atom: Atom, known: dict[Var, Node]) -> Node:

@@ -55,7 +55,7 @@ constexpr Format kFormats[] = {
     {.element = kS8,
      .block = 32,
      .depth = 96,
-     .scale = kF16,
+     .scale = kS8,
      .outer_scale = kF32,
      .outer_block = 64},
     {.element = kS4, .block = 32, .depth = 1112, .scale = kF16},

@@ -155,6 +155,8 @@ class JoiningTest(backends.BackendTest):
 class NormalizationTest(JoiningTest):
     @parameterized.product(form=tuple(FORMS), dtype=("float32", "bfloat16"))
     def test_it_is_recognised_and_as_accurate_as_stock(self, form, dtype):
+        if form.startswith(("linen", "nnx")):
+            import_or_skip("flax")
         self.use("cpu")
         norm, name, count = FORMS[form]
         x, scale, bias, w = (

@@ -1,8 +1,10 @@
 """What the loops around a product say about where its weights are read from."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
+from jax.extend.core import jaxprs_in_params
 
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.core.aliases import Atom, Equation
@@ -39,11 +41,9 @@ class Loop(NamedTuple):
     def inside(self, flow: Dataflow, equation: Equation) -> "Loop":
         """The same for the jaxprs of an equation."""
         name, operands = equation.primitive.name, equation.invars
-
-        def changes(i: int) -> bool:
-            if name == "scan":
-                return len(operands) + i in scan_parts(equation).stacked
-            return name != "while" and self.is_slice(flow, operands[i])
-
-        slices = (i for i in range(-len(operands), 0) if changes(i))
+        slices: Iterable[int] = ()
+        if name == "scan":
+            slices = range(-len(scan_parts(equation).stacked), 0)
+        elif name != "while" and any(jaxprs_in_params(equation.params)):
+            slices = (i for i in range(-len(operands), 0) if self.is_slice(flow, operands[i]))
         return Loop(self.is_small or is_small_loop(equation), frozenset(slices))

@@ -9,7 +9,8 @@ target_compile_options(core PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:${warnings};-ffp-c
 add_library(
   cpu_backend STATIC
   cpu/driver/choice.cc cpu/driver/gemm.cc cpu/driver/grouped.cc cpu/driver/normalize.cc
-  cpu/driver/operands.cc cpu/driver/quantized_rows.cc cpu/driver/schedule.cc cpu/driver/worker.cc
+  cpu/driver/operands.cc cpu/driver/quantized_rows.cc cpu/driver/recipe.cc cpu/driver/schedule.cc
+  cpu/driver/worker.cc
   cpu/isa/list.cc cpu/isa/portable.cc
   cpu/system/features.cc cpu/system/lookahead.cc cpu/system/machine.cc cpu/system/parallel.cc
   cpu/system/scratch.cc)
@@ -76,7 +77,7 @@ function(add_native_module name)
   install(TARGETS ${name} LIBRARY DESTINATION _jax_gemm_native)
 endfunction()
 
-add_native_module(cpu xla/cpu_joint.cc xla/cpu_module.cc xla/joint_tensors.cc)
+add_native_module(cpu xla/cpu_joint.cc xla/cpu_module.cc xla/cpu_quantize.cc xla/joint_tensors.cc)
 target_link_libraries(cpu PRIVATE cpu_backend)
 
 include(cuda.cmake)

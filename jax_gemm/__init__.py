@@ -17,6 +17,7 @@ from jax_gemm._src.inference.for_inference import for_inference
 from jax_gemm._src.operands.packed import Packed, pack
 from jax_gemm._src.operands.qarray import QArray, quantize
 from jax_gemm._src.operands.view import view
+from jax_gemm._src.ops.cross_entropy import cross_entropy
 from jax_gemm._src.ops.dense import matmul, matmul_aux, matmul_dact, mlp
 from jax_gemm._src.ops.dot_general import dot_general
 from jax_gemm._src.ops.gemm import gemm
@@ -35,6 +36,7 @@ __all__ = [
     "QArray",
     "Requantize",
     "accelerate",
+    "cross_entropy",
     "disabled_checks",
     "dot_general",
     "explain",

@@ -10,6 +10,7 @@ from flax import linen
 from jax_gemm._src.core.activation import Activation
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import describe
+from jax_gemm._src.core.recipes import RecipeName
 from jax_gemm._src.operands.packed import Packed
 from jax_gemm._src.ops.contraction import is_stored
 from jax_gemm._src.ops.dense import matmul
@@ -41,7 +42,7 @@ class Dense(linen.Dense):
     `kernel` among the variables may be a `QArray` or a `Packed`.
 
     Attributes:
-      activation, config: as in `jax_gemm.matmul`.
+      activation, config, recipe: as in `jax_gemm.matmul`.
 
     >>> from jax_gemm import linen
     >>> layer, x = linen.Dense(4, activation="relu"), jnp.ones((2, 3))
@@ -51,6 +52,7 @@ class Dense(linen.Dense):
 
     activation: Activation = None
     config: Config | None = None
+    recipe: RecipeName | None = None
 
     @linen.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
@@ -71,5 +73,11 @@ class Dense(linen.Dense):
             x, w, b = cast(tuple[jax.Array, jax.Array, jax.Array | None], promoted)
         w = kernel if is_stored(kernel) else w
         return matmul(
-            x, w, b, activation=self.activation, precision=self.precision, config=self.config
+            x,
+            w,
+            b,
+            activation=self.activation,
+            precision=self.precision,
+            config=self.config,
+            recipe=self.recipe,
         )

@@ -11,7 +11,7 @@ namespace {
 // Keeps every product of sizes, and so every offset and work estimate, far inside 64 bits.
 constexpr double kMaxVolume = 0x1p60;
 
-constexpr char kUnequalBlocks[] = "all parameters of b must cut K into the same equal blocks";
+constexpr char kUnequalBlocks[] = "all parameters must cut K into the same equal blocks";
 
 template <typename T>
 std::string ToString(std::span<const T> values) {
@@ -177,10 +177,10 @@ void Binder::BindPanels(const char* name, Slot slot, Labels labels, std::span<co
   }
 }
 
-void Binder::BindBlocks(const char* name, Labels labels, int32_t k,
+void Binder::BindBlocks(const char* name, Slot slot, Labels labels, int32_t k,
                         std::span<const Buffer>& buffers, std::span<Tensor> parts, DType dtype) {
   blocked_ = k;
-  Bind(name, kBParams, labels, buffers, parts, {dtype});
+  Bind(name, slot, labels, buffers, parts, {dtype});
   blocked_ = -1;
 }
 

@@ -47,8 +47,8 @@ class Binder {
                        std::span<Tensor> parts, DTypes dtypes, int64_t outer_block);
 
   // Like Bind, but along `k` these may have one entry for each of several equal blocks.
-  void BindBlocks(const char* name, Labels labels, int32_t k, std::span<const Buffer>& buffers,
-                  std::span<Tensor> parts, DType dtype);
+  void BindBlocks(const char* name, Slot slot, Labels labels, int32_t k,
+                  std::span<const Buffer>& buffers, std::span<Tensor> parts, DType dtype);
 
   void BindGroups(Labels labels, bool has_start, std::span<const Buffer>& buffers);
 

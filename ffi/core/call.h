@@ -64,12 +64,14 @@ struct Encoding {
   bool requantize;  // With a multiplier, an exponent and a zero point, to [lo, hi].
   int32_t lo;
   int32_t hi;
-  // A call may leave out the rest, which only a packed b with blocks has.
+  // A call may leave out the rest. Only a packed b with blocks has the next five.
   bool b_offset = false;
   bool b_outer_scale = false;
   bool b_outer_offset = false;
   int32_t b_block = 0;  // In steps of K. If it is 0, the parameters cut K into equal blocks.
   int32_t b_outer_block = 0;
+  // The label of the axis that b's words and blocks run along, if that is not the one summed over.
+  std::optional<int32_t> b_steps_axis = std::nullopt;
 };
 
 // Hints change the speed and never the meaning.

@@ -39,6 +39,9 @@ struct OperandFormat {
   Scaling scaling = Scaling::kNone;
   bool has_zero_point = false;  // Whether the call has a tensor of them.
   bool has_offset = false;
+  // Whether the product sums over the columns of a quantised or packed b, as the gradient of a
+  // does. What this file says of K and N then holds for Problem::n and Problem::k.
+  bool is_transposed = false;
   DType scale_type = DType::kF32;  // With kFixedPoint, that of the multipliers and exponents.
   // With kFixedPoint, the elements are clamped to [lo, hi].
   int32_t lo = 0;

@@ -86,8 +86,10 @@ Problem MakeProblem(const Call& call) {
     problem.groups.axis.stride.of[kSizes] = 0;  // That offset stays at the first of all the sizes.
   }
 
-  // Nor do the panels of a packed b.
-  const int32_t panels = problem.formats.b.is_packed() ? attributes.b_axes.last(2)[0] : -1;
+  // Nor does the axis of n, if b's format decides which that is.
+  OperandFormat& b = problem.formats.b;
+  const int32_t panels = b.is_packed() ? attributes.b_axes.last(2)[0] : -1;
+  const int32_t n = attributes.encoding.value_or(Encoding{}).b_steps_axis.value_or(panels);
 
   Loops& summed = problem.outer_k;
   for (const int32_t label : attributes.a_axes) {
@@ -98,13 +100,12 @@ Problem MakeProblem(const Call& call) {
   } else {
     problem.k = summed.rank == 0 ? kUnitAxis : summed.axes[--summed.rank];
   }
-  problem.formats.b.block_stride = std::exchange(problem.k.stride.of[kBParams], 0);
 
   // One axis of a alone becomes m and one of b alone becomes n. The others are batch loops in which
   // the operand that lacks them has stride 0, so broadcasting copies nothing.
   Loops& loops = problem.batch;
   for (const int32_t label : attributes.out_axes) {
-    if (label != ragged && label != group && label != panels) Append(loops, valid.axes[label]);
+    if (label != ragged && label != group && label != n) Append(loops, valid.axes[label]);
   }
   const bool sums_output = problem.epilogue.sum_of == SumOf::kOutput;
   const auto is_folded = [&](const Axis& axis) { return sums_output && axis.stride[kSum] == 0; };
@@ -113,7 +114,9 @@ Problem MakeProblem(const Call& call) {
   };
   problem.m = problem.ragged == Ragged::kM ? valid.axes[ragged] : Take(loops, is_row);
   const auto is_col = [&](const Axis& axis) { return axis.stride[kA] == 0 && !is_folded(axis); };
-  problem.n = panels >= 0 ? valid.axes[panels] : Take(loops, is_col);
+  problem.n = n >= 0 ? valid.axes[n] : Take(loops, is_col);
+  b.block_stride = std::exchange((b.is_transposed ? problem.n : problem.k).stride.of[kBParams], 0);
+  problem.formats.a.block_stride = std::exchange(problem.k.stride.of[kAParams], 0);
   const std::span<Axis> rest = AxesOf(loops);
   loops.rank = 0;
   for (const Axis& axis : rest) Append(is_folded(axis) ? problem.folded : loops, axis);

@@ -186,11 +186,21 @@ struct Problem {
   // Whether it multiplies and sums integers.
   JG_INLINE constexpr bool is_integer() const { return IsByte(formats.a.element); }
   // Whether a is quantised in b's blocks. Each block's sum of integers is then scaled by itself.
-  JG_INLINE constexpr bool has_integer_blocks() const { return formats.a.has_blocks(); }
+  JG_INLINE constexpr bool has_integer_blocks() const {
+    return formats.a.has_blocks() && is_integer();
+  }
+  // Whether a is fp8, and comes with a scale for each of b's blocks.
+  JG_INLINE constexpr bool has_fp8_blocks() const {
+    return formats.a.has_blocks() && !is_integer();
+  }
   // Whether b's scale applies to each element, and not to the finished sums.
   JG_INLINE constexpr bool dequantizes_b() const {
-    return !is_integer() && (formats.b.has_blocks() || formats.b.has_zero_point);
+    return !is_integer() &&
+           (formats.b.has_blocks() || formats.b.has_zero_point || formats.b.is_transposed);
   }
+  // The axis that the words and blocks of an encoded b run along, and that of its panels.
+  JG_INLINE constexpr const Axis& b_steps() const { return formats.b.is_transposed ? n : k; }
+  JG_INLINE constexpr const Axis& b_columns() const { return formats.b.is_transposed ? k : n; }
 
   JG_INLINE constexpr bool uses(EpilogueStep step) const {
     // This stops compiling when Epilogue gains a field, which then has to belong to a step.

@@ -24,6 +24,9 @@ constexpr Binder::DTypes kPackedFactors = {kF32, kBF16, kF16, kE4M3, kE8M0};
 constexpr Binder::DTypes kInnerFactors = {kS8, kU8, kE4M3};
 constexpr Binder::DTypes kPackedZeroPoints = {kS32, kS8, kU8};
 
+// The kernels take a block of an fp8 a in one piece.
+constexpr int64_t kMaxFp8Block = 512;
+
 bool IsOneOf(DType dtype, Binder::DTypes dtypes) {
   return std::ranges::find(dtypes, dtype) != dtypes.end();
 }
@@ -97,23 +100,41 @@ void CheckPackedParameters(const Attributes& attributes, const Encoding& encodin
           "an fp4 or int6 b has no zero point");
 }
 
-// Returns the label of K.
+void CheckTransposed(const Attributes& attributes, const Encoding& encoding, int32_t steps) {
+  const auto has_steps = [&](Labels labels) { return std::ranges::count(labels, steps) > 0; };
+  Require(has_steps(attributes.b_axes) && has_steps(attributes.out_axes) &&
+              !has_steps(attributes.a_axes),
+          "b_steps_axis must be an axis of b and of out, and not of a");
+  Require(!(attributes.a_params_axes || encoding.quantize_a || encoding.requantize ||
+            attributes.epilogue.gated || attributes.blas),
+          "with b_steps_axis, there are no parameters of a or out, no gating and no blas");
+}
+
+// Returns the label of the axis that b's words and blocks run along.
 int32_t CheckEncoding(const Attributes& attributes, const Encoding& encoding) {
   const auto is_summed = [&](int32_t label) {
     return std::ranges::count(attributes.out_axes, label) == 0;
   };
   Require(std::ranges::count_if(attributes.a_axes, is_summed) == 1,
           "an encoded product sums over exactly one axis");
-  const int32_t k = *std::ranges::find_if(attributes.a_axes, is_summed);
-  Require(!attributes.epilogue.derivative && !attributes.sum_axes && attributes.ragged_axis != k,
-          "an encoded product takes no derivative, sum or ragged K");
+  const int32_t summed = *std::ranges::find_if(attributes.a_axes, is_summed);
+  const int32_t k = encoding.b_steps_axis.value_or(summed);
+  if (encoding.b_steps_axis) CheckTransposed(attributes, encoding, k);
+  const bool has_only_scales = encoding.a_scale && encoding.b_scale && !encoding.packed &&
+                               !encoding.a_zero_point && !encoding.b_zero_point;
+  Require(has_only_scales || !(attributes.epilogue.derivative || attributes.ragged_axis == summed),
+          "an encoded product takes a derivative or a ragged K only if both operands have scales, "
+          "and neither is packed or has a zero point");
+  Require(attributes.epilogue.sum_of != SumOf::kB, "an encoded product takes no sum of b");
   Require(IsOneOf(encoding.b_dtype, kQuantizedB) ||
               (encoding.packed && IsOneOf(encoding.b_dtype, kOnlyPackedB)),
           "b_dtype must be a quantised type, and only packed can it have other than 8 bits");
-  Require(!encoding.packed ||
-              (attributes.b_axes.size() >= 2 && attributes.b_axes.back() == k &&
-               std::ranges::count(attributes.a_axes, attributes.b_axes.last(2)[0]) == 0 &&
-               !is_summed(attributes.b_axes.last(2)[0])),
+  const auto has_panels = [&](int32_t label) {
+    if (encoding.b_steps_axis) return label == summed;
+    return std::ranges::count(attributes.a_axes, label) == 0 && !is_summed(label);
+  };
+  Require(!encoding.packed || (attributes.b_axes.size() >= 2 && attributes.b_axes.back() == k &&
+                               has_panels(attributes.b_axes.last(2)[0])),
           "the axes of a packed b must end in N and K");
   Require(attributes.a_params_axes.has_value() == (encoding.a_scale || encoding.a_zero_point) &&
               attributes.b_params_axes.has_value() ==
@@ -137,7 +158,8 @@ Formats FormatsOf(const Encoding& encoding) {
                .packing = encoding.packed ? Packing::kPanels : Packing::kNone,
                .scaling = encoding.b_scale ? Scaling::kGiven : Scaling::kNone,
                .has_zero_point = encoding.b_zero_point,
-               .has_offset = encoding.b_offset};
+               .has_offset = encoding.b_offset,
+               .is_transposed = encoding.b_steps_axis.has_value()};
   if (encoding.requantize) {
     formats.out = {.scaling = Scaling::kFixedPoint,
                    .has_zero_point = true,
@@ -160,6 +182,7 @@ bool CheckIntegers(const Attributes& attributes, const Formats& formats) {
   Require(!IsByte(a.element) || IsByte(b.element) || (a.is_dynamic() && IsInteger(b.element)),
           "an integer a needs an int8 or uint8 b");
   Require(!IsFloat(a.element) || !attributes.a_params_axes, "a float a has no parameters");
+  Require(IsFloat(a.element) || !b.is_transposed, "with b_steps_axis, a must be floats");
   Require(!IsFp8(a.element) || !a.has_zero_point, "an fp8 a has no zero point");
   const bool is_exact =
       IsByte(a.element) && a.scaling == Scaling::kNone && b.scaling == Scaling::kNone;
@@ -176,6 +199,11 @@ bool CheckIntegers(const Attributes& attributes, const Formats& formats) {
 size_t CountParameters(const OperandFormat& format) {
   return (format.has_scale() ? 1 : 0) + (format.is_requantized() ? 2 : 0) +
          (format.has_zero_point ? 1 : 0) + (format.has_offset ? 1 : 0);
+}
+
+// A gated derivative has two results, from one product.
+size_t CountProducts(const Epilogue& epilogue) {
+  return epilogue.gated && !epilogue.derivative ? 2 : 1;
 }
 
 size_t CountOuterParameters(const std::optional<Encoding>& encoding) {
@@ -209,14 +237,14 @@ void BindPackedParameters(Binder& binder, const Attributes& attributes, const En
 void BindParameters(Binder& binder, const Attributes& attributes, const Formats& formats, int32_t k,
                     std::span<const Buffer> operands, Tensors& tensors) {
   const auto of_a = [&](const char* name, Tensor& tensor, DType dtype) {
-    binder.Bind(name, kAParams, attributes.a_params_axes.value_or(Labels{}), operands, {&tensor, 1},
-                {dtype});
+    binder.BindBlocks(name, kAParams, attributes.a_params_axes.value_or(Labels{}), k, operands,
+                      {&tensor, 1}, dtype);
   };
   const Labels b_axes = attributes.b_params_axes.value_or(Labels{});
   const auto of_b = [&](const char* name, std::span<Tensor> parts, DType dtype) {
-    binder.BindBlocks(name, b_axes, k, operands, parts, dtype);
+    binder.BindBlocks(name, kBParams, b_axes, k, operands, parts, dtype);
   };
-  const size_t parts = attributes.epilogue.gated ? 2 : 1;
+  const size_t parts = CountProducts(attributes.epilogue);
   const auto& [a, b, out] = formats;
   if (a.has_scale()) of_a("a_scale", tensors.a_scale, a.scale_type);
   if (a.has_zero_point) of_a("a_zero_point", tensors.a_zero_point, kS32);
@@ -232,15 +260,22 @@ void BindParameters(Binder& binder, const Attributes& attributes, const Formats&
   if (out.has_zero_point) of_b("out_zero_point", {&tensors.out_zero_point, 1}, kS32);
 }
 
-// Checks the blocks that the parameters turned out to have, and gives them to an a that is to be
-// quantised.
-void CompleteBlocks(const Tensors& tensors, int64_t depth, Formats& formats) {
-  auto& [a, b, out] = formats;
+// Checks the blocks that the parameters turned out to have along the axis `k`, and gives them to an
+// a that has parameters along it too, or is to be quantised.
+void CompleteBlocks(int32_t k, ValidCall& valid) {
+  const Tensors& tensors = valid.tensors;
+  const int64_t depth = valid.axes[k].size;
+  auto& [a, b, out] = valid.formats;
+  const bool a_has_blocks = (valid.labels[kAParams] >> k & 1U) != 0;
+  Require(!a_has_blocks || (IsFp8(a.element) && IsFp8(b.element) && !b.is_packed() &&
+                            (valid.labels[kBParams] >> k & 1U) != 0),
+          "a has scales along K only if a and b are fp8, and b is unpacked and has them too");
   if (!b.has_blocks()) {
     Require(!a.is_dynamic() || IsByte(b.element),
             "without blocks of K, an integer a needs an int8 or uint8 b");
     return;
   }
+  Require(!a_has_blocks || b.block <= kMaxFp8Block, "a's blocks can have at most 512 steps");
   Require(b.block % StepsPerUnit(b.element) == 0, "blocks of K must be whole words of b");
   Require(!IsByte(a.element) || (a.is_dynamic() && b.is_packed() && b.has_scale()),
           "blocks of K need a product of floats, or quantize_a and a packed b with scales");
@@ -252,7 +287,7 @@ void CompleteBlocks(const Tensors& tensors, int64_t depth, Formats& formats) {
   const int64_t per_outer_block = Min(b.outer_block / b.block, b.blocks);
   if (b.block > depth) b.block = RoundUp(depth, kWholeSteps);
   b.outer_block = per_outer_block * b.block;
-  if (a.is_dynamic()) {
+  if (a.is_dynamic() || a_has_blocks) {
     a.block = b.block;
     a.blocks = b.blocks;
   }
@@ -273,6 +308,7 @@ void BindBuffers(const Call& call, ValidCall& valid) {
   Require(attributes.encoding || !(attributes.a_params_axes || attributes.b_params_axes),
           "parameters need an encoding");
   const size_t parts = epilogue.gated ? 2 : 1;
+  const size_t products = CountProducts(epilogue);
   const size_t outputs = epilogue.derivative ? parts : 1;
   Formats& formats = valid.formats;
   if (attributes.encoding) formats = FormatsOf(*attributes.encoding);
@@ -306,7 +342,7 @@ void BindBuffers(const Call& call, ValidCall& valid) {
       Binder::Take("b", operands, formats.b.is_packed() ? parts : 0);
   if (!formats.b.is_packed()) {
     const Binder::DTypes named = {formats.b.element};
-    bind("b", kB, attributes.b_axes, blas.b, {tensors.b, epilogue.derivative ? 1 : parts},
+    bind("b", kB, attributes.b_axes, blas.b, {tensors.b, products},
          attributes.encoding ? named : sums);
     formats.b.element = tensors.b[0].dtype;
   }
@@ -321,7 +357,7 @@ void BindBuffers(const Call& call, ValidCall& valid) {
   const std::span<const Buffer> parameters = Binder::Take(
       "the parameters", operands,
       CountParameters(formats.a) + CountParameters(formats.out) +
-          parts * (CountParameters(formats.b) + CountOuterParameters(attributes.encoding)));
+          products * (CountParameters(formats.b) + CountOuterParameters(attributes.encoding)));
   if (attributes.sizes_axes)
     binder.BindGroups(*attributes.sizes_axes, attributes.start_axes.has_value(), operands);
   if (blas.alpha) tensors.alpha = Binder::Scalar("alpha", operands, accumulator);
@@ -349,7 +385,7 @@ void BindBuffers(const Call& call, ValidCall& valid) {
   if (formats.b.is_packed())
     binder.BindWords(attributes.b_axes, packed, tensors.b, formats.b.element);
   BindParameters(binder, attributes, formats, k, parameters, tensors);
-  if (attributes.encoding) CompleteBlocks(tensors, valid.axes[k].size, formats);
+  if (attributes.encoding) CompleteBlocks(k, valid);
 }
 
 // The kernels would read what they have already overwritten.
@@ -409,9 +445,14 @@ void CheckRoles(const ValidCall& valid, const Attributes& attributes) {
   Require((((labels_of[kBias] & ~group) | labels_of[kResidual] | labels_of[kZ] | labels_of[kSum]) &
            ~labels_of[kOut]) == 0,
           "every axis of bias, residual, z and sum must be in out");
-  Require((labels_of[kAParams] & ~(labels_of[kA] & labels_of[kOut])) == 0 &&
-              (labels_of[kBParams] & ~labels_of[kB]) == 0,
-          "the axes of an operand's parameters must be its own, and those of a exclude K");
+  // Each group of a ragged K has sums of its own, and so may have scales of its own for them.
+  const LabelSet group_of_sums = valid.formats.b.has_blocks() ? 0 : group & labels_of[kOut];
+  Require((labels_of[kAParams] & ~(labels_of[kA] | group_of_sums)) == 0 &&
+              (labels_of[kBParams] & ~(labels_of[kB] | group_of_sums)) == 0,
+          "the axes of an operand's parameters must be its own, or the groups of a ragged K");
+  Require(!attributes.ragged_axis || !attributes.encoding ||
+              (group >> attributes.encoding->b_steps_axis.value_or(kMaxAxes) & 1U) == 0,
+          "b_steps_axis cannot be the axis of the groups");
   if (sum_of != SumOf::kB) return;
   Require(labels_of[kSum] == ((labels_of[kB] | group) & labels_of[kOut]),
           "a sum of b must have the axes that b shares with out, and that of any groups");

@@ -220,6 +220,32 @@ struct FinishArgs {
   int64_t rows_ahead = 0;  // How many rows further on the result and the residual are prefetched.
 };
 
+// A tile of an operand of a training recipe has at most so many rows and columns.
+inline constexpr int64_t kRecipeRows = 64;
+inline constexpr int64_t kRecipeCols = 512;
+
+// Some rows of floats, each of which is contiguous. If `run` is 0, each column has a scale, and the
+// values are written transposed. Otherwise each row has a scale for each run of so many columns,
+// which is a multiple of kPanel.
+struct RecipeTile {
+  const std::byte* data;
+  DType dtype;
+  int64_t stride;
+  int64_t rows;
+  int64_t cols;
+  int64_t run;
+};
+
+// Writes the tile's elements, divided by their scales and rounded, as int8 or fp8. They are 0 under
+// a scale that is NaN.
+struct RoundArgs {
+  RecipeTile tile;
+  const float* scales;  // In the order of the rows. Whole vectors of them can be read.
+  DType element;
+  std::byte* to;
+  int64_t to_stride;
+};
+
 // Contiguous rows of floats become (row - mean) / sqrt(variance + epsilon) * scale + bias. Unless
 // it `centers` them, the mean counts as 0. `to` may be `from`, if their dtypes are the same.
 struct NormalizeArgs {

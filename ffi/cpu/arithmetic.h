@@ -112,6 +112,9 @@ struct Kernels {
   const Arithmetic* complex_doubles;
 
   RowQuantizer (*quantize_row)(const std::byte* from, DType dtype, int64_t size, int8_t* to);
+  // Gives the bits of the greatest magnitude under each scale, in whole vectors. NaN is greatest.
+  void (*measure_tile)(const RecipeTile&, int32_t* magnitudes);
+  void (*round_tile)(const RoundArgs&);
   void (*finish)(const Problem&, const FinishArgs&);
   void (*finish_linear)(const Problem&, const FinishArgs&);
   void (*normalize)(const NormalizeArgs&);

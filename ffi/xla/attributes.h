@@ -75,7 +75,8 @@ std::optional<Encoding> ReadEncoding(std::optional<Source> source) {
       .b_outer_scale = reader.template Optional<bool>("b_outer_scale").value_or(false),
       .b_outer_offset = reader.template Optional<bool>("b_outer_offset").value_or(false),
       .b_block = reader.template Optional<int32_t>("b_block").value_or(0),
-      .b_outer_block = reader.template Optional<int32_t>("b_outer_block").value_or(0)};
+      .b_outer_block = reader.template Optional<int32_t>("b_outer_block").value_or(0),
+      .b_steps_axis = reader.template Optional<int32_t>("b_steps_axis")};
   reader.Finish();
   return encoding;
 }

@@ -19,6 +19,7 @@
 #include "cpu/system/scratch.h"
 #include "xla/binding.h"
 #include "xla/cpu_joint.h"
+#include "xla/cpu_quantize.h"
 #include "xla/decode.h"
 
 namespace jax_gemm {
@@ -77,6 +78,20 @@ ffi::Error CpuJoint(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remainin
   });
 }
 
+ffi::Error CpuQuantize(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                       RawAttributes attributes) {
+  return ReportErrors([&] {
+    const cpu::Quantization quantization = DecodeQuantization(args, rets, attributes);
+    OnKernels(pool, [&](const cpu::Kernels& kernels, const cpu::ThreadPool& threads) {
+      cpu::Quantize(quantization, kernels, threads);
+    });
+  });
+}
+
+XLA_FFI_DEFINE_HANDLER(
+    kQuantizeHandler, CpuQuantize,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs<RawAttributes>());
+
 XLA_FFI_DEFINE_HANDLER(
     kJointHandler, CpuJoint,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs<RawAttributes>());
@@ -120,6 +135,7 @@ NB_MODULE(cpu, module) {
   DefineBackend(module, kHandler, &PlanGemm);
   module.attr("token_handler") = nanobind::capsule(reinterpret_cast<void*>(kTokenHandler));
   module.attr("joint_handler") = nanobind::capsule(reinterpret_cast<void*>(kJointHandler));
+  module.attr("quantize_handler") = nanobind::capsule(reinterpret_cast<void*>(kQuantizeHandler));
   module.def("known_isas", &KnownIsas);
   module.def("supported_isas", &SupportedIsas);
   module.def("selected_isa", [] { return SupportedIsas()[selected_isa]; });

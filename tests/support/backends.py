@@ -53,6 +53,7 @@ FUNCTIONS = (
     "ragged_dot_general",
     "moe",
     "integer_matmul",
+    "cross_entropy",
 )
 
 # Back ends to leave out, where another run covers them.

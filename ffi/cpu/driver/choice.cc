@@ -27,6 +27,7 @@ bool SuitsFewRows(const Problem& problem, const Arithmetic& arithmetic, const Ax
                   const Axis& cols, Slot streamed, int64_t max_rows = kMaxFewRows) {
   if (problem.outer_k.rank > 0 || problem.k.size == 0 || problem.sums_operand()) return false;
   const OperandFormat& b = problem.formats.b;
+  if (b.is_transposed) return false;
   if (b.is_packed()) {
     // The kernels multiply a word's padding by 0, and with a zero point that can decode to
     // infinity.
@@ -73,8 +74,8 @@ const Arithmetic& ChooseArithmetic(const Problem& problem, Path path, const Kern
   if (a.element == DType::kC64) return *kernels.complex_floats;
   if (a.element == DType::kC128) return *kernels.complex_doubles;
   const bool suits_pairs = kernels.bf16_pairs != nullptr && a.element == DType::kBF16 &&
-                           b.element == DType::kBF16 && path == Path::kBlocked &&
-                           problem.depth() >= kMinPairedDepth;
+                           b.element == DType::kBF16 && !b.is_transposed &&
+                           path == Path::kBlocked && problem.depth() >= kMinPairedDepth;
   return suits_pairs ? *kernels.bf16_pairs : *kernels.floats;
 }
 

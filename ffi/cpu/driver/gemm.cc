@@ -51,8 +51,9 @@ void AddShares(const Problem& problem, const float* shares, int64_t row_tiles, i
 // The bytes from the first element of a tensor of b to its last.
 int64_t Extent(const Problem& problem, const Tensor& tensor, Slot slot) {
   const auto reach = [&](const Axis& axis) { return (axis.size - 1) * axis.stride[slot]; };
+  const Axis& columns = problem.b_columns();
   int64_t elements = problem.formats.b.is_packed()
-                         ? RoundUp(problem.n.size, kPanel) * problem.n.stride[slot]
+                         ? RoundUp(columns.size, kPanel) * columns.stride[slot]
                          : reach(problem.n) + reach(problem.k) + 1;
   for (int i = 0; i < problem.batch.rank; ++i) elements += reach(problem.batch.axes[i]);
   return elements * SizeOf(tensor.dtype);
@@ -186,8 +187,9 @@ std::string Describe(Problem problem, const Kernels& kernels) {
   CheckSteps(problem);
   const bool is_packed = problem.formats.b.is_packed();
   const Arithmetic& arithmetic = ChooseArithmetic(problem, Path::kBlocked, kernels);
-  const std::string name =
-      std::string(kernels.name) + arithmetic.numbers_label + (is_packed ? " packed" : "");
+  const std::string name = std::string(kernels.name) + arithmetic.numbers_label +
+                           (is_packed ? " packed" : "") +
+                           (problem.formats.b.is_transposed ? " transposed" : "");
   if (problem.ragged != Ragged::kNone) {
     return name + " " + DescribeGrouped(problem, kernels, L2CacheBytes());
   }

@@ -87,6 +87,10 @@ class Queue {
         const int64_t size =
             problem_.GroupEnd(matrix + outer.Offset(kSizes, i), index, rows[i]) - rows[i];
         const Offsets at = problem_.k.Advance(outer.Advance({}, i), rows[i]);
+        if (size > 0 && problem_.formats.b.has_blocks() &&
+            rows[i] % problem_.formats.b.block != 0) {
+          throw InvalidCall("with blocks along a ragged K, each group must start with a block");
+        }
         if (has_runs() && size > 0) runs_.push_back({at[kA], at[kB], size});
         group.size += size;
         rows[i] += size;
@@ -133,6 +137,11 @@ class Queue {
     Offsets at = problem_.batch.Advance({}, group.batch);
     if (group.index != kNoGroup) at = problem_.groups.axis.Advance(at, group.index);
     if (!has_runs() && group.size > 0) at = problem_.ragged_axis().Advance(at, group.begin);
+    if (problem_.ragged == Ragged::kK && group.size > 0) {
+      const auto& [a, b, out] = problem_.formats;
+      if (a.has_blocks()) at.of[kAParams] += a.ParamsOfStep(group.begin);
+      if (b.has_blocks()) at.of[kBParams] += b.ParamsOfStep(group.begin);
+    }
     dense.tensors = problem_.tensors;
     ShiftTensors(dense, at);
     dense.m = problem_.m;

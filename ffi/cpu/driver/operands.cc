@@ -3,6 +3,9 @@
 namespace jax_gemm::cpu {
 namespace {
 
+// So many columns of a transposed b are decoded at once. They stay in the first-level cache.
+constexpr int64_t kTransposedCols = 256;
+
 template <typename T>
 const T* IfPresent(const Tensor& tensor, int64_t offset) {
   return tensor.present ? reinterpret_cast<const T*>(tensor.At(offset)) : nullptr;
@@ -38,30 +41,32 @@ void Operands::ForEachRun(const Offsets& at, Steps steps, const Visit& visit) co
   }
 }
 
-Encoded Operands::EncodedB(const Offsets& at, Steps steps, int part) const {
+Encoded Operands::EncodedB(const Offsets& at, int64_t first_step, int part) const {
   const Tensors& tensors = problem_.tensors;
   const OperandFormat& format = problem_.formats.b;
   const int64_t params = at[kBParams];
   const int64_t outer = format.has_outer_blocks() ? format.OuterAt(params) : 0;
   // Any other scale holds for a whole column, and is applied to the finished sums.
   const bool has_scale = problem_.dequantizes_b() || format.has_blocks();
-  return {.data = tensors.b[part].At(problem_.k.Advance(at, steps.begin)[kB]),
+  const Axis& steps = problem_.b_steps();
+  const Axis& columns = problem_.b_columns();
+  return {.data = tensors.b[part].At(at[kB]),
           .dtype = format.element,
           .packed = format.is_packed(),
-          .step_stride = problem_.k.stride[kB],
-          .col_stride = problem_.n.stride[kB],
+          .step_stride = steps.stride[kB],
+          .col_stride = columns.stride[kB],
           .scale = has_scale ? ParameterAt(tensors.b_scale[part], params) : Parameter{},
           .zero_point = ParameterAt(tensors.b_zero_point[part], params),
           .offset = ParameterAt(tensors.b_offset[part], params),
           .packed_params = format.has_packed_params(),
-          .params_stride = problem_.n.stride[kBParams],
-          .block = format.has_blocks() ? format.block : problem_.k.size,
+          .params_stride = columns.stride[kBParams],
+          .block = format.has_blocks() ? format.block : steps.size,
           .block_stride = format.block_stride,
           .outer_scale = ParameterAt(tensors.b_outer_scale[part], outer),
           .outer_offset = ParameterAt(tensors.b_outer_offset[part], outer),
           .outer_stride = format.outer_blocks,
           .blocks_per_outer = format.has_outer_blocks() ? format.outer_block / format.block : 1,
-          .first_step = steps.begin};
+          .first_step = first_step};
 }
 
 NextBlock Operands::BlockOfB(const Offsets& at, int64_t cols, Steps steps, int part) const {
@@ -79,7 +84,9 @@ NextBlock Operands::BlockOfB(const Offsets& at, int64_t cols, Steps steps, int p
     if (address % kCacheLine != 0 || stride % kCacheLine != 0) block.run_bytes += kCacheLine;
     block.run_stride = stride;
   };
-  if (problem_.formats.b.is_packed()) {
+  if (problem_.formats.b.is_packed() && problem_.formats.b.is_transposed) {
+    set_runs(CeilDiv(steps.size, kPanel), cols * col_bytes, kPanel * step_bytes);
+  } else if (problem_.formats.b.is_packed()) {
     set_runs(CeilDiv(cols, kPanel), steps.size * step_bytes, kPanel * col_bytes);
   } else if (col_bytes == size) {
     set_runs(steps.size, cols * size, step_bytes);
@@ -109,7 +116,24 @@ Lines Operands::LoadA(const Offsets& at, int64_t rows, Steps steps) const {
          .zero_point_stride = problem_.m.stride[kAParams],
          .steps_before = done});
   });
+  if (problem_.has_fp8_blocks()) ScaleBlocksOfA(at, rows, steps);
   return {packed_a_, stride, BlocksOfA(at, steps)};
+}
+
+// A chunk is whole blocks.
+void Operands::ScaleBlocksOfA(const Offsets& at, int64_t rows, Steps steps) const {
+  const OperandFormat& format = problem_.formats.a;
+  const int64_t block = format.block;
+  for (int64_t row = 0; row < rows; ++row) {
+    int64_t scale_at =
+        at[kAParams] + row * problem_.m.stride[kAParams] + format.ParamsOfStep(steps.begin);
+    float* values = packed_a_ + row * schedule_.a_stride();
+    for (int64_t first = 0; first < steps.size; first += block, scale_at += format.block_stride) {
+      const float scale = problem_.tensors.a_scale.Get<float>(scale_at);
+      for (int64_t i = first, end = Min(first + block, steps.size); i < end; ++i)
+        values[i] *= scale;
+    }
+  }
 }
 
 const float* Operands::LoadOnes(int64_t row, Steps steps) const {
@@ -118,11 +142,37 @@ const float* Operands::LoadOnes(int64_t row, Steps steps) const {
   return ones;
 }
 
-void Operands::PackB(const Offsets& at, int64_t cols, Steps steps) const {
+// The decoder gives a panel of b's own columns, which here are 16 steps. The packer turns it over.
+void Operands::PackTransposedB(const Offsets& at, int64_t first_col, int64_t cols,
+                               Steps steps) const {
+  alignas(kCacheLine) float decoded[kTransposedCols * kPanel];
+  for (int64_t step = 0; step < steps.size; step += kPanel) {
+    const int64_t rows = Min(kPanel, steps.size - step);
+    const Offsets panel = problem_.k.Advance(at, steps.begin + step);
+    for (int64_t col = 0; col < cols; col += kTransposedCols) {
+      const int64_t count = Min(kTransposedCols, cols - col);
+      arithmetic_.decode_b({.b = EncodedB(problem_.n.Advance(panel, col), first_col + col, 0),
+                            .depth = count,
+                            .cols = rows,
+                            .packed = decoded,
+                            .panel_stride = 0});
+      arithmetic_.pack_b(
+          {.source = {reinterpret_cast<const std::byte*>(decoded), DType::kF32, 1, kPanel},
+           .rows = rows,
+           .cols = count,
+           .packed = packed_b_ + step * kPanel + col / kPanel * schedule_.panel_stride(),
+           .row_stride = kPanel,
+           .panel_stride = schedule_.panel_stride()});
+    }
+  }
+}
+
+void Operands::PackB(const Offsets& at, int64_t first_col, int64_t cols, Steps steps) const {
   if (ReadsBInPlace() || steps.size == 0) return;
+  if (problem_.formats.b.is_transposed) return PackTransposedB(at, first_col, cols, steps);
   for (int part = 0; part < problem_.products(); ++part) {
     if (problem_.is_encoded()) {
-      arithmetic_.decode_b({.b = EncodedB(at, steps, part),
+      arithmetic_.decode_b({.b = EncodedB(problem_.k.Advance(at, steps.begin), steps.begin, part),
                             .depth = steps.size,
                             .cols = cols,
                             .packed = PackedB(part),
@@ -157,7 +207,7 @@ const int32_t* Operands::ZeroPointsOfA(const Offsets& at) const {
 // QuantizedRows puts them in the place of a's scales.
 RowBlocks Operands::BlocksOfA(const Offsets& at, Steps steps) const {
   const OperandFormat& format = problem_.formats.a;
-  if (!format.has_blocks()) return {};
+  if (!problem_.has_integer_blocks()) return {};
   return {IfPresent<RowBlock>(problem_.tensors.a_scale, at[kAParams]) + steps.begin / format.block,
           problem_.m.stride[kAParams] / kRowBlockFloats};
 }
@@ -168,7 +218,7 @@ bool Operands::ReadsBInPlace() const {
   const OperandFormat& format = problem_.formats.b;
   const bool takes_bytes = arithmetic_.takes_packed_bytes && problem_.k.size <= 2 * schedule_.chunk;
   const bool suits = format.element == arithmetic_.accumulator || takes_bytes;
-  return format.is_packed() && suits && problem_.k.size > 0;
+  return format.is_packed() && !format.is_transposed && suits && problem_.k.size > 0;
 }
 
 float* Operands::PackedB(int part) const { return packed_b_ + part * (schedule_.worker.b / 2); }

@@ -53,7 +53,8 @@ class Operands {
   // Fills one row of the packed A with ones, for Arithmetic::zero_points, and returns it.
   const float* LoadOnes(int64_t row, Steps steps) const;
 
-  void PackB(const Offsets& at, int64_t cols, Steps steps) const;
+  // `at` leads to the column `first_col`.
+  void PackB(const Offsets& at, int64_t first_col, int64_t cols, Steps steps) const;
 
   // The gate's panels or up's, after PackB.
   Lines Panels(const Offsets& at, Steps steps, int part) const;
@@ -61,13 +62,16 @@ class Operands {
   // Where those steps of the columns from `at` on lie in memory. It has no pace yet.
   NextBlock BlockOfB(const Offsets& at, int64_t cols, Steps steps, int part) const;
 
-  Encoded EncodedB(const Offsets& at, Steps steps, int part) const;
+  // `at` leads to `first_step` along Problem::b_steps().
+  Encoded EncodedB(const Offsets& at, int64_t first_step, int part) const;
 
   // Null if A has none.
   const int32_t* ZeroPointsOfA(const Offsets& at) const;
 
  private:
   RowBlocks BlocksOfA(const Offsets& at, Steps steps) const;
+  void ScaleBlocksOfA(const Offsets& at, int64_t rows, Steps steps) const;
+  void PackTransposedB(const Offsets& at, int64_t first_col, int64_t cols, Steps steps) const;
   bool ReadsBInPlace() const;
   float* PackedB(int part) const;
 

@@ -38,6 +38,7 @@ void Worker::Run(const Tile& tile) const {
     const Pass pass{
         .at = problem_.m.Advance(problem_.folded.Advance(corner, row / problem_.m.size), m),
         .rows = std::min({schedule_.pass_rows, tile.row_end - row, problem_.m.size - m}),
+        .first_col = tile.col_begin,
         .cols = tile.col_end - tile.col_begin,
         .sums_a = sums_a,
         .sums_b = sums_b && row == 0};
@@ -83,7 +84,7 @@ NextBlock Worker::Paced(const Pass& pass, Steps steps, const Block& next, int pa
 }
 
 void Worker::RunChunk(const Pass& pass, Steps steps, const Block& next) const {
-  operands_.PackB(pass.at, pass.cols, steps);
+  operands_.PackB(pass.at, pass.first_col, pass.cols, steps);
   // An operand is summed over K by multiplying it with ones, in the same kernel as the product.
   if (pass.sums_b) {
     Multiply(1, pass.cols, steps, {arithmetic_.ones, 0}, operands_.Panels(pass.at, steps, 0), sums_,
@@ -178,17 +179,18 @@ void Worker::MultiplyFewRows(const Pass& pass, Steps steps, float* products, int
   if (schedule_.sums_columns) operands_.LoadOnes(pass.rows, steps);
   for (int part = 0; part < problem_.products(); ++part) {
     if (problem_.formats.b.is_packed()) {
-      arithmetic_.multiply_packed_rows({.rows = pass.rows + (schedule_.sums_columns ? 1 : 0),
-                                        .cols = pass.cols,
-                                        .depth = steps.size,
-                                        .chunk = schedule_.chunk,
-                                        .a = a.data,
-                                        .a_stride = a.stride,
-                                        .a_blocks = a.blocks,
-                                        .b = operands_.EncodedB(pass.at, steps, part),
-                                        .c = products + part * stride,
-                                        .c_stride = stride * problem_.products(),
-                                        .accumulate = accumulate});
+      arithmetic_.multiply_packed_rows(
+          {.rows = pass.rows + (schedule_.sums_columns ? 1 : 0),
+           .cols = pass.cols,
+           .depth = steps.size,
+           .chunk = schedule_.chunk,
+           .a = a.data,
+           .a_stride = a.stride,
+           .a_blocks = a.blocks,
+           .b = operands_.EncodedB(problem_.k.Advance(pass.at, steps.begin), steps.begin, part),
+           .c = products + part * stride,
+           .c_stride = stride * problem_.products(),
+           .accumulate = accumulate});
       continue;
     }
     const Tensor& b = problem_.tensors.b[part];
@@ -236,7 +238,8 @@ void Worker::Finish(const Pass& part, float* products, int64_t stride, const flo
       .stride = stride,
       .at = part.at,
       .sums = {},
-      .rescales = problem_.is_quantized() && arithmetic_.quantize_blocks == nullptr,
+      .rescales = problem_.is_quantized() && !problem_.formats.a.has_blocks() &&
+                  !problem_.formats.b.is_transposed,
       .rows_ahead = rows_ahead};
   if (problem_.epilogue.sum_of == SumOf::kOutput) {
     for (int i = 0; i < problem_.outputs(); ++i) args.sums[i] = Sums(i);

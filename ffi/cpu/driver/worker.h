@@ -33,6 +33,7 @@ class Worker {
   struct Pass {
     Offsets at;
     int64_t rows;
+    int64_t first_col;
     int64_t cols;
     bool sums_a;
     bool sums_b;

@@ -21,6 +21,7 @@
 #include "cpu/kernels/pack_wide.h"
 #include "cpu/kernels/packed_rows.h"
 #include "cpu/kernels/quantized.h"
+#include "cpu/kernels/recipe.h"
 #include "cpu/kernels/softmax.h"
 #include "cpu/kernels/vector.h"
 
@@ -172,6 +173,8 @@ constexpr Kernels kBaseKernels{
     .complex_floats = &kComplexFloats<Isa>,
     .complex_doubles = &kComplexDoubles<Isa>,
     .quantize_row = &QuantizeRow<V>,
+    .measure_tile = &MeasureTile<V>,
+    .round_tile = &RoundTile<V>,
     .finish = &Finish<V>,
     .finish_linear = &FinishLinear<V>,
     .normalize = &RowNormalizer<V>::Run,

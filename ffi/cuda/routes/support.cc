@@ -7,6 +7,8 @@ namespace jax_gemm::cuda {
 namespace {
 
 Form FormOf(const Problem& problem) {
+  if (problem.formats.b.is_transposed) return Form::kTransposedB;
+  if (problem.has_fp8_blocks()) return Form::kFp8Blocks;
   const bool is_encoded = problem.is_encoded();
   if (problem.ragged == Ragged::kM) return is_encoded ? Form::kEncodedRaggedM : Form::kRaggedM;
   if (problem.ragged == Ragged::kK) return is_encoded ? Form::kEncodedRaggedK : Form::kRaggedK;
@@ -16,8 +18,8 @@ Form FormOf(const Problem& problem) {
 // `depth` is K.
 bool Contains(const FormatSet& set, const OperandFormat& format, int64_t depth) {
   // This stops compiling when OperandFormat gains a field, which routes then have to declare.
-  const auto& [element, packing, scaling, has_zero_point, has_offset, scale_type, lo, hi, block,
-               block_stride, blocks, outer_block, outer_blocks] = format;
+  const auto& [element, packing, scaling, has_zero_point, has_offset, is_transposed, scale_type, lo,
+               hi, block, block_stride, blocks, outer_block, outer_blocks] = format;
   return set.elements.Has(element) && set.packings.Has(packing) && set.scalings.Has(scaling) &&
          (scaling == Scaling::kNone || set.scale_types.Has(scale_type)) &&
          (!has_zero_point || set.takes_zero_points) && (block == 0 || set.takes_blocks) &&

@@ -47,6 +47,8 @@ enum class Form : uint8_t {
   kEncodedDense,
   kEncodedRaggedM,
   kEncodedRaggedK,
+  kTransposedB,  // Dense or grouped, with OperandFormat::is_transposed.
+  kFp8Blocks,    // Dense or grouped, with Problem::has_fp8_blocks().
 };
 
 // The OperandFormats that a route takes for one tensor. By default, it takes only plain arrays.

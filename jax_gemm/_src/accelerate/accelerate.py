@@ -17,8 +17,9 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax_gemm._src.accelerate import nnx_state
 from jax_gemm._src.accelerate.rewrite import Rewriter
 from jax_gemm._src.backends.explain import default_platform
-from jax_gemm._src.core import results
+from jax_gemm._src.core import recipes, results
 from jax_gemm._src.core.config import Config
+from jax_gemm._src.core.recipes import RecipeName
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
@@ -42,6 +43,7 @@ def accelerate(
     *,
     config: Config | None = None,
     skip: str | re.Pattern[str] | None = None,
+    recipe: RecipeName | None = None,
 ) -> Callable[Params, Result]:
     """Returns `fn` with its `dot_general`s and `ragged_dot`s on our kernels.
 
@@ -51,6 +53,10 @@ def accelerate(
     Products that we would not speed up stay as they are, unless `config` names a back end.
     So does all that lies in a `jax.named_scope` whose path, such as `"Model/block_0/attention"`,
     contains a match of the regular expression `skip`.
+
+    With a `recipe`, as in `matmul`, the stock layers multiply in 8 bits: every product without
+    batch dimensions whose weights have at least 16 inputs and 16 outputs. Put `jax.grad` around the
+    result, and not inside `fn`, so that the recipe can tell gradients from inputs.
 
     Each call traces `fn`, so put `jax.jit` or `nnx.jit` around the result. Arguments that are not
     arrays reach `fn` as they are, and it may update NNX objects among them.
@@ -66,11 +72,11 @@ def accelerate(
             f"accelerate: needs a function and a jax_gemm.Config or None, but got a "
             f"{type(fn).__name__} and {config!r}. Pass the function itself, and not its result."
         )
-    pattern = _pattern(skip)
+    pattern, recipe = _pattern(skip), recipes.checked("accelerate", recipe)
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: Params.args, **kwargs: Params.kwargs) -> Result:
-        rewriter = _rewriter(config or Config(), default_platform(), pattern)
+        rewriter = _rewriter(config or Config(), default_platform(), pattern, recipe)
 
         def evaluate(jaxpr: ClosedJaxpr) -> Sequence[jax.Array]:
             arrays: Sequence[jax.Array] = jaxpr_as_fun(rewriter(jaxpr))()

@@ -18,7 +18,14 @@ from typing import NamedTuple, cast
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
-from jax_gemm._src.accelerate import extension, inlining, selection, stored_fusion, stored_selection
+from jax_gemm._src.accelerate import (
+    extension,
+    inlining,
+    selection,
+    stored_fusion,
+    stored_selection,
+    training,
+)
 from jax_gemm._src.accelerate import fusion as fusion_lib
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.accelerate.joining import groups, stacks
@@ -29,6 +36,7 @@ from jax_gemm._src.backends.reasons import Reason
 from jax_gemm._src.core.aliases import Equation
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.jaxprs import OPAQUE, PRODUCTS, open_jaxpr
+from jax_gemm._src.core.recipes import RecipeName
 
 AnyJaxpr = Jaxpr | ClosedJaxpr
 # The names of the scopes around an equation, outermost first.
@@ -50,8 +58,10 @@ def _replace(flow: Dataflow, old: list[int], new: list[Equation]) -> dict[int, l
 
 
 class Rewriter:
-    def __init__(self, config: Config, platform: str, skip: re.Pattern[str] | None) -> None:
-        self._config, self._platform, self._skip = config, platform, skip
+    def __init__(
+        self, config: Config, platform: str, skip: re.Pattern[str] | None, recipe: RecipeName | None
+    ) -> None:
+        self._config, self._platform, self._skip, self._recipe = config, platform, skip, recipe
         # None stands for a jaxpr that did not change, which as a value would keep its key alive.
         self._done: weakref.WeakKeyDictionary[AnyJaxpr, dict[_Place, AnyJaxpr | None]] = (
             weakref.WeakKeyDictionary()
@@ -124,8 +134,9 @@ class Rewriter:
             why_decoded = stored_selection.objection(stored, reductions, place.loop, self._platform)
             if why_decoded is None:
                 return _replace(flow, [*stored.unused(), *fusion.absorbed], stored.equations())
-        why_left = selection.objection(fusion, reductions, place.loop, self._platform)
-        if why_left is not None:
+        if self._recipe and stored is None and (recipe := training.recipe_of(fusion, self._recipe)):
+            fusion.spec = fusion.spec.replace(recipe=recipe)
+        elif why_left := selection.objection(fusion, reductions, place.loop, self._platform):
             return {index: [scopes_lib.with_note(equation, why_decoded or why_left)]}
         *preparations, call = fusion.equations()
         call = scopes_lib.with_note(call, why_decoded)

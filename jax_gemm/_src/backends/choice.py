@@ -9,7 +9,7 @@ and explained for a platform that is not present. A GPU that is present may get 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 
@@ -17,9 +17,12 @@ from jax_gemm._src.backends import dispatch, ffi, kernel_types, latency, repack
 from jax_gemm._src.backends.native import LIBRARIES, Library
 from jax_gemm._src.backends.site import Site
 from jax_gemm._src.core.aliases import Aval
+from jax_gemm._src.core.axes import explicit_sharding, freely
+from jax_gemm._src.core.jaxprs import types_of
 from jax_gemm._src.core.spec import GemmSpec, flatten
-from jax_gemm._src.primitive.primitive import unfused
-from jax_gemm._src.reference import encoded, grouped_lax, grouped_loop, reference
+from jax_gemm._src.primitive import quantize
+from jax_gemm._src.primitive.primitive import gemm, gemm_p, product, result_types, unfused
+from jax_gemm._src.reference import encoded, grouped_lax, grouped_loop, reference, scaled
 from jax_gemm._src.sharding import partition
 from jax_gemm._src.sharding.partition import Run
 
@@ -34,8 +37,8 @@ class Choice:
     reason: str
     run: Run
     call: ffi.Call | None = None  # If `run` is just that.
-    # Whether XLA's partitioner calls back to have it split. `run` then computes it unsplit.
-    is_split_by_callback: bool = False
+    # If XLA's partitioner calls back to have it split. `run` then computes it unsplit.
+    callback: partition.Callback | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Nested:
     run: Run
     # The mesh under which `run` must be traced, if any.
     mesh: jax.sharding.AbstractMesh | None = None
+    callback: partition.Callback | None = None  # As in a Choice.
 
 
 Decision = Choice | Nested
@@ -53,15 +57,15 @@ Decision = Choice | Nested
 def _on_xla(spec: GemmSpec, avals: Sequence[Aval], platform: str, reason: str) -> Choice:
     # On a CPU, XLA fails at run time on some products of bfloat16 with a float32 result.
     widen = platform == "cpu" and not kernel_types.names_algorithm(spec)
-    product = functools.partial(reference.lax_product, widen=widen)
+    multiply = functools.partial(reference.lax_product, widen=widen)
 
     def run(*flat: jax.Array) -> list[jax.Array]:
-        return flatten(reference.evaluate(spec, spec.operands(flat), product))
+        return flatten(reference.evaluate(spec, spec.operands(flat), multiply))
 
     kernel = "dot_general"
     if grouped_lax.serves(spec, avals, platform):
         grouped = functools.partial(grouped_lax.product, grouped_lax.kernel_dtype(spec, avals))
-        product = functools.partial(product, grouped=grouped)
+        multiply = functools.partial(multiply, grouped=grouped)
         kernel = grouped_lax.kernel(spec)
     elif spec.ragged is not None:
         kernel += f" in a loop, {grouped_loop.tile_rows(spec, avals)} rows a step"
@@ -81,6 +85,62 @@ def _product_alone(spec: GemmSpec, avals: Sequence[Aval], platform: str, reason:
     choice = on_one_device(plain, operands, platform)
     run = functools.partial(unfused, spec=spec)
     return dataclasses.replace(choice, reason=reason, run=run, call=None)
+
+
+def _restated(
+    restate: Callable[..., list[jax.Array]],
+    spec: GemmSpec,
+    avals: Sequence[Aval],
+    platform: str,
+    reason: str = "",
+) -> Choice:
+    """The call runs as `restate(spec, *operands)`, whose first call stands for it in `explain`."""
+    run = functools.partial(restate, spec.replace(out_sharding=None))
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        jaxpr = jax.make_jaxpr(run)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals))
+    inner = next(x for x in jaxpr.eqns if x.primitive is gemm_p)
+    choice = on_one_device(inner.params["spec"], types_of(inner.invars), platform)
+    run = functools.partial(freely, run, result_types(*avals, spec=spec))
+    return dataclasses.replace(choice, reason=reason or choice.reason, run=run, call=None)
+
+
+def _on_decoded(spec: GemmSpec, *flat: jax.Array) -> list[jax.Array]:
+    return flatten(gemm(*encoded.decode(spec, spec.operands(flat))))
+
+
+def _in_16_bits(spec: GemmSpec, *flat: jax.Array) -> list[jax.Array]:
+    operands = spec.operands(flat)
+    if spec.formats.a.has_blocks:
+        return flatten(gemm(*scaled.widened(spec, operands)))
+    return flatten(reference.evaluate(spec, operands, functools.partial(scaled.product, product)))
+
+
+def _why_16_bits(library: Library, spec: GemmSpec, avals: Sequence[Aval]) -> str:
+    """Why a library cannot multiply the values of a recipe as they are, or else nothing."""
+    if scaled.overflows_int32(spec, avals):
+        return "so long a sum could overflow int32"
+    if library.name == "cuda" and (spec.ragged or spec.formats.a.has_blocks):
+        return "no CUDA kernel takes groups or blocks of them"
+    sizes = spec.sizes(avals)
+    if spec.formats.a.has_blocks and jax.export.is_symbolic_dim(sizes[spec.summed[-1]]):
+        return "the number of their blocks is symbolic"
+    if spec.ragged and not spec.ragged_m and any(sizes[x] != 1 for x in spec.summed[:-1]):
+        return "the kernels take no further sum beside a ragged one"
+    return ""
+
+
+def _for_recipe(
+    library: Library, spec: GemmSpec, avals: Sequence[Aval], platform: str
+) -> Choice | None:
+    """The choice for a product of a recipe's values, unless the kernels take it as it is."""
+    if why := _why_16_bits(library, spec, avals):
+        reason = f"its 8-bit values are multiplied in 16 bits, because {why}"
+        return _restated(_in_16_bits, spec, avals, platform, reason)
+    if len(spec.summed) > 1:
+        return _restated(quantize.with_one_sum, spec, avals, platform)
+    if library.name == "cuda" and spec.derivative:
+        return _product_alone(spec, avals, platform, "in 8 bits, the derivative runs in JAX")
+    return None
 
 
 def _objection(library: Library, spec: GemmSpec, avals: Sequence[Aval], platform: str) -> str:
@@ -127,6 +187,11 @@ def on_one_device(spec: GemmSpec, avals: Sequence[Aval], platform: str) -> Choic
             f"jax_gemm: Config(backend={wanted!r}) cannot run {avals[0].str_short()} @ "
             f"{avals[1].str_short()}: {objection.rstrip('.')}. With backend=None, XLA would."
         )
+    if spec.recipe and (choice := _for_recipe(library, spec, avals, platform)):
+        return choice
+    if library.name == "cuda" and spec.formats.b.k_axis is not None:
+        reason = "no CUDA kernel sums over the columns of stored weights, so XLA decodes them first"
+        return _restated(_on_decoded, spec, avals, platform, reason)
     if wanted is None and _need_not_be_stored(spec, avals):
         reason = "XLA can sum such gradients without storing each"
         return _on_xla(spec, avals, platform, reason)
@@ -158,6 +223,10 @@ def decide(
     site: Site, operands: Sequence[Aval], results: Sequence[Aval], *, spec: GemmSpec
 ) -> Decision:
     """How a call of `gemm_p` runs."""
+    if spec.awaits_quantization:
+        whole = spec.replace(out_sharding=explicit_sharding(results[0]))
+        mesh = partition.explicit_mesh((*operands, *results))
+        return Nested(functools.partial(quantize.with_recipe, whole), mesh)
     if repack.is_needed(spec):
         library = LIBRARIES.get(spec.config.backend or site.platform)
         if library is not None and not _objection(library, spec, operands, site.platform):
@@ -174,9 +243,12 @@ def decide(
         # There is nothing to multiply, and XLA cannot compile a shard_map over empty operands.
         return _on_xla(spec, operands, site.platform, "the product is empty")
     if mesh := partition.explicit_mesh((*operands, *results)):
-        return Nested(partition.on_explicit_axes(spec, mesh, operands, results), mesh)
+        share = functools.partial(partition.shares_of, spec)
+        return Nested(partition.on_explicit_axes(share, mesh, operands, results), mesh)
     if site.may_call_back:
-        return dataclasses.replace(choice, is_split_by_callback=True)
+        return dataclasses.replace(
+            choice, callback=partition.callback_of(spec, (*operands, *results))
+        )
     if spec.config.backend is None and spec.ragged is None:
         # We cannot split our call here, and XLA's dot at least gathers nothing.
         return _on_xla(spec, operands, site.platform, "our call would gather its operands here")

@@ -18,7 +18,7 @@ from jax.interpreters import partial_eval
 from jax_gemm._src.backends import blas as blas_lib
 from jax_gemm._src.backends import leaf_notes, scopes, site
 from jax_gemm._src.backends.choice import Nested
-from jax_gemm._src.backends.joint import Joint, joint_p
+from jax_gemm._src.backends.joint import Joint
 from jax_gemm._src.backends.joint_call import Joined
 from jax_gemm._src.backends.lowering import DECIDERS
 from jax_gemm._src.backends.reasons import Reason
@@ -106,8 +106,9 @@ def _explain(equation: Equation, platform: str) -> list[Explained]:
         return list(_joined_entries(params["joint"].on(operands), decision))
     if primitive is blas_lib.blas_p:
         operands = blas_lib.tensor_types(params["blas"], operands)
-    note = scopes.noted(equation)
-    reason = f"{decision.reason}; {note.value}" if note else decision.reason
+    note, recipe = scopes.noted(equation), getattr(params.get("spec"), "recipe", None)
+    remarks = (decision.reason, recipe and f"recipe {recipe.name}", note and note.value)
+    reason = "; ".join(filter(None, remarks))
     return [
         Explained(_operands(operands), decision.backend, decision.kernel, decision.fused, reason)
     ]
@@ -120,7 +121,7 @@ def _walk(jaxpr: Jaxpr, platform: str) -> Iterator[Explained]:
             yield from _walk(inner, platform)
         if name in PRODUCTS:
             yield _stock_entry(equation)
-        elif equation.primitive in (gemm_p, widened_p, chain_p, blas_lib.blas_p, joint_p):
+        elif equation.primitive in (widened_p, chain_p, *DECIDERS):
             with equation.ctx.manager:  # Its mesh, which inside a shard_map is not the caller's.
                 found = _explain(equation, platform)
             yield from found

@@ -13,7 +13,6 @@ from jax_gemm._src.core import activation
 from jax_gemm._src.core.aliases import Aval
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import TRAITS
-from jax_gemm._src.core.formats import Formats
 from jax_gemm._src.core.spec import GemmSpec
 from jax_gemm._src.primitive.primitive import result_types
 
@@ -57,9 +56,9 @@ def _epilogue(spec: GemmSpec) -> Attributes:
     }
 
 
-def _encoding(formats: Formats) -> Attributes:
+def _encoding(spec: GemmSpec) -> Attributes:
     """The three formats in the schema's flat form, from which ffi/core makes them again."""
-    a, b, out = formats
+    a, b, out = spec.formats
     lo, hi = out.clamp or (0, 0)
     # These are left out where they are not needed, so that such a call is the one that 0.1.0 made.
     optional = {
@@ -69,7 +68,10 @@ def _encoding(formats: Formats) -> Attributes:
         "b_block": np.int32(b.block),
         "b_outer_block": np.int32(b.outer_block),
     }
-    return {name: value for name, value in optional.items() if value} | {
+    present: Attributes = {name: value for name, value in optional.items() if value}
+    if b.k_axis is not None:
+        present["b_steps_axis"] = np.int32(spec.labels.index(b.k_axis))
+    return present | {
         "a_scale": a.has_scale,
         "a_zero_point": a.has_zero_point,
         "quantize_a": a.is_dynamic,
@@ -119,11 +121,12 @@ def _attributes(spec: GemmSpec) -> Attributes:
         "allow_tf32": kernel_types.allows_tf32(spec),
     }
     if spec.is_encoded:
-        attributes["encoding"] = _encoding(spec.formats)
+        attributes["encoding"] = _encoding(spec)
     return attributes | _labels(spec) | _hints(spec.config)
 
 
 def describe(library: Library, spec: GemmSpec, avals: Sequence[Aval]) -> Call:
+    assert not spec.awaits_quantization
     spec, dtypes = kernel_types.for_kernels(library.name, spec, avals)
     return Call(
         _attributes(spec),

@@ -165,7 +165,7 @@ def as_member(equation: Equation) -> Member | None:
     if equation.primitive not in (gemm_p, widened_p) or len(equation.outvars) != 1:
         return None
     spec = equation.params["spec"]
-    if spec.ragged or spec.derivative or not may_join(equation):
+    if spec.ragged or spec.derivative or spec.recipe or not may_join(equation):
         return None
     return Member.of(equation, spec, as_read(equation.invars, equation.params.get("widened", ())))
 

@@ -37,8 +37,7 @@ def _formats_objection(spec: GemmSpec, avals: Sequence[Shaped]) -> str:
     steps, sizes = unit_of(form.element_name).steps, spec.sizes(avals)
     for x in operands.b_scale + operands.b_zero_point:
         for label, count in zip(form.axes, x.shape, strict=False):
-            is_k = label in spec.a and label not in spec.out
-            if is_k and (form.block or sizes[label] // count) % steps != 0:
+            if label in spec.b_steps[-1:] and (form.block or sizes[label] // count) % steps != 0:
                 return f"the kernels take blocks that are multiples of {steps}"
     if max(form.block, form.outer_block) >= 2**31:
         return "the kernels take blocks of fewer than 2**31 steps"

@@ -8,17 +8,17 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_gemm._src.backends import blas, choice, joint, joint_call, native, site
+from jax_gemm._src.backends import blas, choice, joint, joint_call, native, quantizing, site
 from jax_gemm._src.core.axes import cast_like
-from jax_gemm._src.primitive.primitive import gemm_p
+from jax_gemm._src.primitive import tangents
+from jax_gemm._src.primitive.primitive import gemm_p, tangent_p
+from jax_gemm._src.primitive.quantize import quantize_p
 from jax_gemm._src.sharding import partition
 
-# For each primitive with kernels: `decide(site, operand_types, result_types, **parameters)`.
-DECIDERS: dict[Primitive, Callable[..., choice.Decision | joint_call.Joined]] = {
-    gemm_p: choice.decide,
-    blas.blas_p: blas.decide,
-    joint.joint_p: joint_call.decide,
-}
+# It is called as `decide(site, operand_types, result_types, **parameters)`.
+Decide = Callable[..., choice.Decision | joint_call.Joined]
+
+DECIDERS: dict[Primitive, Decide] = {}
 
 
 def _lower(
@@ -42,12 +42,22 @@ def _lower(
     def run(*flat: jax.Array) -> list[jax.Array]:
         return list(map(cast_like, decision.run(*flat), ctx.avals_out))
 
-    if isinstance(decision, choice.Choice) and decision.is_split_by_callback:
-        return partition.lower_on_auto_axes(ctx, params["spec"], run, *operands)
+    if not isinstance(decision, joint_call.Joined) and decision.callback is not None:
+        return partition.lower_on_auto_axes(ctx, decision.callback, run, *operands)
     return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
 
-for _primitive in DECIDERS:
-    for _platform in (None, *native.LIBRARIES):
-        _rule = functools.partial(_lower, _primitive, _platform)
-        mlir.register_lowering(_primitive, _rule, platform=_platform)
+def register(primitive: Primitive, decide: Decide) -> None:
+    DECIDERS[primitive] = decide
+    for platform in (None, *native.LIBRARIES):
+        rule = functools.partial(_lower, primitive, platform)
+        mlir.register_lowering(primitive, rule, platform=platform)
+
+
+register(gemm_p, choice.decide)
+register(blas.blas_p, blas.decide)
+register(joint.joint_p, joint_call.decide)
+register(quantize_p, quantizing.decide)
+register(
+    tangent_p, lambda *_, **params: choice.Nested(functools.partial(tangents.evaluate, **params))
+)

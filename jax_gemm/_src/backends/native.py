@@ -18,6 +18,7 @@ SCHEMA_VERSION = 1
 
 # No exported program has these calls, so they are no part of the schema.
 TOKEN_TARGET, JOINT_TARGET = "jax_gemm_token", "jax_gemm_cpu_joint"
+QUANTIZE_TARGET = "jax_gemm_cpu_quantize"
 
 _REBUILD = {
     "cpu": "Build it with `pip install .` in the jax_gemm source folder.",
@@ -102,6 +103,8 @@ def load(name: str, platform: str, module_name: str) -> Library:
         jax.ffi.register_ffi_target(TOKEN_TARGET, module.token_handler, platform)
         if hasattr(module, "joint_handler"):
             jax.ffi.register_ffi_target(JOINT_TARGET, module.joint_handler, platform)
+        if hasattr(module, "quantize_handler"):
+            jax.ffi.register_ffi_target(QUANTIZE_TARGET, module.quantize_handler, platform)
     return library
 
 

@@ -21,11 +21,11 @@ def is_needed(spec: GemmSpec) -> bool:
 
 
 def _columns(spec: GemmSpec) -> Axes:
-    return tuple(label for label in spec.b if label in spec.out and label not in spec.a)
+    return tuple(x for x in spec.b if x != _k(spec) and (x in spec.a) != (x in spec.out))
 
 
 def _k(spec: GemmSpec) -> int:
-    return next(label for label in spec.a if label not in spec.out)
+    return spec.b_steps[0]
 
 
 def is_possible(spec: GemmSpec, avals: Sequence[Shaped]) -> bool:

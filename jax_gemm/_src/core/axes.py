@@ -159,5 +159,19 @@ def resharded_freely(
         return result
 
 
+def freely(
+    function: Callable[..., list[jax.Array]], types: Sequence[Aval], *args: PyTree
+) -> list[jax.Array]:
+    """`resharded_freely` for several results, each of which gets the sharding of one of `types`."""
+    arguments = map(jax.typeof, jax.tree.leaves(args))
+    found = next(filter(None, map(explicit_sharding, (*types, *arguments))), None)
+    if found is None:
+        return function(*args)
+    wanted = [explicit_sharding(x) or found.update(spec=jax.P()) for x in types]
+    with jax.sharding.use_abstract_mesh(found.mesh.abstract_mesh):
+        run = jax.sharding.auto_axes(function, axes=found.mesh.explicit_axes, out_sharding=wanted)
+        return list(run(*args))
+
+
 def partition_spec(entries: Iterable[Split]) -> jax.P:
     return jax.P(*(split or None for split in entries))

@@ -66,6 +66,8 @@ class OperandFormat(NamedTuple):
     outer_block: int = 0
     has_partial_block: bool = False  # Whether K ends inside a block or an outer block.
     has_six_bits: bool = False  # Whether packed elements of int8 take only so many.
+    # The label of the weights' own K, if the product sums over their N, as the gradient of x does.
+    k_axis: int | None = None
 
     @property
     def element_name(self) -> str:

@@ -15,6 +15,7 @@ from jax_gemm._src.core.axes import Axes, positions, select_sharding
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import BYTES
 from jax_gemm._src.core.formats import ALL_PLAIN, Formats, Role, Scaling
+from jax_gemm._src.core.recipes import Recipe
 
 T = TypeVar("T")
 
@@ -136,6 +137,7 @@ class GemmSpec:
     aux: bool = False  # Also return the pre-activation.
     sum_dtype: DType | None = None
     formats: Formats = ALL_PLAIN
+    recipe: Recipe | None = None
 
     replaces_dot: bool = False  # Whether accelerate made it, or the one that it derives from.
     # Whether a transpose rule made it, and whether vmap has then mapped both of its operands.
@@ -165,9 +167,29 @@ class GemmSpec:
 
     @property
     def is_integer(self) -> bool:
-        """Whether quantised integers are multiplied as they are, and their whole sums scaled."""
+        """Whether quantised integers are multiplied as they are, and their whole sums scaled.
+
+        Those of a recipe do not count. Their scales belong to the product, so that each device
+        scales its own sums, and their total cannot overflow.
+        """
         a = self.formats.a
-        return a.element is not None and a.element.name in BYTES and not a.has_blocks
+        is_byte = a.element is not None and a.element.name in BYTES
+        return is_byte and not a.has_blocks and self.recipe is None
+
+    @property
+    def awaits_quantization(self) -> bool:
+        """Whether it has a recipe, and its factors are still floats."""
+        return self.recipe is not None and not self.is_encoded
+
+    @property
+    def summed(self) -> Axes:
+        return tuple(label for label in self.a if label not in self.out)
+
+    @property
+    def b_steps(self) -> Axes:
+        """The axes along which the words and blocks of a stored b run."""
+        k = self.formats.b.k_axis
+        return self.summed if k is None else (k,)
 
     @property
     def scales_sums(self) -> bool:
@@ -181,20 +203,21 @@ class GemmSpec:
     @property
     def operand_axes(self) -> Operands:
         parts = 1 + self.gated
+        products = 1 if self.derivative else parts
         a, b, out = self.formats
         return Operands(
             a=(a.array_axes(self.a),),
-            b=(b.array_axes(self.b),) * (1 if self.derivative else parts),
+            b=(b.array_axes(self.b),) * products,
             bias=_repeat(self.bias, parts),
             residual=_repeat(self.residual, 1),
             z=_repeat(self.z, parts),
             a_scale=(a.params_axes,) if a.has_scale else (),
             a_zero_point=(a.params_axes,) if a.has_zero_point else (),
-            b_scale=(b.params_axes,) * parts if b.has_scale else (),
-            b_zero_point=(b.params_axes,) * parts if b.has_zero_point else (),
-            b_offset=(b.params_axes,) * parts if b.has_offset else (),
-            b_outer_scale=(b.params_axes,) * parts if b.has_outer_scale else (),
-            b_outer_offset=(b.params_axes,) * parts if b.has_outer_offset else (),
+            b_scale=(b.params_axes,) * products if b.has_scale else (),
+            b_zero_point=(b.params_axes,) * products if b.has_zero_point else (),
+            b_offset=(b.params_axes,) * products if b.has_offset else (),
+            b_outer_scale=(b.params_axes,) * products if b.has_outer_scale else (),
+            b_outer_offset=(b.params_axes,) * products if b.has_outer_offset else (),
             requantize=(out.params_axes,) * 3 if out.is_requantized else (),
             groups=self.ragged.operand_axes if self.ragged else (),
         )
@@ -238,8 +261,7 @@ class GemmSpec:
         """The axes that end inside a panel, a word or a block, and so cannot be split."""
         form = self.formats.b
         padded = [x for x, pad in zip(self.b[-2:], form.padding or (), strict=False) if pad]
-        summed = [x for x in self.a if x not in self.out] if form.has_partial_block else []
-        return tuple(dict.fromkeys(padded + summed))
+        return tuple(dict.fromkeys((*padded, *(self.b_steps if form.has_partial_block else ()))))
 
     @property
     def dimension_numbers(self) -> lax.DotDimensionNumbers:
@@ -289,6 +311,7 @@ class GemmSpec:
         kept = (
             "out_sharding",
             "ragged",
+            "recipe",
             "replaces_dot",
             "is_cotangent",
             "per_example",
@@ -306,7 +329,7 @@ class GemmSpec:
         return self.product(a=a, b=b, out=out, out_sharding=sharding, ragged=None)
 
     def rearranged(self, a: Role, b: Role, out: Role) -> "GemmSpec":
-        """The product whose tensors have the axes of these. Hints and formats follow their axes."""
+        """The product whose tensors have the axes of these. All else follows its tensor."""
         config = self.config
         hints = {"a": config.avg_n, "b": config.avg_m, "out": config.avg_k}  # By who lacks them.
         config = dataclasses.replace(config, avg_m=hints[b], avg_n=hints[a], avg_k=hints[out])
@@ -314,7 +337,11 @@ class GemmSpec:
         roles: dict[Role | None, Role] = {a: "a", b: "b", out: "out"}
         formats = Formats(*map(self.formats.of, (a, b, out)))
         spec = self.product(a=axes[a], b=axes[b], out=axes[out], config=config, formats=formats)
-        return spec.replace(per_example=False, near_reduction=roles.get(self.near_reduction))
+        return spec.replace(
+            recipe=self.recipe and self.recipe.rearranged(a, b, out),
+            per_example=False,
+            near_reduction=roles.get(self.near_reduction),
+        )
 
     def replace(self, **changes: Any) -> "GemmSpec":
         return dataclasses.replace(self, **changes)
@@ -323,7 +350,8 @@ class GemmSpec:
         letters = {label: chr(ord("a") + i) for i, label in enumerate(self.labels)}
         a, b, out = ("".join(map(letters.__getitem__, axes)) for axes in (self.a, self.b, self.out))
         ragged = (f"ragged={letters[self.ragged.axis]}",) if self.ragged else ()
-        return " ".join((f"{a},{b}->{out}", *ragged, *self.fused))
+        recipe = (f"recipe={self.recipe.name}",) if self.recipe else ()
+        return " ".join((f"{a},{b}->{out}", *ragged, *recipe, *self.fused))
 
 
 def _repeat(axes: Axes | None, parts: int) -> Parts:

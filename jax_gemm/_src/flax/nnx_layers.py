@@ -19,9 +19,11 @@ from flax.nnx.nn.dtypes import promote_dtype
 from jax import lax
 from jax.typing import DTypeLike
 
+from jax_gemm._src.core import recipes
 from jax_gemm._src.core.activation import Activation, canonicalize
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.gated import Gated
+from jax_gemm._src.core.recipes import RecipeName
 from jax_gemm._src.flax import common
 from jax_gemm._src.operands.packed import Packed
 from jax_gemm._src.operands.qarray import QArray
@@ -150,18 +152,31 @@ def _block_operands(block: "MLP | MoE", inputs: jax.Array) -> _BlockOperands:
     )
 
 
+def _set_recipe(layer: "Linear | MLP | MoE", recipe: RecipeName | None) -> None:
+    """Without one, the layer has the structure that it had in release 0.1.0."""
+    if recipes.checked(type(layer).__name__, recipe) is not None:
+        layer.recipe = recipe
+
+
+def _recipe_in_use(block: "MLP | MoE") -> RecipeName | None:
+    """A recipe is for training, and ends when `for_inference` packs the block's weights."""
+    return None if any(map(_is_packed, (block.gate, block.up, block.down))) else block.recipe
+
+
 class Linear(nnx.Linear):
     """`flax.nnx.Linear`, with the bias and any `activation` fused into its product.
 
     It has the same arguments, parameters and initial values, so checkpoints load either way.
-    `activation` and `config` are as in `jax_gemm.matmul`. The value of `kernel` may be replaced by
-    a `QArray` or a `Packed`, here and in `MLP` and `MoE`.
+    `activation`, `config` and `recipe` are as in `jax_gemm.matmul`. The value of `kernel` may be
+    replaced by a `QArray` or a `Packed`, here and in `MLP` and `MoE`.
 
     >>> from flax import nnx
     >>> layer = jg.nnx.Linear(3, 4, activation="gelu", rngs=nnx.Rngs(0))
     >>> layer(jnp.ones((2, 3))).shape, layer.kernel.shape
     ((2, 4), (3, 4))
     """
+
+    recipe: RecipeName | None = None  # Layers that release 0.1.0 pickled have none of their own.
 
     def __init__(
         self,
@@ -170,10 +185,12 @@ class Linear(nnx.Linear):
         *,
         activation: Activation = None,
         config: Config | None = None,
+        recipe: RecipeName | None = None,
         **options: Any,
     ) -> None:
         super().__init__(in_features, out_features, **options)
         self.activation, self.config = canonicalize(activation, "Linear"), config
+        _set_recipe(self, recipe)
 
     def __call__(self, inputs: jax.Array, out_sharding: OutSharding = None) -> jax.Array:
         if common.has_own_product(self):
@@ -190,6 +207,7 @@ class Linear(nnx.Linear):
             preferred_element_type=result_dtype(self.preferred_element_type, bias),
             out_sharding=out_sharding,
             config=self.config,
+            recipe=self.recipe,
         )
 
 
@@ -205,7 +223,7 @@ class MLP(nnx.Module):
       kernel_init, bias_init, kernel_metadata, bias_metadata: those of `gate` and `up`.
       out_kernel_init, out_bias_init, out_kernel_metadata, out_bias_metadata: those of `down`.
       use_bias, dtype, param_dtype, precision, rngs: as in `flax.nnx.Linear`.
-      activation, config: as in `jax_gemm.mlp`.
+      activation, config, recipe: as in `jax_gemm.mlp`.
 
     >>> from flax import nnx
     >>> block = jg.nnx.MLP(8, 32, activation="silu", gated=True, rngs=nnx.Rngs(0))
@@ -213,6 +231,8 @@ class MLP(nnx.Module):
     >>> block(x, residual=x).shape
     (2, 8)
     """
+
+    recipe: RecipeName | None = None  # Layers that release 0.1.0 pickled have none of their own.
 
     def __init__(
         self,
@@ -235,6 +255,7 @@ class MLP(nnx.Module):
         out_kernel_metadata: Metadata = _NO_METADATA,
         out_bias_metadata: Metadata = _NO_METADATA,
         config: Config | None = None,
+        recipe: RecipeName | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         linear = functools.partial(
@@ -244,6 +265,7 @@ class MLP(nnx.Module):
             param_dtype=param_dtype,
             precision=precision,
             config=config,
+            recipe=recipe,
             rngs=rngs,
         )
         first = _Initialization(
@@ -264,6 +286,7 @@ class MLP(nnx.Module):
         )
         self.activation = canonicalize(activation, "MLP")
         self.precision, self.config = precision, config
+        _set_recipe(self, recipe)
 
     def __call__(
         self,
@@ -283,6 +306,7 @@ class MLP(nnx.Module):
             precision=self.precision,
             out_sharding=out_sharding,
             config=self.config,
+            recipe=_recipe_in_use(self),
         )
 
 
@@ -332,8 +356,9 @@ class MoE(nnx.Module):
     E experts' shares of the choices and their mean probabilities. It is 1 when all are equal. Add a
     small multiple of it to the training loss.
 
-    `router` is a `Linear` without a bias that computes in float32. `gate`, `up` and `down` have a
-    `kernel` of shape `[E, in, out]` and, with `use_bias`, a `bias` of shape `[E, out]`.
+    `router` is a `Linear` without a bias that computes in float32, whatever the recipe. `gate`,
+    `up` and `down` have a `kernel` of shape `[E, in, out]` and, with `use_bias`, a `bias` of shape
+    `[E, out]`.
 
     Args:
       normalize: whether the chosen experts' weights are scaled to sum to 1. By default they are,
@@ -348,6 +373,8 @@ class MoE(nnx.Module):
     >>> y.shape, float(balance)
     ((5, 8), 1.0)
     """
+
+    recipe: RecipeName | None = None  # Layers that release 0.1.0 pickled have none of their own.
 
     def __init__(
         self,
@@ -374,6 +401,7 @@ class MoE(nnx.Module):
         out_bias_metadata: Metadata = _NO_METADATA,
         router_kernel_metadata: Metadata = _NO_METADATA,
         config: Config | None = None,
+        recipe: RecipeName | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         if not 1 <= top_k <= num_experts:
@@ -413,6 +441,7 @@ class MoE(nnx.Module):
         self.activation, self.top_k = canonicalize(activation, "MoE"), top_k
         self.normalize = top_k > 1 if normalize is None else normalize
         self.precision, self.config = precision, config
+        _set_recipe(self, recipe)
 
     def __call__(
         self, inputs: jax.Array, out_sharding: OutSharding = None
@@ -435,6 +464,7 @@ class MoE(nnx.Module):
             precision=self.precision,
             out_sharding=out_sharding,
             config=self.config,
+            recipe=_recipe_in_use(self),
         )
         return y, _balancing_loss(probabilities, chosen)
 

@@ -29,7 +29,7 @@ from jax_gemm._src.core.axes import explicit_sharding, splits, splits_of, splits
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import FLOATS
 from jax_gemm._src.core.jaxprs import open_jaxpr, type_of
-from jax_gemm._src.inference import conversion, digits, modes
+from jax_gemm._src.inference import adapters, conversion, digits, modes
 from jax_gemm._src.inference.interpreter import Interpreter, stand_in_p
 from jax_gemm._src.inference.modes import Mode, Path, Quantize
 from jax_gemm._src.inference.packed_leaf import Layout, PackedLeaf
@@ -248,7 +248,8 @@ def for_inference(
     It traces `fn(params, *example_args)`, and packs each leaf of `params` that serves only as the
     weights of products, or as a table to look rows up in. Every other leaf stays as it is, and
     `jax_gemm.explain(fast, packed, *args)` says why. `fast` takes arguments of other shapes too,
-    and has derivatives in them. Each call traces `fn`, so put `jax.jit` around it.
+    and has derivatives in them and in the leaves that stay, among which are LoRA adapters. Each
+    call traces `fn`, so put `jax.jit` around it.
 
     Args:
       params: any pytree. With `jax.ShapeDtypeStruct`s for its arrays, `packed` has them too, and is
@@ -275,7 +276,9 @@ def for_inference(
     for i, leaf in enumerate(leaves):
         if not _is_array(leaf) or leaf.ndim < 2 or leaf.size == 0:
             continue
-        if conversion.dtype_of(leaf).name in FLOATS:
+        if adapters.is_named_so(paths[i]):
+            findings.reasons[paths[i]] = adapters.REASON
+        elif conversion.dtype_of(leaf).name in FLOATS:
             candidates.append(i)
         elif jnp.issubdtype(leaf.dtype, np.inexact):
             findings.reasons[paths[i]] = f"{leaf.dtype.name} has no packed form"

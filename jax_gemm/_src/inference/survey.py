@@ -5,6 +5,7 @@ lookup reads them. If anything else reads one, packing the leaf would mean decod
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from jax_gemm._src.backends.reasons import Reason
 from jax_gemm._src.core.aliases import Atom, Equation
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.jaxprs import open_jaxpr, scan_parts, type_of
-from jax_gemm._src.inference import bodies, digits, products, views
+from jax_gemm._src.inference import adapters, bodies, digits, products, views
 from jax_gemm._src.inference.digits import Axis, Cuts
 from jax_gemm._src.inference.packed_leaf import Layout
 from jax_gemm._src.inference.views import View
@@ -128,8 +129,14 @@ class _Walk:
         _block(operands[: len(products.operands_of(equation))], reason)
         return []
 
+    @functools.cached_property
+    def _adapters(self) -> set[int]:
+        return adapters.adapter_products(self._flow)
+
     def _multiply(self, index: int, product: products.Product, value: _Value) -> None:
         uses = value.uses
+        if index in self._adapters:
+            value.block(adapters.REASON)
         uses.products.append(value.needs(product.needs(value.view)))
         uses.is_rounded |= value.view.is_rounded
         if self._flow.equations[index].primitive.name == "dot_general":

@@ -46,13 +46,17 @@ def window(sizes: jax.Array, offset: jax.Array, count: Size, rows: Size) -> Part
     return jnp.diff(edges), edges[..., 0]
 
 
+def grouped_rows(groups: Parts, rows: Size) -> jax.Array:
+    """`[..., rows]`: whether each row belongs to a group."""
+    edges = bounds(groups, rows)
+    row = lax.expand_dims(jnp.arange(rows, dtype=np.int32), range(edges.ndim - 1))
+    return (edges[..., :1] <= row) & (row < edges[..., -1:])
+
+
 def zero_ungrouped(spec: GemmSpec, groups: Parts, y: jax.Array) -> jax.Array:
     """Zeroes the rows of a ragged-M result that belong to no group, whatever they hold."""
     assert spec.ragged is not None
-    rows = y.shape[spec.out.index(spec.ragged.axis)]
-    edges = bounds(groups, rows)
-    row = lax.expand_dims(jnp.arange(rows, dtype=np.int32), range(edges.ndim - 1))
-    grouped = (edges[..., :1] <= row) & (row < edges[..., -1:])
+    grouped = grouped_rows(groups, y.shape[spec.out.index(spec.ragged.axis)])
     return jnp.where(align_to(grouped, spec.ragged.rows, y, spec.out), y, 0)
 
 
@@ -69,7 +73,7 @@ def _times_ones(
     assert spec.ragged is not None
     config = Config(spec.config.backend, sm_count=spec.config.sm_count)
     plain = spec.product(a=spec.ragged.rows, precision=_EXACT, config=config, out_dtype=x.dtype)
-    return product(plain.replace(**changes), ones, x, *groups)
+    return product(plain.replace(recipe=None, **changes), ones, x, *groups)
 
 
 def spread(

@@ -16,6 +16,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_gemm._src.core import recipes
 from jax_gemm._src.core.activation import Activation, Unfused, canonicalize
 from jax_gemm._src.core.aliases import PyTree
 from jax_gemm._src.core.axes import explicit_sharding
@@ -23,6 +24,7 @@ from jax_gemm._src.core.compat import WHILE_TRACING, canonicalize_precision, can
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.gated import Gated, split
 from jax_gemm._src.core.promotion import check_dtype
+from jax_gemm._src.core.recipes import RecipeName
 from jax_gemm._src.core.spec import GemmSpec
 from jax_gemm._src.operands.packed import Packed, panels_of
 from jax_gemm._src.operands.qarray import QArray
@@ -46,7 +48,7 @@ _MAY_BE = {QArray: ("x", "dy", "a", *_WEIGHTS), Packed: _WEIGHTS}
 def check_arrays(caller: str, **arguments: object) -> None:
     for name, value in arguments.items():
         is_gated = isinstance(panels_of(value) if isinstance(value, Packed) else value, Gated)
-        if is_gated and (name not in _MAY_BE_GATED or caller == "gemm"):
+        if is_gated and (name not in _MAY_BE_GATED or caller in ("gemm", "cross_entropy")):
             raise TypeError(f"{caller}: {name} cannot be Gated. Pass an array.")
         for part in split(value):
             if isinstance(part, View):
@@ -73,6 +75,7 @@ def make_options(
     dtype: DTypeLike | None,
     out_sharding: OutSharding,
     config: Config | None,
+    recipe: RecipeName | None = None,
 ) -> tuple[Options, Unfused | None]:
     """Also returns the activation if it is a function that the kernels do not know."""
     if config is not None and not isinstance(config, Config):
@@ -90,6 +93,7 @@ def make_options(
         dtype=dtype,
         out_sharding=canonicalize_sharding(out_sharding, caller),
         config=config or Config(),
+        recipe=recipes.checked(caller, recipe),
     )
     return options, known if callable(known) else None
 

@@ -13,6 +13,7 @@ from jax_gemm._src.core.axes import partition_spec, select_sharding, splits, spl
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import accumulator
 from jax_gemm._src.core.gated import Gated, join, split
+from jax_gemm._src.core.recipes import RecipeName
 from jax_gemm._src.core.spec import GemmSpec, Operands
 from jax_gemm._src.operands.packed import Packed, panels_of
 from jax_gemm._src.ops.arguments import (
@@ -66,6 +67,7 @@ def matmul(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: OutSharding = None,
     config: Config | None = None,
+    recipe: RecipeName | None = None,
 ) -> jax.Array:
     """Computes `activation(x @ w + bias) + residual` in one kernel, and rounds once.
 
@@ -81,6 +83,8 @@ def matmul(
       transpose_b: whether `w` is stored `[..., N, K]`. Passing `w.T` instead would copy it.
       precision, preferred_element_type, out_sharding: as in `jax.lax.dot_general`.
       config: the back end, and hints for it.
+      recipe: `"fp8"`, `"fp8_block"`, `"mxfp8"` or `"int8"`, to multiply in 8 bits here and in the
+        backward pass. The arguments, the result and the gradients stay floats.
 
     Returns:
       `[..., M, N]`, in the dtype to which `x` and `w` promote, whatever `bias` and `residual` are.
@@ -92,7 +96,14 @@ def matmul(
     """
     check_arrays("matmul", x=x, w=w, bias=bias, residual=residual)
     options, function = make_options(
-        "matmul", activation, transpose_b, precision, preferred_element_type, out_sharding, config
+        "matmul",
+        activation,
+        transpose_b,
+        precision,
+        preferred_element_type,
+        out_sharding,
+        config,
+        recipe,
     )
     return _matmul(options, function, x, w, bias, residual)
 
@@ -266,15 +277,16 @@ def mlp(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: OutSharding = None,
     config: Config | None = None,
+    recipe: RecipeName | None = None,
 ) -> jax.Array:
     """Computes `activation(x @ w_in + b_in) @ w_out + b_out + residual`.
 
     The value is that of two `matmul`s. The gradient is faster: the activation's derivative and the
     gradient of `b_in` run inside one of its GEMMs.
 
-    `w_in` and `b_in` may be `Gated`, and either bias may be `None`. `transpose_b` applies to both
-    weights. `preferred_element_type` applies to the result alone. With `out_sharding`, the hidden
-    layer's rows are split like the result's, and its columns like those of `w_in`.
+    `w_in` and `b_in` may be `Gated`, and either bias may be `None`. `transpose_b` and `recipe`
+    apply to both layers. `preferred_element_type` applies to the result alone. With `out_sharding`,
+    the hidden layer's rows are split like the result's, and its columns like those of `w_in`.
 
     >>> x, w = jnp.ones((1, 2)), jnp.eye(2)
     >>> jg.mlp(x, w, jnp.array([1.0, -3.0]), w, None, activation="relu", residual=x).tolist()
@@ -282,6 +294,13 @@ def mlp(
     """
     check_arrays("mlp", x=x, w_in=w_in, b_in=b_in, w_out=w_out, b_out=b_out, residual=residual)
     options, function = make_options(
-        "mlp", activation, transpose_b, precision, preferred_element_type, out_sharding, config
+        "mlp",
+        activation,
+        transpose_b,
+        precision,
+        preferred_element_type,
+        out_sharding,
+        config,
+        recipe,
     )
     return _mlp(options, function, x, w_in, b_in, w_out, b_out, residual)

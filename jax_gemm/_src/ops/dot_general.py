@@ -15,10 +15,12 @@ from jax_gemm._src.core.aliases import DType, Precision, Shape, Shaped
 from jax_gemm._src.core.axes import Axes
 from jax_gemm._src.core.compat import weakly_typed
 from jax_gemm._src.core.config import Config
-from jax_gemm._src.core.dtypes import accumulator
+from jax_gemm._src.core.dtypes import accumulator, describe
+from jax_gemm._src.core.recipes import RecipeName
 from jax_gemm._src.core.spec import GemmSpec, Operands
 from jax_gemm._src.ops.arguments import Matrix, OutSharding, check_arrays, compiled, make_options
 from jax_gemm._src.ops.contraction import as_array, contract, is_stored, result_dtype
+from jax_gemm._src.ops.layer import checked_recipe
 from jax_gemm._src.primitive.primitive import product
 
 
@@ -107,6 +109,7 @@ def dot_general(
     out_sharding: OutSharding = None,
     reduction_order: object = None,
     config: Config | None = None,
+    recipe: RecipeName | None = None,
 ) -> jax.Array:
     """A drop-in for `jax.lax.dot_general`, with its result types and errors.
 
@@ -116,6 +119,8 @@ def dot_general(
     Either operand may be a `QArray`, or a `Packed` whose K is contracted and whose N is free. The
     result then has the dtype of the other operand, or float32 if both are stored.
 
+    `recipe` is as in `matmul`, with `lhs` as the input and `rhs` as the weights.
+
     >>> x = jnp.arange(6.0).reshape(2, 3)
     >>> jg.dot_general(x, x, (((1,), (1,)), ((), ()))).tolist()
     [[5.0, 14.0], [14.0, 50.0]]
@@ -124,8 +129,12 @@ def dot_general(
     """
     caller = "dot_general"
     check_arrays(caller, lhs=lhs, rhs=rhs)
-    options, _ = make_options(caller, None, False, precision, None, out_sharding, config)
+    options, _ = make_options(caller, None, False, precision, None, out_sharding, config, recipe)
     if reduction_order is not None:
+        if recipe is not None:
+            raise ValueError(
+                f"{caller}: a recipe has no reduction_order. Leave out one of the two."
+            )
         require_xla(caller, options.config)
         stock: Callable[..., jax.Array] = lax.dot_general
         args = (*for_lax(lhs, rhs), dimension_numbers, precision, preferred_element_type)
@@ -139,5 +148,13 @@ def dot_general(
     spec = GemmSpec(
         a, b, out, result.dtype, options.precision, options.config, options.out_sharding
     )
+    if recipe is not None:
+        given = {
+            describe(name, x if is_stored(x) else like): (
+                x if is_stored(x) else jax.ShapeDtypeStruct(like.shape, like.dtype)
+            )
+            for name, x, like in zip(("lhs", "rhs"), (lhs, rhs), types, strict=True)
+        }
+        spec = spec.replace(recipe=checked_recipe(caller, recipe, result.dtype, given))
     y = _dot_general(spec, None, lhs, rhs)
     return weakly_typed(y) if result.weak_type else y

@@ -6,7 +6,7 @@ the primitive never sees a size of 1 that stands for another size.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,11 @@ from jax_gemm._src.core.activation import Fused
 from jax_gemm._src.core.aliases import DType, Precision, Shape, Shaped, Size
 from jax_gemm._src.core.axes import Axes, Labelled
 from jax_gemm._src.core.config import Config
-from jax_gemm._src.core.dtypes import accumulator, describe
+from jax_gemm._src.core.dtypes import FLOATS, QUANTIZED, accumulator, describe
 from jax_gemm._src.core.formats import ALL_PLAIN
 from jax_gemm._src.core.gated import Gated, split
 from jax_gemm._src.core.promotion import as_addend, check_result, readable_as
+from jax_gemm._src.core.recipes import Recipe, RecipeName
 from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, flatten
 from jax_gemm._src.operands.packed import Format
 from jax_gemm._src.ops.stored import Stored, encode, stored_parts
@@ -43,6 +44,29 @@ class Options:
     dtype: DType | None
     out_sharding: NamedSharding | None
     config: Config
+    recipe: RecipeName | None
+
+
+def checked_recipe(
+    caller: str, name: RecipeName | None, out_dtype: DType, factors: Mapping[str, object]
+) -> Recipe | None:
+    """The recipe of a product. `factors` maps descriptions to what the kernels would get."""
+    if name is None:
+        return None
+    for text, factor in factors.items():
+        dtype = factor.dtype if isinstance(factor, jax.Array | jax.ShapeDtypeStruct) else None
+        if dtype is None or dtype.name in QUANTIZED:
+            raise TypeError(
+                f"{caller}: recipe={name!r} quantises floats, but {text} is quantised or packed "
+                "already. Pass the floats, or leave out the recipe."
+            )
+        if dtype.name not in FLOATS or out_dtype.name not in FLOATS:
+            raise TypeError(
+                f"{caller}: recipe={name!r} is for products in {', '.join(FLOATS)}, but that with "
+                f"{text} is in {(out_dtype if dtype.name in FLOATS else dtype).name}. Convert the "
+                "operands with .astype(), or leave out the recipe."
+            )
+    return Recipe(name)
 
 
 def check_transposition(caller: str, name: str, packed: Format, transposed: bool) -> None:
@@ -236,6 +260,11 @@ class Layers:
         k = next(label for label in x.axes if label in w.axes and label < BATCH)
         dtype, formats, operands, a_axes = encode(options.caller, x, w, k, self._params_keep)
         out_dtype = options.dtype if last and options.dtype is not None else dtype
+        factors = {
+            given.text: given.parts[0] if isinstance(given.parts[0], Stored) else read[0]
+            for given, read in zip((x, w), operands, strict=False)
+        }
+        recipe = checked_recipe(options.caller, options.recipe, out_dtype, factors)
         if dtype == np.int32 and not last:
             out_dtype = np.dtype(np.float32)  # No kernel could take int32 into the next layer.
         if dtype == np.int32 and out_dtype != dtype and formats == ALL_PLAIN:
@@ -267,6 +296,7 @@ class Layers:
             activation=activation,
             gated=len(w.parts) == 2,
             formats=formats,
+            recipe=recipe,
         )
         wide = accumulator(dtype, out_dtype)
         bias_parts = as_addend(self.options.caller, bias[0], bias_parts, wide)

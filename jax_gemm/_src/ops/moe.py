@@ -22,6 +22,7 @@ from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import accumulator, describe
 from jax_gemm._src.core.gated import split
 from jax_gemm._src.core.promotion import check_dtype
+from jax_gemm._src.core.recipes import RecipeName
 from jax_gemm._src.operands import counts
 from jax_gemm._src.operands.packed import Packed
 from jax_gemm._src.operands.qarray import QArray
@@ -36,7 +37,7 @@ from jax_gemm._src.ops.arguments import (
     compiled,
     make_options,
 )
-from jax_gemm._src.ops.layer import HIDDEN, Argument, K, N, Options
+from jax_gemm._src.ops.layer import HIDDEN, Argument, K, N, Options, checked_recipe
 from jax_gemm._src.ops.routing import Router, ShardedRouter
 from jax_gemm._src.primitive.two_layers import two_layers
 from jax_gemm._src.sharding.partition import explicit_mesh
@@ -145,6 +146,7 @@ def _for_floats(w: object) -> object:
 def _moe(options: Options, function: Unfused | None, arrays: _Arrays) -> jax.Array:
     _check_routing(arrays)
     if isinstance(arrays.x, QArray):
+        checked_recipe("moe", options.recipe, arrays.x.dtype, {describe("x", arrays.x): arrays.x})
         w_in = jax.tree.map(_for_floats, arrays.w_in, is_leaf=lambda w: isinstance(w, Packed))
         arrays = arrays._replace(x=arrays.x.dequantize(), w_in=w_in)
     shardings = (explicit_sharding(jax.typeof(array)) for array in jax.tree.leaves(arrays))
@@ -172,6 +174,7 @@ def moe(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: OutSharding = None,
     config: Config | None = None,
+    recipe: RecipeName | None = None,
 ) -> jax.Array:
     """Sends each token through its chosen experts, each an `mlp`, and sums the weighted results.
 
@@ -189,7 +192,7 @@ def moe(
       group_offset: the id of the first expert in the weights, when they hold only some. The results
         for all such parts add up to the whole. It may be traced.
       config: as in `matmul`. Its `avg_m` counts assignments per expert; `avg_n` is H and `avg_k` D.
-      activation, transpose_b, precision, preferred_element_type, out_sharding: as in `mlp`.
+      activation, transpose_b, precision, preferred_element_type, out_sharding, recipe: as in `mlp`.
 
     Returns:
       `[..., N]`, in the dtype to which `x`, `w_in` and `w_out` promote.
@@ -205,7 +208,14 @@ def moe(
         )
     check_arrays("moe", x=x, w_in=w_in, w_out=w_out, weights=weights, b_in=b_in, b_out=b_out)
     options, function = make_options(
-        "moe", activation, transpose_b, precision, preferred_element_type, out_sharding, config
+        "moe",
+        activation,
+        transpose_b,
+        precision,
+        preferred_element_type,
+        out_sharding,
+        config,
+        recipe,
     )
     ids = counts.to_int32(counts.integers("moe", "expert_ids", expert_ids))
     offset = counts.group_offset("moe", group_offset)

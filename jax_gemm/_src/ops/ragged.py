@@ -14,6 +14,7 @@ from jax_gemm._src.core.axes import Axes
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import describe
 from jax_gemm._src.core.gated import split
+from jax_gemm._src.core.recipes import RecipeName
 from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, Ragged
 from jax_gemm._src.operands import counts
 from jax_gemm._src.operands.counts import Integers
@@ -82,6 +83,7 @@ def ragged_dot(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: OutSharding = None,
     config: Config | None = None,
+    recipe: RecipeName | None = None,
 ) -> jax.Array:
     """Computes `activation(rows @ w[g] + bias[g])` for each group `g` of consecutive rows of x.
 
@@ -96,7 +98,7 @@ def ragged_dot(
       transpose_b: whether `w` is stored `[G, N, K]`.
       group_offset: the number of the first expert in `w`, when it holds only some of those that
         `group_sizes` counts. The rows of the others give 0. It may be traced.
-      activation, precision, preferred_element_type, out_sharding, config: as in `matmul`.
+      activation, precision, preferred_element_type, out_sharding, config, recipe: as in `matmul`.
 
     >>> w = jnp.array([[[1.0]], [[10.0]], [[100.0]]])
     >>> jg.ragged_dot(jnp.ones((4, 1)), w, jnp.array([1, 0, 2])).tolist()
@@ -105,7 +107,14 @@ def ragged_dot(
     caller = "ragged_dot"
     check_arrays(caller, x=x, w=w, bias=bias)
     options, function = make_options(
-        caller, activation, transpose_b, precision, preferred_element_type, out_sharding, config
+        caller,
+        activation,
+        transpose_b,
+        precision,
+        preferred_element_type,
+        out_sharding,
+        config,
+        recipe,
     )
     sizes = counts.integers(caller, "group_sizes", group_sizes)
     if len(np.shape(x)) != 2 or sizes.ndim != 1:

@@ -19,7 +19,7 @@ from jax_gemm._src.core.formats import PLAIN, Role
 from jax_gemm._src.core.gated import split
 from jax_gemm._src.core.spec import PARAMS, GemmSpec, Operands, Parts, flatten
 from jax_gemm._src.operands import groups as groups_lib
-from jax_gemm._src.primitive.primitive import gemm, gemm_p, product, unfused
+from jax_gemm._src.primitive.primitive import gemm, gemm_p, product, tangent_product, unfused
 from jax_gemm._src.reference import encoded, epilogue
 
 T = TypeVar("T")
@@ -83,8 +83,14 @@ def preactivation_tangents(
     for b, db, dbias in zip(primals.b, tangents.b, tangents.bias or (None, None), strict=False):
         total = start
         # The bias joins the weight's product, whose transpose then yields both gradients at once.
-        for left, right, bias in ((da, b, None), (a, db, dbias)):
-            if left is None or right is None:
+        terms: tuple[tuple[Role, Tangent, Tangent, Tangent], ...]
+        terms = ("a", da, b, None), ("b", a, db, dbias)
+        for linear, left, right, bias in terms:
+            if left is not None and right is not None and spec.recipe is not None:
+                # The bias stays apart, since its gradient comes from the unquantised cotangent.
+                y = tangent_product(spec.product(), linear, left, right, *primals.groups)
+                total = y if total is None else total + y
+            if left is None or right is None or spec.recipe is not None:
                 total = _add_bias(total, bias, spec, primals.groups, like)
                 continue
             term = spec.product(

@@ -64,6 +64,7 @@ def map_product(
         b=inserted(spec.b, b_dim, label),
         out=inserted(spec.out, position, label),
         out_sharding=sharding,
+        recipe=spec.recipe and spec.recipe._replace(mapped=(*spec.recipe.mapped, label)),
         per_example=spec.per_example or (spec.is_cotangent and None not in (a_dim, b_dim)),
     )
     return mapped, position

@@ -22,15 +22,15 @@ from jax_gemm._src.core.axes import (
     splits,
     vary_alike,
 )
-from jax_gemm._src.core.formats import LANE
+from jax_gemm._src.core.formats import LANE, Role
 from jax_gemm._src.core.spec import GemmSpec, Operands, Results, flatten
 from jax_gemm._src.reference import reference
 
 _PRIMITIVES: list[Primitive] = []
 
 
-def make_gemm_primitive(name: str) -> Primitive:
-    """One that runs eagerly through jit, and that `gemms_saveable` saves."""
+def make_primitive(name: str) -> Primitive:
+    """One with several results, which runs eagerly through jit."""
     primitive = Primitive(name)
     primitive.multiple_results = True
 
@@ -44,8 +44,13 @@ def make_gemm_primitive(name: str) -> Primitive:
         with jax.disable_jit(False):
             return list(compiled(tuple(params.items()), *flat))
 
-    _PRIMITIVES.append(primitive)
     return primitive
+
+
+def make_gemm_primitive(name: str) -> Primitive:
+    """One that `gemms_saveable` saves, too."""
+    _PRIMITIVES.append(make_primitive(name))
+    return _PRIMITIVES[-1]
 
 
 def is_gemm_primitive(primitive: Primitive) -> bool:
@@ -64,6 +69,21 @@ def gemm(spec: GemmSpec, operands: Operands, function: Unfused | None = None) ->
 
 def product(spec: GemmSpec, *flat: jax.Array) -> jax.Array:
     return gemm(spec, spec.operands(flat)).y
+
+
+# A product with a recipe, one of whose factors is a tangent. `tangents.py` has its rules.
+tangent_p = make_gemm_primitive("jax_gemm_tangent")
+
+
+def tangent_product(spec: GemmSpec, linear: Role, *flat: jax.Array) -> jax.Array:
+    """`product`, where the factor `linear` is a tangent."""
+    if spec.recipe is None:
+        return product(spec, *flat)
+    if linear == "a" and spec.recipe.part("b") == "x" and spec.ragged is None:
+        # Only a is kept in 8 bits.
+        spec, linear, flat = spec.rearranged("b", "a", "out"), "b", flat[::-1]
+    y: jax.Array = tangent_p.bind(*vary_alike(flat), spec=spec, linear=linear, kept=None)[0]
+    return y
 
 
 def unfused(*flat: jax.Array, spec: GemmSpec) -> list[jax.Array]:

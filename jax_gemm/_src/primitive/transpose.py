@@ -14,7 +14,7 @@ from jax.interpreters import ad
 from jax_gemm._src.core.aliases import Aval
 from jax_gemm._src.core.axes import Axes, cast_like, cotangent_sharding, sum_to
 from jax_gemm._src.core.dtypes import accumulator
-from jax_gemm._src.core.formats import Role
+from jax_gemm._src.core.formats import Formats, Role
 from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, flatten
 from jax_gemm._src.operands import groups as groups_lib
 from jax_gemm._src.primitive.autodiff import MaybeZero, Tangent, as_function_of, nonzero
@@ -52,6 +52,23 @@ def _on_decoded(*flat: jax.Array, spec: GemmSpec) -> list[jax.Array]:
     return flatten(gemm(*encoded.decode(spec, spec.operands(flat))))
 
 
+def _through_stored_weights(spec: GemmSpec, operands: Operands, ct: jax.Array) -> Tangent:
+    """The cotangent of a, from a product that reads quantised or packed weights as they are stored.
+
+    It is None unless a is the one linear operand of a bare product, and b has one axis of N.
+    """
+    a, *others = flatten(operands)
+    is_bare = spec.formats.a.is_plain and not spec.fused
+    if not (is_bare and isinstance(a, ad.UndefinedPrimal)) or linear_type(others) is not None:
+        return None
+    backward = toward(spec, a.aval, a="out", b="b", out="a")
+    if len(backward.summed) != 1:
+        return None
+    (k,) = spec.b_steps
+    weights = spec.formats.b._replace(k_axis=None if backward.summed == (k,) else k)
+    return product(backward.replace(formats=Formats(b=weights)), ct, *others)
+
+
 def _a_cotangent(spec: GemmSpec, operands: Operands, ct: jax.Array) -> Tangent:
     (b,), groups = operands.b, operands.groups
     if (aval := linear_type(operands.a)) is None:
@@ -76,7 +93,7 @@ def _b_cotangent(spec: GemmSpec, operands: Operands, ct: jax.Array) -> tuple[Tan
         return None, None
     backward, columns = toward(spec, aval, a="a", b="out", out="b"), _columns(spec)
     bias, bias_axes = linear_type(operands.bias), spec.bias or ()
-    if bias is not None and set(bias_axes) <= set(columns):
+    if bias is not None and set(bias_axes) <= set(columns) and spec.recipe is None:
         dtype = bias.dtype if len(bias_axes) == len(columns) else accumulator(ct.dtype)
         backward = backward.replace(sum=columns, sum_dtype=dtype)
     results = gemm(backward, Operands(operands.a, (ct,), groups=operands.groups))
@@ -108,6 +125,10 @@ def cotangents(cts: Sequence[MaybeZero], *flat: MaybeLinear, spec: GemmSpec) -> 
     given = [ct for ct in nonzero(cts) if ct is not None]
     if not given:
         return [None] * len(flat)
+    if spec.is_encoded:
+        da = _through_stored_weights(spec, spec.operands(flat), given[0])
+        if da is not None:
+            return [da, *[None] * (len(flat) - 1)]
     if not spec.only_adds:
         whole = _on_decoded if spec.is_encoded else unfused
         return transpose_through(functools.partial(whole, spec=spec), cts, flat)

@@ -29,7 +29,7 @@ from jax_gemm._src.primitive import autodiff, transpose
 from jax_gemm._src.primitive import batching as batching_lib
 from jax_gemm._src.primitive.autodiff import MaybeZero, Tangent
 from jax_gemm._src.primitive.batching import Dim
-from jax_gemm._src.primitive.primitive import gemm, product, product_type
+from jax_gemm._src.primitive.primitive import gemm, product_type, tangent_product
 
 # Its spec is the second layer's product, with the first layer's activation, gating and bias axes.
 chain_p = Primitive("jax_gemm_chain")
@@ -70,7 +70,7 @@ def _evaluate(*flat: jax.Array, spec: GemmSpec) -> jax.Array:
         )
     hidden = autodiff.activation_tangent(spec.activation, z, dz)
     assert hidden is not None
-    return product(spec.product(), hidden, w, *groups)
+    return tangent_product(spec.product(), "a", hidden, w, *groups)
 
 
 def _result_type(*avals: Aval, spec: GemmSpec) -> Aval:

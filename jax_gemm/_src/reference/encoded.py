@@ -96,7 +96,7 @@ def _decode(spec: GemmSpec, role: Role, operands: Operands, dtype: DTypeLike) ->
     params = {name: align(x, form.axes, axes) for name, x in params.items()}
 
     def along_k(steps: int) -> list[int]:
-        return [steps if label in spec.a and label not in spec.out else 0 for label in axes]
+        return [steps if label in spec.b_steps else 0 for label in axes]
 
     for name in ("scale", "offset"):
         if (outer := params.get(f"outer_{name}")) is not None:
@@ -110,9 +110,13 @@ def _decode(spec: GemmSpec, role: Role, operands: Operands, dtype: DTypeLike) ->
 def decode(spec: GemmSpec, operands: Operands) -> tuple[GemmSpec, Operands]:
     """The same product on plain arrays. Rows that it would quantise on the fly stay as they are."""
     dtype = np.int32 if spec.out_dtype.kind in "iu" else np.float32
-    a = _decode(spec, "a", operands, dtype)
+    if spec.formats.b.k_axis is not None:
+        # Otherwise XLA could decode the weights of all layers before the backward pass begins.
+        a, b = lax.optimization_barrier((operands.a, operands.b))
+        operands = operands._replace(a=a, b=b)
+    a = (_decode(spec, "a", operands, dtype),)
     b = tuple(_decode(spec, "b", _part(operands, i), dtype) for i in range(len(operands.b)))
-    plain = Operands((a,), b, operands.bias, operands.residual, groups=operands.groups)
+    plain = Operands(a, b, operands.bias, operands.residual, groups=operands.groups)
     return spec.replace(formats=ALL_PLAIN), plain
 
 

@@ -22,7 +22,7 @@ from jax_gemm._src.core.axes import (
 from jax_gemm._src.core.dtypes import accumulator
 from jax_gemm._src.core.spec import GemmSpec, Operands, Results
 from jax_gemm._src.operands.groups import Product
-from jax_gemm._src.reference import encoded, epilogue, grouped_loop
+from jax_gemm._src.reference import encoded, epilogue, grouped_loop, scaled
 
 
 def common_dtype(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -63,6 +63,9 @@ def lax_product(
 
     `grouped(spec, a, b, groups)` takes the place of our loop over the groups.
     """
+    if spec.recipe is not None:
+        plain = functools.partial(lax_product, widen=widen, grouped=grouped)
+        return scaled.product(plain, spec, *flat, keeps_integers=grouped is None)
     operands = spec.operands(flat)
     if spec.is_encoded:
         spec, operands = encoded.decode(*encoded.round_blocks(spec, operands))

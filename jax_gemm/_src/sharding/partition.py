@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
 from jax.experimental.custom_partitioning import (
@@ -27,12 +27,12 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from jax_gemm._src.core import compat
-from jax_gemm._src.core.aliases import Aval, Size
+from jax_gemm._src.core.aliases import Aval, MeshShape, Shaped, Size, Split
 from jax_gemm._src.core.axes import Axes, cast_like, partition_spec, splits_of
 from jax_gemm._src.core.spec import GemmSpec, flatten
 from jax_gemm._src.core.version import VERSION
 from jax_gemm._src.sharding import device_grid, shard
-from jax_gemm._src.sharding.placement import Layout, Placement, place
+from jax_gemm._src.sharding.placement import Layout, place
 
 if TYPE_CHECKING:
     from jaxlib.mlir import ir
@@ -45,18 +45,44 @@ Run = Callable[..., list[jax.Array]]
 IN_CALLBACK = "jax_gemm_in_callback"
 
 
-def _specs(placement: Placement) -> tuple[list[jax.P], list[jax.P]]:
-    """The partition specs of the operands, and those of the results."""
+class Shares(NamedTuple):
+    """How the devices share a call: their blocks of its tensors, and what each one computes."""
 
-    def specs(layouts: list[Layout], all_axes: list[Axes]) -> list[jax.P]:
-        return [
-            partition_spec(layout.get(label, ()) for label in axes)
-            for layout, axes in zip(layouts, all_axes, strict=True)
-        ]
+    operands: list[jax.P]
+    results: list[jax.P]
+    compute: Run
 
-    return (
-        specs(placement.operand_layouts(), flatten(placement.spec.operand_axes)),
-        specs(placement.result_layouts(), flatten(placement.spec.result_axes)),
+
+# Shares out a call, given the size of each mesh axis, the types of the operands and then of the
+# results, and the mesh axes that split each of their axes.
+Share = Callable[[MeshShape, Sequence[Shaped], Sequence[Sequence[Split]]], Shares]
+
+
+class Callback(NamedTuple):
+    """What XLA's partitioner needs to split a call."""
+
+    share: Share
+    rule: SdyShardingRule
+    key: str  # All that `share` depends on.
+    repeated: tuple[int, ...] = ()  # The operands of which the rule has a copy, after the others.
+
+
+def specs(layouts: Sequence[Layout], all_axes: Sequence[Axes]) -> list[jax.P]:
+    return [
+        partition_spec(layout.get(label, ()) for label in axes)
+        for layout, axes in zip(layouts, all_axes, strict=True)
+    ]
+
+
+def shares_of(
+    spec: GemmSpec, mesh: MeshShape, types: Sequence[Shaped], splits: Sequence[Sequence[Split]]
+) -> Shares:
+    """With its first argument given, this is the `Share` of a GEMM."""
+    placement = place(spec, mesh, types, splits)
+    return Shares(
+        specs(placement.operand_layouts(), flatten(spec.operand_axes)),
+        specs(placement.result_layouts(), flatten(spec.result_axes)),
+        functools.partial(shard.compute, placement),
     )
 
 
@@ -74,17 +100,16 @@ def explicit_mesh(types: Sequence[Aval]) -> AbstractMesh | None:
 
 
 def on_explicit_axes(
-    spec: GemmSpec, mesh: AbstractMesh, operands: Sequence[Aval], results: Sequence[Aval]
+    share: Share, mesh: AbstractMesh, operands: Sequence[Aval], results: Sequence[Aval]
 ) -> Run:
-    """Returns a function that computes the GEMM in a shard_map over the mesh's explicit axes."""
+    """Returns a function that computes a call in a shard_map over the mesh's explicit axes."""
     types = (*operands, *results)
-    placement = place(spec, mesh.shape, types, list(map(splits_of, types)))
-    in_specs, out_specs = _specs(placement)
+    in_specs, out_specs, on_a_device = share(mesh.shape, types, list(map(splits_of, types)))
 
     def run(*flat: jax.Array) -> list[jax.Array]:
         with jax.sharding.use_abstract_mesh(mesh):
             compute = jax.shard_map(
-                functools.partial(shard.compute, placement),
+                on_a_device,
                 in_specs=tuple(in_specs),
                 out_specs=out_specs,
                 axis_names=set(mesh.explicit_axes),
@@ -116,7 +141,7 @@ class _Partitioned(NamedTuple):
 
 
 def _partition(
-    spec: GemmSpec,
+    callback: Callback,
     count: int,
     metadata: dict[str, object],
     _mesh: object,
@@ -127,14 +152,14 @@ def _partition(
 
     `metadata` is what the caller has set with `set_xla_metadata`.
     """
-    read = len(operands) - 1 if _repeats_b(spec) else len(operands)
+    read = len(operands) - len(callback.repeated)
     types = (*operands[:read], *results)
     tilings = [compat.tiling(x.sharding, len(x.shape), count) for x in types]
     grid, grid_splits = device_grid.find(count, tilings)
     names = tuple(f"jax_gemm_{axis}" for axis in range(len(grid)))
     splits = [[tuple(names[axis] for axis in split) for split in axes] for axes in grid_splits]
     mesh = AbstractMesh(grid, names)
-    placement = place(spec, mesh.shape, types, splits)
+    shares = callback.share(mesh.shape, types, splits)
 
     def compute(*flat: jax.Array) -> list[jax.Array]:
         # This runs during the caller's compilation, and must not see the caller's mesh.
@@ -142,28 +167,37 @@ def _partition(
             jax.sharding.use_abstract_mesh(AbstractMesh((), ())),
             set_xla_metadata(**metadata, **{IN_CALLBACK: True}),
         ):
-            return shard.compute(placement, *flat[:read])
+            return shares.compute(*flat[:read])
 
-    inputs, outputs = ([NamedSharding(mesh, p) for p in specs] for specs in _specs(placement))
+    inputs, outputs = ([NamedSharding(mesh, p) for p in side] for side in shares[:2])
     unread = (x.sharding for x in operands[read:])
     return _Partitioned(
         mesh, compute, result_shardings=outputs, operand_shardings=(*inputs, *unread)
     )
 
 
-class _Factors:
+class Factors:
     """Names the factors of a sharding rule. XLA splits all axes alike that have the same factor.
 
     Where panels, words or blocks give a label several sizes, its axes share only their greatest
     common divisor. A longer axis is a compound of that and a factor of its own.
     """
 
-    def __init__(self, spec: GemmSpec, dimensions: Sequence[tuple[int, Size]]) -> None:
-        self._padded, self._dimensions = spec.padded, dimensions
+    def __init__(self, spec: GemmSpec, all_axes: Sequence[Axes], types: Sequence[Aval]) -> None:
+        pairs = zip(all_axes, types, strict=True)
+        tensors = [tuple(zip(axes, x.shape, strict=True)) for axes, x in pairs]
+        self._padded, self._dimensions = spec.padded, flatten(tensors)
         self.whole_axes: set[str] = set()  # The shared factors that are all of some axis.
         self.in_compounds: dict[str, Size] = {}  # With their sizes.
+        # For each tensor, the factor of each axis.
+        self.mappings = [[self._of_axis(*axis) for axis in tensor] for tensor in tensors]
 
-    def of_axis(self, label: int, size: Size) -> str | CompoundFactor:
+    @property
+    def sizes(self) -> dict[str, Any]:
+        """JAX reads the other factors' sizes from the shapes, and refuses to be told them."""
+        return {name: n for name, n in self.in_compounds.items() if name not in self.whole_axes}
+
+    def _of_axis(self, label: int, size: Size) -> str | CompoundFactor:
         sizes = {n for other, n in self._dimensions if other == label}
         name, common = f"x{label}".replace("-", "_"), math.gcd(*sizes)
         if len(sizes) > 1 and (common == 1 or label in self._padded or 0 in sizes):
@@ -180,14 +214,9 @@ def _rule(spec: GemmSpec, types: Sequence[Aval]) -> SdyShardingRule:
 
     The sizes of the groups are never split.
     """
-    all_axes = flatten(spec.operand_axes) + flatten(spec.result_axes)
-    tensors = [
-        tuple(zip(axes, x.shape, strict=True)) for axes, x in zip(all_axes, types, strict=True)
-    ]
-    factors = _Factors(spec, flatten(tensors))
-    mappings = [[factors.of_axis(label, size) for label, size in tensor] for tensor in tensors]
+    factors = Factors(spec, flatten(spec.operand_axes) + flatten(spec.result_axes), types)
     count = len(flatten(spec.operand_axes))
-    operands, results = mappings[:count], mappings[count:]
+    operands, results = factors.mappings[:count], factors.mappings[count:]
     summed = (f"x{label}" for label in spec.labels if label not in spec.out)
     if spec.ragged is not None:
         operands[-len(spec.ragged.operand_axes)][-1] = "sizes"
@@ -195,40 +224,46 @@ def _rule(spec: GemmSpec, types: Sequence[Aval]) -> SdyShardingRule:
         operands.append([f"copy{label}" for label in spec.b])
         results[-1] = [f"copy{label}" for label in spec.sum or ()]
     shared = factors.whole_axes | factors.in_compounds.keys()
-    # JAX reads the other factors' sizes from the shapes, and refuses to be told them.
-    sizes = {name: n for name, n in factors.in_compounds.items() if name not in factors.whole_axes}
     return SdyShardingRule(
         tuple(ArrayMapping(*mapping) for mapping in operands),
         tuple(ArrayMapping(*mapping) for mapping in results),
         reduction_factors=tuple(name for name in summed if name in shared),
         need_replication_factors=("sizes",) if spec.ragged else (),
         permutation_factors=(),
-        **sizes,
+        **factors.sizes,
     )
 
 
+def key_of(spec: GemmSpec) -> str:
+    return str([getattr(spec, field.name) for field in dataclasses.fields(spec)])
+
+
+def callback_of(spec: GemmSpec, types: Sequence[Aval]) -> Callback:
+    """For a GEMM whose operands and results have these types."""
+    share = functools.partial(shares_of, spec)
+    return Callback(share, _rule(spec, types), key_of(spec), (1,) if _repeats_b(spec) else ())
+
+
 def lower_on_auto_axes(
-    ctx: mlir.LoweringRuleContext, spec: GemmSpec, whole: Run, *operands: "Value"
+    ctx: mlir.LoweringRuleContext, callback: Callback, whole: Run, *operands: "Value"
 ) -> Sequence["Value"]:
-    """Lowers the GEMM to a call that XLA's partitioner splits. `whole` computes it unsplit."""
+    """Lowers a call to one that XLA's partitioner splits. `whole` computes it unsplit."""
     context = ctx.module_context.axis_context
     assert isinstance(context, mlir.ShardingContext)
     count, types = context.num_devices, cast(Sequence[Aval], (*ctx.avals_in, *ctx.avals_out))
     call = custom_partitioning(lambda *flat: whole(*flat[: len(operands)]))
     metadata = dict((ctx.jaxpr_eqn_ctx and ctx.jaxpr_eqn_ctx.xla_metadata) or {})
     call.def_partition(
-        functools.partial(_partition, spec, count, metadata),
+        functools.partial(_partition, callback, count, metadata),
         decode_shardings=False,
-        sharding_rule=_rule(spec, types),
+        sharding_rule=callback.rule,
     )
-    # The program holds only the callback's address, and users can strip even that from the key of
-    # the persistent cache. So the key must get from elsewhere all that the callback depends on.
-    fields = [getattr(spec, field.name) for field in dataclasses.fields(spec)]
 
     def run(*flat: jax.Array) -> list[jax.Array]:
-        copy_of_b = spec.operands(flat).b[:1] if _repeats_b(spec) else ()
-        with set_xla_metadata(jax_gemm=f"{VERSION} {fields}"):
-            results = call(*flat, *copy_of_b)
+        # The program holds only the callback's address, and users can strip even that from the key
+        # of the persistent cache. So the key must get from elsewhere all that it depends on.
+        with set_xla_metadata(jax_gemm=f"{VERSION} {callback.key}"):
+            results = call(*flat, *(flat[i] for i in callback.repeated))
         return list(map(cast_like, results, types[len(operands) :]))
 
     # custom_partitioning wants the devices, and we only need their number. Really asking JAX for

@@ -67,6 +67,14 @@ def decoding(name: str, tile: str, rows: int, stack_bytes: int, half: float) -> 
 
 # A kernel belongs to the first that matches. The floors are a tenth below nvcc 13.0's figures.
 FAMILIES = (
+    # Its loop also holds the scales, a branch for each pair of types, and the ends of a ragged K.
+    Family(
+        "fp8 wgmma",
+        "WgmmaILi128ELb1E",
+        168,
+        floors={"QGMMA": 2},
+        needs=("UTMALDG.4D.MULTICAST", "UTMASTG", "USETMAXREG", "E5M2.E4M3", "E4M3.E5M2"),
+    ),
     # The wide one parks two words of its tile outside the main loop. The last need shows that ptxas
     # has let one step's products overlap with the next's.
     Family(
@@ -92,6 +100,7 @@ FAMILIES = (
     Family("decoding tensor-core", "ManyRowsTile", 128, floors={TF32: 1.9}, runs_on_sm75=False),
     Family("decoding few-row", "FewRowsTile", 128, floors={"FFMA": 20}),
     Family("tiled and plain", "FmaTile|TiledILi", 192, floors={"[FD]FMA": 35}),
+    Family("quantising", "QuantizeSquares", 128),
     Family("other", "", 80),
 )
 

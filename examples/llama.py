@@ -5,7 +5,7 @@ import json
 import math
 import pathlib
 from collections.abc import Callable
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,7 @@ class Config(TypedDict):
     rms_norm_eps: float
     rope_theta: float
     eos_token_id: int
+    tie_word_embeddings: NotRequired[bool]
 
 
 class Positions(NamedTuple):
@@ -205,10 +206,8 @@ class Llama(nnx.Module):
         (x, new), _ = lax.scan(step, (x, cache[0]), (jnp.arange(self.depth), self.layers))
         return x, [new]
 
-    def __call__(
-        self, cache: Cache, tokens: jax.Array, start: Index, last: int
-    ) -> tuple[jax.Array, Cache]:
-        """Reads tokens from position `start` on, and predicts what follows the `last` few.
+    def hidden(self, cache: Cache, tokens: jax.Array, start: Index) -> tuple[jax.Array, Cache]:
+        """Reads tokens from position `start` on, and returns what the last block makes of them.
 
         The cache must have room for them. What it holds at later positions has no effect.
         """
@@ -217,7 +216,13 @@ class Llama(nnx.Module):
         angles = (start + jnp.arange(len(tokens)))[:, None] * frequencies
         positions = Positions(start, jnp.cos(angles), jnp.sin(angles))
         x = self.embed_tokens(tokens).astype(self.dtype)
-        x, cache = self._through_layers(x, cache, positions)
+        return self._through_layers(x, cache, positions)
+
+    def __call__(
+        self, cache: Cache, tokens: jax.Array, start: Index, last: int
+    ) -> tuple[jax.Array, Cache]:
+        """Reads tokens as `hidden` does, and predicts what follows the `last` few."""
+        x, cache = self.hidden(cache, tokens, start)
         return self.lm_head(self.norm(x[-last:])).astype(jnp.float32), cache
 
 

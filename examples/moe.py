@@ -1,12 +1,14 @@
 """Trains a small mixture-of-experts language model, with jax_gemm and with stock JAX.
 
-python -m examples.moe [FILE]
+    python -m examples.moe [FILE]
+    python -m examples.moe [FILE] --recipe fp8 fp8_block mxfp8 int8
+
+With recipes, it trains the experts in 8 bits, and plots each loss beside that of the floats.
 """
 
 import argparse
 import functools
 import pathlib
-import shutil
 import statistics
 import sys
 import time
@@ -18,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_gemm as jg
+from examples.display import clear_progress, plot, show_progress
 
 DOCS = pathlib.Path(__file__).resolve().parent.parent / "docs"
 
@@ -25,6 +28,8 @@ DOCS = pathlib.Path(__file__).resolve().parent.parent / "docs"
 VOCABULARY, CONTEXT, BATCH = 256, 64, 8
 LAYERS, WIDTH, HEADS, HIDDEN, TOP_K = 2, 96, 4, 128, 2
 LEARNING_RATE, BALANCE_WEIGHT = 3e-3, 0.01
+RECIPES = ("fp8", "fp8_block", "mxfp8", "int8")
+MAX_GAP = 0.02  # By which a recipe's last losses may differ from those of the floats.
 
 Moe = Callable[..., jax.Array]
 
@@ -143,17 +148,54 @@ class Training:
         self.losses.append(float(loss))
         self.seconds.append(time.perf_counter() - start)
 
-
-def show_progress(done: int, total: int, loss: float) -> None:
-    if sys.stderr.isatty():
-        width = min(40, max(shutil.get_terminal_size().columns - 30, 1))
-        bar = ("#" * (width * done // total)).ljust(width, ".")
-        print(f"\r[{bar}] {done}/{total}  loss {loss:.3f}", end="", file=sys.stderr, flush=True)
+    @property
+    def milliseconds(self) -> float:
+        """Those of a typical step. The first one compiles."""
+        return 1e3 * statistics.median(self.seconds[1:])
 
 
-def clear_progress() -> None:
-    if sys.stderr.isatty():
-        print("\r\033[K", end="", file=sys.stderr, flush=True)
+def train(runs: dict[str, Training], data: bytes, steps: int) -> None:
+    """All runs read the same text. It prints some of their losses."""
+    print("step" + "".join(f"{name:>11}" for name in runs) + "   (nats per byte)")
+    windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(data, np.uint8), CONTEXT + 1)
+    random = np.random.default_rng(0)
+    show_progress(0, steps, np.log(VOCABULARY))
+    for step in range(1, steps + 1):
+        text = jnp.asarray(windows[random.integers(len(windows), size=BATCH)], np.int32)
+        for run in runs.values():
+            run.step(text)
+        latest = [run.losses[-1] for run in runs.values()]
+        if step in (1, steps) or step % max(steps // 10, 1) == 0:
+            clear_progress()
+            print(f"{step:4}" + "".join(f"{loss:11.4f}" for loss in latest), flush=True)
+        show_progress(step, steps, latest[0])
+    clear_progress()
+
+
+def compare_with_stock(ours: Training, stock: Training) -> bool:
+    mine, theirs = ours.milliseconds, stock.milliseconds
+    print(f"\nA step takes {mine:.1f} ms, and {theirs:.1f} ms in stock JAX: {theirs / mine:.1f}x.")
+    # Rounding sooner or later tips a router's close choice, and the two runs then drift apart.
+    gaps = np.abs(np.subtract(ours.losses, stock.losses))
+    print(f"The losses differ by {gaps[0]:.1g} at first, and by {gaps.max():.1g} at most.")
+    return bool(gaps[0] < 1e-4 and gaps.mean() < 0.1)
+
+
+def compare_with_floats(runs: dict[str, Training]) -> bool:
+    """One batch's loss is noisy, so a run ends with the mean of its last tenth."""
+    floats = runs.pop("floats")
+    last = max(len(floats.losses) // 10, 1)
+    gaps = []
+    for name, run in runs.items():
+        gaps.append(
+            statistics.mean(run.losses[-last:]) / statistics.mean(floats.losses[-last:]) - 1
+        )
+        print(f"\n{plot({'floats': floats.losses, name: run.losses})}")
+        print(
+            f"{name} ends {gaps[-1]:+.2%} from the floats. A step takes {run.milliseconds:.1f} ms, "
+            f"and {floats.milliseconds:.1f} ms with floats."
+        )
+    return all(abs(gap) < MAX_GAP for gap in gaps)
 
 
 def main() -> int:
@@ -161,6 +203,7 @@ def main() -> int:
     parser.add_argument("file", nargs="?", type=pathlib.Path, help="by default, jax_gemm's docs")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--experts", type=int, default=16)
+    parser.add_argument("--recipe", nargs="+", choices=RECIPES, help="trains the experts in 8 bits")
     args = parser.parse_args()
     if args.steps < 2 or args.experts < TOP_K:
         parser.error(f"it needs at least 2 steps and {TOP_K} experts")
@@ -174,30 +217,16 @@ def main() -> int:
         parser.exit(1, f"The text has {len(data)} bytes. Name a file with more than {CONTEXT}.\n")
 
     jax.config.update("jax_default_matmul_precision", "highest")
-    ours, stock = Training(jg.moe, args.experts), Training(stock_moe, args.experts)
-    count = sum(x.size for x in jax.tree.leaves(ours.state.params))
+    layers: dict[str, Moe] = {"jax_gemm": jg.moe, "stock JAX": stock_moe}
+    if args.recipe:
+        layers = {"floats": jg.moe} | {x: functools.partial(jg.moe, recipe=x) for x in args.recipe}
+    runs = {name: Training(moe, args.experts) for name, moe in layers.items()}
+    count = sum(x.size for x in jax.tree.leaves(next(iter(runs.values())).state.params))
     print(f"{len(data):,} bytes of text, {count:,} parameters, {args.experts} experts\n")
-    print("step  jax_gemm  stock JAX   (nats per byte)")
-    windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(data, np.uint8), CONTEXT + 1)
-    random = np.random.default_rng(0)
-    show_progress(0, args.steps, np.log(VOCABULARY))
-    for step in range(1, args.steps + 1):
-        text = jnp.asarray(windows[random.integers(len(windows), size=BATCH)], np.int32)
-        ours.step(text)
-        stock.step(text)
-        if step in (1, args.steps) or step % max(args.steps // 10, 1) == 0:
-            clear_progress()
-            print(f"{step:4}{ours.losses[-1]:10.4f}{stock.losses[-1]:11.4f}", flush=True)
-        show_progress(step, args.steps, ours.losses[-1])
-    clear_progress()
-
-    # The first step compiles.
-    mine, theirs = (1e3 * statistics.median(run.seconds[1:]) for run in (ours, stock))
-    print(f"\nA step takes {mine:.1f} ms, and {theirs:.1f} ms in stock JAX: {theirs / mine:.1f}x.")
-    # Rounding sooner or later tips a router's close choice, and the two runs then drift apart.
-    gaps = np.abs(np.subtract(ours.losses, stock.losses))
-    print(f"The losses differ by {gaps[0]:.1g} at first, and by {gaps.max():.1g} at most.")
-    return 0 if gaps[0] < 1e-4 and gaps.mean() < 0.1 else 1
+    train(runs, data, args.steps)
+    return int(
+        not (compare_with_floats(runs) if args.recipe else compare_with_stock(*runs.values()))
+    )
 
 
 if __name__ == "__main__":

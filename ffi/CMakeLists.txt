@@ -64,7 +64,7 @@ if(NOT JAX_GEMM_PYTHON)
   return()
 endif()
 
-add_library(xla_glue OBJECT xla/binding.cc xla/decode.cc)
+add_library(xla_glue OBJECT xla/binding.cc xla/decode.cc xla/quantization.cc)
 nanobind_build_library(nanobind-static AS_SYSINCLUDE)
 target_link_libraries(xla_glue PUBLIC core nanobind-static)
 target_include_directories(xla_glue SYSTEM PUBLIC "${xla_include}")
@@ -77,7 +77,7 @@ function(add_native_module name)
   install(TARGETS ${name} LIBRARY DESTINATION _jax_gemm_native)
 endfunction()
 
-add_native_module(cpu xla/cpu_joint.cc xla/cpu_module.cc xla/cpu_quantize.cc xla/joint_tensors.cc)
+add_native_module(cpu xla/cpu_joint.cc xla/cpu_module.cc xla/joint_tensors.cc)
 target_link_libraries(cpu PRIVATE cpu_backend)
 
 include(cuda.cmake)

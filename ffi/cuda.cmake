@@ -62,7 +62,8 @@ set_target_properties(hopper_kernel PROPERTIES CUDA_ARCHITECTURES 90a-real)
 # The runtime is linked statically and cuBLASLt is found on first use, so this loads anywhere.
 add_native_module(cuda xla/cuda_module.cc cuda/vendor/nvidia.cc cuda/kernels/dense.cu
                   cuda/kernels/encoded.cu cuda/kernels/encoded_half.cu cuda/kernels/encoded_panels.cu
-                  cuda/kernels/grouped.cu cuda/kernels/lt_groups.cu cuda/kernels/split_k.cu)
+                  cuda/kernels/grouped.cu cuda/kernels/lt_groups.cu cuda/kernels/recipe.cu
+                  cuda/kernels/split_k.cu)
 target_link_libraries(cuda PRIVATE cuda_backend hopper_kernel)
 foreach(target cuda hopper_kernel)
   set_target_properties(${target} PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static

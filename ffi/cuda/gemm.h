@@ -43,4 +43,8 @@ int64_t WorkspaceBytes(Routes routes, const Problem& problem, int64_t limit);
 // that comes before it on particular architectures. It touches no device.
 std::string Describe(Routes routes, const Problem& problem, int64_t workspace_bytes);
 
+// Whether a GPU of this compute capability would multiply the problem's fp8 operands as they are,
+// on its tensor cores. It touches no device.
+bool MultipliesFp8(Routes routes, const Problem& problem, int64_t limit, int capability);
+
 }  // namespace jax_gemm::cuda

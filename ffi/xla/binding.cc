@@ -57,6 +57,21 @@ std::vector<Buffer> ToBuffers(const BufferTypes& types) {
   return buffers;
 }
 
+template <typename Result>
+void DefineOnProblem(nb::module_& module, const char* name,
+                     Result (*function)(const Problem&, int64_t, int)) {
+  module.def(
+      name,
+      [function](const nb::dict& attributes, const BufferTypes& operands,
+                 const BufferTypes& results, int64_t max_workspace, int capability) {
+        const Call call{ReadAttributes(DictSource(attributes)), ToBuffers(operands),
+                        ToBuffers(results)};
+        return function(MakeProblem(call), max_workspace, capability);
+      },
+      nb::arg("attributes"), nb::arg("operands"), nb::arg("results"), nb::arg("max_workspace"),
+      nb::arg("capability") = 0);
+}
+
 }  // namespace
 
 void DefineBackend(nb::module_& module, XLA_FFI_Handler* handler,
@@ -65,16 +80,12 @@ void DefineBackend(nb::module_& module, XLA_FFI_Handler* handler,
   module.attr("MAX_AXES") = kMaxAxes;
   module.attr("FFI_VERSION") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.attr("handler") = nb::capsule(reinterpret_cast<void*>(handler));
-  module.def(
-      "plan",
-      [plan](const nb::dict& attributes, const BufferTypes& operands, const BufferTypes& results,
-             int64_t max_workspace, int capability) {
-        const Call call{ReadAttributes(DictSource(attributes)), ToBuffers(operands),
-                        ToBuffers(results)};
-        return plan(MakeProblem(call), max_workspace, capability);
-      },
-      nb::arg("attributes"), nb::arg("operands"), nb::arg("results"), nb::arg("max_workspace"),
-      nb::arg("capability") = 0);
+  DefineOnProblem(module, "plan", plan);
+}
+
+void DefineQuestion(nb::module_& module, const char* name,
+                    bool (*answer)(const Problem& problem, int64_t max_workspace, int capability)) {
+  DefineOnProblem(module, name, answer);
 }
 
 }  // namespace jax_gemm

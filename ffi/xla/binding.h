@@ -22,4 +22,8 @@ using Plan = std::pair<std::optional<int64_t>, std::string>;
 void DefineBackend(nanobind::module_& module, XLA_FFI_Handler* handler,
                    Plan (*plan)(const Problem& problem, int64_t max_workspace, int capability));
 
+// Defines a function that takes the arguments of `plan`.
+void DefineQuestion(nanobind::module_& module, const char* name,
+                    bool (*answer)(const Problem& problem, int64_t max_workspace, int capability));
+
 }  // namespace jax_gemm

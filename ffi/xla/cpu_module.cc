@@ -15,12 +15,13 @@
 
 #include "cpu/driver/gemm.h"
 #include "cpu/driver/normalize.h"
+#include "cpu/driver/recipe.h"
 #include "cpu/isa/list.h"
 #include "cpu/system/scratch.h"
 #include "xla/binding.h"
 #include "xla/cpu_joint.h"
-#include "xla/cpu_quantize.h"
 #include "xla/decode.h"
+#include "xla/quantization.h"
 
 namespace jax_gemm {
 namespace {
@@ -81,7 +82,7 @@ ffi::Error CpuJoint(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remainin
 ffi::Error CpuQuantize(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
                        RawAttributes attributes) {
   return ReportErrors([&] {
-    const cpu::Quantization quantization = DecodeQuantization(args, rets, attributes);
+    const Quantization quantization = DecodeQuantization(args, rets, attributes);
     OnKernels(pool, [&](const cpu::Kernels& kernels, const cpu::ThreadPool& threads) {
       cpu::Quantize(quantization, kernels, threads);
     });

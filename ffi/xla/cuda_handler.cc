@@ -8,12 +8,14 @@
 #include <vector>
 
 #include "cuda/hopper/plan.h"
+#include "cuda/kernels/recipe.h"
 #include "cuda/stages/prepared_calls.h"
 #include "cuda/stages/warnings.h"
 #include "xla/binding.h"
 #include "xla/cuda_probes.h"
 #include "xla/cuda_signature.h"
 #include "xla/decode.h"
+#include "xla/quantization.h"
 
 namespace jax_gemm {
 namespace {
@@ -81,11 +83,27 @@ xla::ffi::Error ExecuteCudaGemm(cudaStream_t stream, xla::ffi::RemainingArgs arg
   });
 }
 
+xla::ffi::Error InitializeCudaQuantize(xla::ffi::RemainingArgs /*args*/,
+                                       xla::ffi::RemainingRets /*rets*/,
+                                       RawAttributes /*attributes*/) {
+  return ReportErrors(&cuda::LoadQuantizingKernels);
+}
+
+xla::ffi::Error ExecuteCudaQuantize(cudaStream_t stream, xla::ffi::RemainingArgs args,
+                                    xla::ffi::RemainingRets rets, RawAttributes attributes) {
+  return ReportErrors(
+      [&] { cuda::Quantize(DecodeQuantization(args, rets, attributes), cuda::Stream(stream)); });
+}
+
 void DefineCudaBackend(nanobind::module_& module, XLA_FFI_Handler* handler,
                        cuda::Routes module_routes) {
   routes = module_routes;
   cuda::SetWarningSink(&WarnInPython);
   DefineBackend(module, handler, &PlanGemm);
+  DefineQuestion(module, "multiplies_fp8",
+                 [](const Problem& problem, int64_t limit, int capability) {
+                   return cuda::MultipliesFp8(routes, problem, limit, capability);
+                 });
   DefineProbes(module, routes);
   module.attr("CUDA_MAJOR") = CUDART_VERSION / 1000;
   module.def("set_cublas_folder", &cuda::SetLtFolder);

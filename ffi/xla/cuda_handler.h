@@ -14,6 +14,12 @@ xla::ffi::Error InitializeCudaGemm(xla::ffi::RemainingArgs args, xla::ffi::Remai
 xla::ffi::Error ExecuteCudaGemm(cudaStream_t stream, xla::ffi::RemainingArgs args,
                                 xla::ffi::RemainingRets rets, RawAttributes attributes);
 
+// The same for the call that quantises an operand of a training recipe.
+xla::ffi::Error InitializeCudaQuantize(xla::ffi::RemainingArgs args, xla::ffi::RemainingRets rets,
+                                       RawAttributes attributes);
+xla::ffi::Error ExecuteCudaQuantize(cudaStream_t stream, xla::ffi::RemainingArgs args,
+                                    xla::ffi::RemainingRets rets, RawAttributes attributes);
+
 // Defines the module's functions. From then on, they and the stages walk these routes.
 void DefineCudaBackend(nanobind::module_& module, XLA_FFI_Handler* handler,
                        cuda::Routes module_routes);

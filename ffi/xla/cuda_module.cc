@@ -15,27 +15,35 @@ auto BindExecute() {
       .Attrs<jax_gemm::RawAttributes>();
 }
 
-XLA_FFI_DEFINE_HANDLER(
-    kInitialize, jax_gemm::InitializeCudaGemm,
-    ffi::Ffi::BindInitialize().RemainingArgs().RemainingRets().Attrs<jax_gemm::RawAttributes>());
+auto BindInitialize() {
+  return ffi::Ffi::BindInitialize()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attrs<jax_gemm::RawAttributes>();
+}
 
 // XLA reads a target's traits from its execute stage, and JAX's plugin takes none at registration.
 // So there is one handler for each setting.
-XLA_FFI_DEFINE_HANDLER(kExecute, jax_gemm::ExecuteCudaGemm, BindExecute());
-XLA_FFI_DEFINE_HANDLER(kExecuteOrCapture, jax_gemm::ExecuteCudaGemm, BindExecute(),
-                       {ffi::Traits::kCmdBufferCompatible});
-
+template <auto kInitializeStage, auto kExecuteStage>
 nb::dict Stages(bool in_command_buffers) {
+  XLA_FFI_DEFINE_HANDLER(kInitialize, kInitializeStage, BindInitialize());
+  XLA_FFI_DEFINE_HANDLER(kExecuteOnly, kExecuteStage, BindExecute());
+  XLA_FFI_DEFINE_HANDLER(kExecuteOrCapture, kExecuteStage, BindExecute(),
+                         {ffi::Traits::kCmdBufferCompatible});
   nb::dict stages;
   stages["initialize"] = nb::capsule(reinterpret_cast<void*>(kInitialize));
   stages["execute"] =
-      nb::capsule(reinterpret_cast<void*>(in_command_buffers ? kExecuteOrCapture : kExecute));
+      nb::capsule(reinterpret_cast<void*>(in_command_buffers ? kExecuteOrCapture : kExecuteOnly));
   return stages;
 }
+
+XLA_FFI_DEFINE_HANDLER(kExecute, jax_gemm::ExecuteCudaGemm, BindExecute());
 
 }  // namespace
 
 NB_MODULE(cuda, module) {
   jax_gemm::DefineCudaBackend(module, kExecute, jax_gemm::cuda::kRoutes);
-  module.def("stages", &Stages);
+  module.def("stages", &Stages<jax_gemm::InitializeCudaGemm, jax_gemm::ExecuteCudaGemm>);
+  module.def("quantize_stages",
+             &Stages<jax_gemm::InitializeCudaQuantize, jax_gemm::ExecuteCudaQuantize>);
 }

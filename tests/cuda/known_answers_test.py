@@ -18,8 +18,9 @@ from tests.support.oracle import Random, assert_accurate
 
 SOURCES = pathlib.Path(__file__).parents[2] / "ffi/cuda"
 
-# It needs a later cuBLASLt than the suite's, so lt_grouped_test.py runs its samples.
-TESTED_ELSEWHERE = ("cuBLASLt grouped",)
+# The first needs a later cuBLASLt than the suite's, so lt_grouped_test.py runs its samples. The
+# second needs a later GPU, and recipes_test.py does.
+TESTED_ELSEWHERE = ("cuBLASLt grouped", "cuBLASLt mxfp8")
 
 
 @contextlib.contextmanager
@@ -60,7 +61,7 @@ class KnownAnswerTest(backends.BackendTest):
         kernels = {
             name
             for source in SOURCES.rglob("*.cu")
-            if source.stem != "lt_groups"
+            if source.stem not in ("lt_groups", "recipe")
             for name in re.findall(r'"([^"\n]* kernel)"', source.read_text("utf-8"))
         }
         self.assertIn("tiled kernel", kernels)

@@ -217,15 +217,6 @@ class RecipeTest(backends.BackendTest):
         for got, want in zip((dx, dw), recipe_oracle.gradients(x, w, dy, "mxfp8"), strict=True):
             assert_accurate(got, want)
 
-    @parameterized.parameters(("fp8", False), ("int8", False), ("fp8_block", True), ("mxfp8", True))
-    def test_explain_says_where_cuda_multiplies_in_16_bits(self, recipe, is_widened):
-        self.use("host-nothing", must_run=False)
-        x = jax.ShapeDtypeStruct((256, 256), jnp.bfloat16)
-        (entry,) = jg.explain(functools.partial(self.matmul, recipe=recipe), x, x, platform="cpu")
-        self.assertEqual(entry.backend, "cuda")
-        self.assertIn(f"recipe {recipe}", entry.reason)
-        self.assertEqual("in 16 bits" in entry.reason, is_widened)
-
 
 class ErrorTest(parameterized.TestCase):
     X, EXPERTS, IDS = (

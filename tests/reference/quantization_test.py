@@ -1,4 +1,4 @@
-"""The quantisers of the recipes, on the CPU's kernels and on XLA, to the bit."""
+"""The quantisers of the recipes, on our kernels and on XLA, to the bit."""
 
 import functools
 
@@ -15,6 +15,7 @@ from tests.support import backends, oracle, recipe_oracle, required
 from tests.support.recipe_oracle import RECIPES
 
 LINES, STEPS = 0, 1
+BACKENDS = (*backends.CPU, "host-nothing", "cuda", "xla")
 
 
 def quantized(config, recipe, part, x, transposed=False):
@@ -29,7 +30,7 @@ def quantized(config, recipe, part, x, transposed=False):
         return *found, quantize_lib.dequantize(quantizer, jax.typeof(x), found, ())
 
     lowered = jax.jit(run).lower(given := np.ascontiguousarray(x.T) if transposed else x)
-    assert ("jax_gemm_cpu_quantize" in lowered.as_text()) == (config.backend == "cpu")
+    assert (f"jax_gemm_{config.backend}_quantize" in lowered.as_text()) == (config.backend != "xla")
     values, scale, floats = map(np.asarray, lowered.compile()(given))
     return values, scale, floats.T if transposed else floats
 
@@ -48,10 +49,10 @@ class QuantizationTest(backends.BackendTest):
             {"recipe": "fp8", "part": "dy"},
             {"recipe": "int8", "part": "w"},
         ],
-        backend=(*backends.CPU, "xla"),
+        backend=BACKENDS,
     )
     def test_every_tie_goes_to_the_even_element(self, backend, recipe, part):
-        self.use(backend, must_run=backend != "xla")
+        self.use(backend, must_run=False)
         grid = recipe_oracle.grid_of(recipe, part)
         x = np.stack([hard_cases(grid)] * 2)
         for transposed in (False, True):
@@ -61,14 +62,15 @@ class QuantizationTest(backends.BackendTest):
                 oracle.wide(values), recipe_oracle.nearest(oracle.wide(x), grid)
             )
 
-    @parameterized.product(backend=(*backends.CPU, "xla"), recipe=RECIPES)
+    @parameterized.product(backend=BACKENDS, recipe=RECIPES)
     def test_edges_of_every_tile_and_scales_of_every_size(self, backend, recipe):
-        self.use(backend, must_run=backend != "xla")
+        self.use(backend, must_run=False)
         random = oracle.Random()
         for shape, dtype, transposed in (
             ((131, 531), "float32", False),
             ((531, 131), "bfloat16", True),
             ((3, 5), "float16", True),
+            ((136, 144), "bfloat16", recipe in ("fp8", "mxfp8")),
         ):
             powers = random.generator.integers(-135, 120, shape[0]) if dtype != "float16" else 0
             x = (random(*shape).T * 2.0**powers).T
@@ -90,8 +92,8 @@ class TorchaoTest(backends.BackendTest):
         self.x = self.x.astype(np.float32)
 
     def check(self, recipe, part, values, scale):
-        for backend in ("cpu", "xla"):
-            self.use(backend, must_run=backend != "xla")
+        for backend in ("cpu", "host-nothing", "xla"):
+            self.use(backend, must_run=False)
             ours, our_scale, _ = quantized(self.config, recipe, part, self.x)
             np.testing.assert_array_equal(our_scale.T.ravel(), scale.float().numpy().ravel())
             np.testing.assert_array_equal(oracle.wide(ours), values.float().numpy())

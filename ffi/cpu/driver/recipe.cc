@@ -4,10 +4,7 @@
 #include <atomic>
 #include <bit>
 #include <functional>
-#include <limits>
 #include <vector>
-
-#include "core/binder.h"
 
 namespace jax_gemm::cpu {
 namespace {
@@ -15,19 +12,6 @@ namespace {
 constexpr int64_t kElementsPerWorker = 1 << 16;
 // A tile has a scale for each column, or for each run of a row. No run is shorter than a panel.
 constexpr int64_t kMaxTileScales = kRecipeRows * kRecipeCols / kPanel;
-
-float MostOf(DType element) {
-  if (element == DType::kS8) return 127;
-  return element == DType::kE4M3 ? 448 : 57344;
-}
-
-float ScaleOf(float greatest, float most, bool is_power_of_two) {
-  if (!IsFinite(greatest)) return std::numeric_limits<float>::quiet_NaN();
-  if (greatest < std::numeric_limits<float>::min()) return 1;
-  const float scale = Max(greatest / most, std::numeric_limits<float>::min());
-  if (!is_power_of_two) return scale;
-  return std::bit_cast<float>((std::bit_cast<uint32_t>(scale) + 0x7FFFFFU) & 0x7F800000U);
-}
 
 // Rows of the source that are as high as a tile. If it transposes, they also lie in one block.
 struct Band {
@@ -49,23 +33,17 @@ std::vector<Band> Bands(const Quantization& q) {
     }
     if (has_blocks) next_block += CeilDiv(end - begin, q.block);
   };
-  if (!q.sizes) add(0, q.rows, 0);
-  int64_t begin = std::clamp<int64_t>(q.start, 0, q.rows);
-  for (int64_t group = 0; q.sizes && group < std::ssize(*q.sizes); ++group) {
-    const int64_t end = Min(begin + Max((*q.sizes)[group], 0), q.rows);
+  if (!q.has_groups()) {
+    add(0, q.rows, 0);
+    return bands;
+  }
+  int64_t begin = std::clamp<int64_t>(*q.start, 0, q.rows);
+  for (int64_t group = 0; group < q.groups; ++group) {
+    const int64_t end = Min(begin + Max(q.sizes[group], 0), q.rows);
     add(begin, end, q.tile == 0 ? 0 : group);
     begin = end;
   }
   return bands;
-}
-
-void CheckRoom(const Quantization& q, const std::vector<Band>& bands) {
-  if (bands.empty()) return;
-  const Band& last = bands.back();
-  const int64_t steps = q.transposes ? last.step + last.rows : q.cols;
-  const int64_t last_block = q.block == 0 ? 0 : (q.cols - 1) / q.block;
-  Require(steps <= q.steps && (q.transposes ? last.scale_row : last_block) < q.scale_rows,
-          "the results are too small for the quantised operand");
 }
 
 class Passes {
@@ -74,9 +52,7 @@ class Passes {
       : q_(quantization),
         kernels_(kernels),
         bands_(Bands(quantization)),
-        tiles_across_(CeilDiv(q_.cols, kRecipeCols)) {
-    CheckRoom(q_, bands_);
-  }
+        tiles_across_(CeilDiv(q_.cols, kRecipeCols)) {}
 
   int64_t tiles() const { return q_.matrices * std::ssize(bands_) * tiles_across_; }
 
@@ -103,7 +79,7 @@ class Passes {
       float* scales = q_.scales + row * lines;
       for (int64_t first = 0; first < lines; first += tile) {
         std::fill(scales + first, scales + Min(first + tile, lines),
-                  ScaleOf(scales[first], MostOf(q_.element), q_.block != 0));
+                  q_.ScaleOf(std::bit_cast<uint32_t>(scales[first])));
       }
     }
   }
@@ -178,8 +154,8 @@ class Passes {
 void Quantize(const Quantization& quantization, const Kernels& kernels, const ThreadPool& pool) {
   const Quantization& q = quantization;
   const Passes passes(q, kernels);
-  std::fill_n(q.scales, q.scale_rows * q.matrices * q.scale_lines(), 0.0F);
-  if (q.sizes || q.steps != (q.transposes ? q.rows : q.cols)) {
+  std::fill_n(q.scales, q.scale_count(), 0.0F);
+  if (q.has_groups() || q.steps != (q.transposes ? q.rows : q.cols)) {
     std::fill_n(q.values, q.matrices * q.lines() * q.steps, std::byte{});
   }
   const int64_t worth = CeilDiv(q.matrices * q.rows * q.cols, kElementsPerWorker);

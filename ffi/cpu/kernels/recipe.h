@@ -1,4 +1,4 @@
-// Measures and rounds one tile of an operand of a training recipe. driver/recipe.h has the whole.
+// Measures and rounds one tile of an operand of a training recipe. core/recipe.h has the whole.
 #pragma once
 
 #include "cpu/arguments.h"

@@ -1,4 +1,5 @@
 // A block's tile of the product in plain multiply-adds: any strides and dtypes, in full precision.
+// The operands are floats, or else bytes with scales, as those of a training recipe are.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +8,7 @@
 #include "core/epilogue.h"
 #include "core/linear_epilogue.h"
 #include "cuda/device/element.h"
+#include "cuda/device/line.h"
 #include "cuda/device/runtime.h"
 #include "cuda/kernels/dense.h"
 
@@ -41,14 +43,33 @@ class FmaTile {
     __shared__ Panel b[kProducts];
     for (int64_t k = 0; k < depth; k += kDepth) {
       const auto steps = static_cast<int>(Min<int64_t>(depth - k, kDepth));
-      const auto load = [&](const Tensor& tensor, Slot slot, const Axis& axis, int64_t at,
-                            int lanes, Panel& panel) {
+      const auto load = [&](const Tensor& tensor, const Tensor& scale, Slot slot, int64_t at,
+                            Panel& panel) {
+        const bool of_a = slot == kA;
+        const Axis& axis = of_a ? problem.m : problem.n;
         const int64_t k_stride = problem.k.stride[slot];
-        Load(tensor, at + k * k_stride, axis.stride[slot], lanes, k_stride, steps, panel);
+        at += k * k_stride;
+        const auto read = [&](int lane, int step) {
+          const int64_t offset = at + step * k_stride;
+          if constexpr (std::is_same_v<T, float>) {
+            if (!scale.present) return Read(tensor, offset + lane * axis.stride[slot]);
+            const OperandFormat& format = of_a ? problem.formats.a : problem.formats.b;
+            const Slot params = of_a ? kAParams : kBParams;
+            const int64_t of_block =
+                format.has_blocks() ? format.ParamsOfStep((offset - patch.at[slot]) / k_stride) : 0;
+            const Words<8, 1> byte{{tensor.Get<uint8_t>(offset + lane * axis.stride[slot])}};
+            return Decode<8, 1>(tensor.dtype, byte).at[0] *
+                   scale.Get<float>(patch.at[params] + lane * axis.stride[params] + of_block);
+          } else {
+            return tensor.Get<T>(offset + lane * axis.stride[slot]);
+          }
+        };
+        Load(read, of_a ? patch.rows : patch.cols, steps, k_stride == 1, panel);
       };
-      load(problem.tensors.a, kA, problem.m, a_at, patch.rows, a);
+      const Tensors& t = problem.tensors;
+      load(t.a, t.a_scale, kA, a_at, a);
       for (int part = 0; part < kProducts; ++part) {
-        load(problem.tensors.b[part], kB, problem.n, b_at, patch.cols, b[part]);
+        load(t.b[part], t.b_scale[part], kB, b_at, b[part]);
       }
       __syncthreads();
       for (int step = 0; step < kDepth; ++step) {
@@ -100,20 +121,13 @@ class FmaTile {
 
   static JG_DEVICE int Row(int i) { return Thread() / kSide + i * kSide; }
 
-  // Fills the rest of the panel with zeros.
-  static JG_DEVICE void Load(const Tensor& tensor, int64_t at, int64_t lane_stride, int lanes,
-                             int64_t k_stride, int steps, Panel& panel) {
-    const bool along_k = k_stride == 1;  // Neighbouring threads read neighbours.
+  // Fills the rest of the panel with zeros. Neighbouring threads read neighbours.
+  template <typename ReadAt>
+  static JG_DEVICE void Load(const ReadAt& read, int lanes, int steps, bool along_k, Panel& panel) {
     for (int i = Thread(); i < kDepth * kTile; i += kBlockThreads) {
       const int step = along_k ? i % kDepth : i / kTile;
       const int lane = along_k ? i / kDepth : i % kTile;
-      const bool inside = step < steps && lane < lanes;
-      const int64_t offset = at + lane * lane_stride + step * k_stride;
-      if constexpr (std::is_same_v<T, float>) {
-        InShared(panel[step][lane]) = inside ? Read(tensor, offset) : 0;
-      } else {
-        InShared(panel[step][lane]) = inside ? tensor.Get<T>(offset) : T{};
-      }
+      InShared(panel[step][lane]) = step < steps && lane < lanes ? read(lane, step) : T{};
     }
   }
 

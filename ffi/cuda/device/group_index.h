@@ -61,6 +61,10 @@ class GroupIndex {
     Scan(thread, tiles_, 0, tiles, limit);
   }
 
+  // The rows of all groups together.
+  JG_DEVICE int64_t begin() const { return rows_[0]; }
+  JG_DEVICE int64_t end() const { return rows_[kBlockThreads]; }
+
   JG_DEVICE GroupRows Group(const Problem& problem, int64_t group) const {
     GroupRows found{};
     ForEachInSlice(problem, static_cast<int>(group / SliceSize(problem)),
@@ -102,8 +106,6 @@ class GroupIndex {
   static_assert(kSide * kSide == kBlockThreads);
   using Table = int32_t[kBlockThreads + 1];
 
-  JG_DEVICE int64_t begin() const { return rows_[0]; }
-  JG_DEVICE int64_t end() const { return rows_[kBlockThreads]; }
   JG_DEVICE int64_t tiles() const { return tiles_[kBlockThreads]; }
 
   // Calls visit(rows) for each group of a slice, for as long as it returns true.

@@ -3,6 +3,7 @@
 // In each block one thread drives the copy engine, and two groups of four warps multiply and finish
 // 64 rows each. One more thread, in the cluster's first block, finds the next tiles meanwhile.
 #include "cuda/hopper/finish.h"
+#include "cuda/hopper/fp8.h"
 #include "cuda/hopper/load.h"
 #include "cuda/hopper/pipeline.h"
 
@@ -31,17 +32,6 @@ JG_DEVICE void DealTiles(const Params& params, Shared<kCols>& shared) {
     Wait(shared.tile_taken, parity);
     item = clusters + (params.counter == nullptr ? item : Draw(params.counter));
   }
-}
-
-// How wgmma finds the i-th 16 steps of K in consecutive boxes.
-template <bool kAlongK>
-JG_DEVICE uint64_t Describe(const std::byte* boxes, int i) {
-  constexpr int kLineBytes = kBox * kElementBytes;
-  constexpr uint64_t kLayout = uint64_t{kBoxBytes / 16} << 16 |       // To the next 64 lanes.
-                               uint64_t{8 * kLineBytes / 16} << 32 |  // To the next 8 lines.
-                               uint64_t{1} << 62;                     // The 128-byte swizzle.
-  const uint32_t first = SharedAddress(boxes) % (1 << 18) / 16;
-  return kLayout | (first + i * (kAlongK ? kElementBytes : kLineBytes));
 }
 
 // One step's products are always under way while the next one's start.
@@ -93,7 +83,7 @@ JG_DEVICE void PrefetchBias(const Params& params, const Tile& tile) {
   }
 }
 
-template <int kCols>
+template <int kCols, bool kIsFp8>
 JG_DEVICE void Work(const Params& params, Shared<kCols>& shared, int warp) {
   const int group = warp / (kGroupThreads / kWarpThreads);
   Pipeline<kCols> pipeline(shared);
@@ -102,15 +92,19 @@ JG_DEVICE void Work(const Params& params, Shared<kCols>& shared, int warp) {
     SyncWarp();
     if (Lane() == 0) pipeline.AskForNextTile();
     float sum[kCols / 2] = {};
-    const int steps = Uniform(tile.steps());
+    const int steps = Uniform((kIsFp8 ? InPairs(tile) : tile).steps());
     if (Uniform(steps == 0 || tile.task == Task::kZero ||
                 tile.row + group * kBox >= tile.row_end) != 0) {
       for (int step = 0; step < steps; ++step, pipeline.Leave()) pipeline.WaitUntilFilled();
     } else {
       PrefetchBias(params, tile);
-      params.problem.tensors.a.dtype == DType::kBF16
-          ? MultiplyAs<DType::kBF16>(params, pipeline, group, steps, sum)
-          : MultiplyAs<DType::kF16>(params, pipeline, group, steps, sum);
+      if constexpr (kIsFp8) {
+        MultiplyFp8(params, pipeline, tile, warp, sum);
+      } else {
+        params.problem.tensors.a.dtype == DType::kBF16
+            ? MultiplyAs<DType::kBF16>(params, pipeline, group, steps, sum)
+            : MultiplyAs<DType::kF16>(params, pipeline, group, steps, sum);
+      }
     }
     if (PieceCols(params.problem.epilogue) == kSmallPiece) {
       Finisher<kCols, kSmallPiece>(params, shared, pipeline, tile, warp, outbox_at).Finish(sum);
@@ -121,7 +115,7 @@ JG_DEVICE void Work(const Params& params, Shared<kCols>& shared, int warp) {
   if (IsLeader()) WaitForStores<0>();
 }
 
-template <int kCols>
+template <int kCols, bool kIsFp8>
 __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
     Wgmma(const __grid_constant__ Params params) {
   auto& shared = *reinterpret_cast<Shared<kCols>*>(DynamicShared());
@@ -134,11 +128,11 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
   const int warp = Uniform(static_cast<int>(threadIdx.x / kWarpThreads));
   if (warp < kWorkerWarps) {
     TakeRegisters<kWorkerRegisters>();
-    Work(params, shared, warp);
+    Work<kCols, kIsFp8>(params, shared, warp);
   } else {
     GiveUpRegisters<kHelperRegisters>();
     if (IsLeader()) {
-      if (warp == kWorkerWarps) Load(params, shared);
+      if (warp == kWorkerWarps) Load<kCols, kIsFp8>(params, shared);
       if (warp == kWorkerWarps + 1 && Rank() == 0) DealTiles(params, shared);
     }
   }
@@ -147,15 +141,16 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
   SyncCluster();
 }
 
-template <int kCols>
+template <int kCols, bool kIsFp8 = false>
 const Kernel& WgmmaKernel(const char* name) {
   static_assert(sizeof(Shared<kCols>) <= 227 << 10);
-  return Named<Params, Wgmma<kCols>>(name, sizeof(Shared<kCols>), kThreads, kCluster);
+  return Named<Params, Wgmma<kCols, kIsFp8>>(name, sizeof(Shared<kCols>), kThreads, kCluster);
 }
 
 }  // namespace
 
-const Kernel& KernelFor(int tile_cols) {
+const Kernel& KernelFor(DType operands, int tile_cols) {
+  if (IsFp8(operands)) return WgmmaKernel<kNarrowCols, true>("128x128 fp8 wgmma kernel");
   return tile_cols == kWideCols ? WgmmaKernel<kWideCols>("128x256 wgmma kernel")
                                 : WgmmaKernel<kNarrowCols>("128x128 wgmma kernel");
 }

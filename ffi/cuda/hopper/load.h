@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "cuda/hopper/fp8.h"
 #include "cuda/hopper/pipeline.h"
 
 namespace jax_gemm::cuda::hopper {
@@ -65,20 +66,23 @@ JG_DEVICE void LoadInputs(const Params& params, Pipeline<kCols>& pipeline, const
   }
 }
 
-template <int kCols, bool kAAlongK, bool kBAlongK>
+template <int kCols, bool kAAlongK, bool kBAlongK, bool kIsFp8 = false>
 JG_DEVICE void LoadTiles(const Params& params, Shared<kCols>& shared) {
   Pipeline<kCols> pipeline(shared);
   for (Tile tile = pipeline.ReadTile(); tile.task != Task::kStop; tile = pipeline.ReadTile()) {
     pipeline.AskForNextTile();
+    if (kIsFp8) tile = InPairs(tile);
     tile.shares_b ? LoadOperands<kCols, kAAlongK, kBAlongK, true>(params, pipeline, tile)
                   : LoadOperands<kCols, kAAlongK, kBAlongK, false>(params, pipeline, tile);
     if (HasInputs(params.problem)) LoadInputs(params, pipeline, tile);
   }
 }
 
-template <int kCols>
+template <int kCols, bool kIsFp8>
 JG_DEVICE void Load(const Params& params, Shared<kCols>& shared) {
-  if (!params.a_along_k) {
+  if constexpr (kIsFp8) {
+    LoadTiles<kCols, true, true, true>(params, shared);
+  } else if (!params.a_along_k) {
     LoadTiles<kCols, false, false>(params, shared);
   } else if (params.b_along_k) {
     LoadTiles<kCols, true, true>(params, shared);

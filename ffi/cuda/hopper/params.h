@@ -22,6 +22,9 @@ inline constexpr int kWarpRows = 16;
 inline constexpr int kBox = 64;
 inline constexpr int kElementBytes = 2;
 
+// Of fp8, a line of a box holds twice as many elements.
+inline constexpr int kFp8Step = kBox * kElementBytes;
+
 // The epilogue takes so many columns at a time. Gating and derivatives need more registers for
 // each.
 inline constexpr int kSmallPiece = 32;
@@ -64,12 +67,14 @@ inline TensorMapShape MapShape(Cut cut, const Tensor& tensor, Slot slot, const A
                                const Axis& lines, const Axis& matrices, int box_inner,
                                int box_lines) {
   const auto size = [](int64_t x) { return static_cast<uint64_t>(x); };
+  const int64_t element_bytes = SizeOf(tensor.dtype);
   const auto bytes = [&](const Axis& axis) {
-    return size(Max<int64_t>(axis.stride[slot] * kElementBytes, 16));  // Also if it is unused.
+    return size(Max<int64_t>(axis.stride[slot] * element_bytes, 16));  // Also if it is unused.
   };
   const uint64_t lead = cut == Cut::kBack ? box_lines * bytes(lines) : 0;
   return {.address = reinterpret_cast<uintptr_t>(tensor.data) - lead,
-          .sizes = {size(inner.size), size(cut == Cut::kNone ? lines.size : box_lines),
+          .sizes = {size(inner.size * element_bytes / kElementBytes),
+                    size(cut == Cut::kNone ? lines.size : box_lines),
                     size(cut == Cut::kNone ? 1 : lines.size + (cut == Cut::kBack ? 1 : 0)),
                     size(matrices.stride[slot] == 0 ? 1 : matrices.size)},
           .strides = {bytes(lines), bytes(lines), bytes(matrices)},
@@ -92,6 +97,6 @@ JG_INLINE Box BoxAt(Cut cut, int inner, int line, int end, int box_lines, int ma
 // kept.
 JG_INLINE constexpr Cut OperandCut(bool a_along_k) { return a_along_k ? Cut::kNone : Cut::kFront; }
 
-const Kernel& KernelFor(int tile_cols);
+const Kernel& KernelFor(DType operands, int tile_cols);
 
 }  // namespace jax_gemm::cuda::hopper

@@ -93,6 +93,17 @@ class Pipeline {
   int tile_parity_ = 0;
 };
 
+// How wgmma finds the i-th 32 bytes of K in consecutive boxes.
+template <bool kAlongK>
+JG_DEVICE uint64_t Describe(const std::byte* boxes, int i) {
+  constexpr int kLineBytes = kBox * kElementBytes;
+  constexpr uint64_t kLayout = uint64_t{kBoxBytes / 16} << 16 |       // To the next 64 lanes.
+                               uint64_t{8 * kLineBytes / 16} << 32 |  // To the next 8 lines.
+                               uint64_t{1} << 62;                     // The 128-byte swizzle.
+  const uint32_t first = SharedAddress(boxes) % (1 << 18) / 16;
+  return kLayout | (first + i * (kAlongK ? kElementBytes : kLineBytes));
+}
+
 // Whether each tile's steps of K are followed by a stage for each piece of the epilogue.
 JG_INLINE bool HasInputs(const Problem& problem) {
   return problem.epilogue.derivative || problem.tensors.residual.present;

@@ -39,10 +39,10 @@ const Axis& Matrices(const Problem& problem) {
 bool IsMappable(const Problem& problem, const Tensor& tensor, Slot slot, const Axis& inner,
                 const Axis& lines) {
   return !tensor.present ||
-         (SizeOf(tensor.dtype) == kElementBytes && Matrices(problem).stride[slot] >= 0 &&
+         (SizeOf(tensor.dtype) <= kElementBytes && Matrices(problem).stride[slot] >= 0 &&
           (lines.stride[slot] >= inner.size || lines.size == 1) &&
           Max(lines.stride[slot], Matrices(problem).stride[slot]) < kMaxStride &&
-          MovesInRuns(problem, tensor, slot, inner, kChunkBytes / kElementBytes));
+          MovesInRuns(problem, tensor, slot, inner, kChunkBytes / SizeOf(tensor.dtype)));
 }
 
 bool SuitsEpilogue(const Problem& problem) {
@@ -61,6 +61,18 @@ bool SuitsEpilogue(const Problem& problem) {
     }
   }
   return is_input(t.residual, kResidual) && problem.m.stride[kBias] == 0;
+}
+
+bool SuitsTypes(const Problem& problem) {
+  const Tensors& t = problem.tensors;
+  if (!IsFp8(t.a.dtype)) return t.b[0].dtype == t.a.dtype;
+  const auto& [a, b, out] = problem.formats;
+  const auto moves_in_pairs = [&](const Tensor& scale) {
+    return b.block_stride % 2 == 0 && MovesInRuns(problem, scale, kBParams, problem.n, 2);
+  };
+  return (t.a.dtype == DType::kE4M3 || t.b[0].dtype == DType::kE4M3) && a.block == b.block &&
+         (!b.has_blocks() || b.block == kFp8Step) &&
+         (problem.n.stride[kBParams] == 0 || std::ranges::all_of(t.b_scale, moves_in_pairs));
 }
 
 int64_t Slices(const Problem& problem) { return CeilDiv(problem.m.size, kWarpRows); }
@@ -102,17 +114,19 @@ std::optional<Plan> MakePlan(const Problem& problem, int64_t workspace_bytes) {
   const int batch_axes = problem.ragged == Ragged::kNone && !sums ? 1 : 0;
   const int64_t matrices = Matrices(problem).size;
   if (!is_enabled || problem.empty() || problem.k.size == 0 || matrices == 0 ||
-      t.b[0].dtype != t.a.dtype || problem.batch.rank > batch_axes || problem.outer_k.rank > 0 ||
+      !SuitsTypes(problem) || problem.batch.rank > batch_axes || problem.outer_k.rank > 0 ||
       problem.folded.rank > 0 ||
       std::max({problem.m.size, problem.n.size, problem.k.size}) > kMaxExtent ||
       !SuitsEpilogue(problem)) {
     return std::nullopt;
   }
 
-  // The ragged axis is never the contiguous one, so a group of any size starts aligned.
+  // In 16 bits, the ragged axis is never the contiguous one, so a group of any size starts aligned.
+  // The tensor cores read fp8 only along K.
+  const bool is_fp8 = IsFp8(t.a.dtype);
   Plan plan{};
-  plan.a_along_k = problem.ragged != Ragged::kK && problem.k.stride[kA] == 1;
-  plan.b_along_k = plan.a_along_k && problem.k.stride[kB] == 1;
+  plan.a_along_k = is_fp8 || (problem.ragged != Ragged::kK && problem.k.stride[kA] == 1);
+  plan.b_along_k = is_fp8 || (plan.a_along_k && problem.k.stride[kB] == 1);
   const auto suits = [&](const Tensor& tensor, Slot slot, const Axis& x, bool along_k) {
     return IsMappable(problem, tensor, slot, along_k ? problem.k : x, along_k ? x : problem.k);
   };
@@ -139,7 +153,9 @@ std::optional<Plan> MakePlan(const Problem& problem, int64_t workspace_bytes) {
     // Fetching a costs about what 48 more columns do, and the epilogue what 128 more steps do.
     return static_cast<double>(waves) * (static_cast<double>(average.k) * (cols + 48) + 128 * cols);
   };
-  plan.tile_cols = std::ranges::min(std::array{kWideCols, kNarrowCols}, {}, time);
+  // With fp8, the sums of a step take the registers that a wide tile would need.
+  plan.tile_cols =
+      is_fp8 ? kNarrowCols : std::ranges::min(std::array{kWideCols, kNarrowCols}, {}, time);
 
   // One row of tiles is bound by memory, and it takes most of the multiprocessors to keep that
   // busy.
@@ -178,7 +194,8 @@ bool Run(const Problem& problem, const Plan& plan, std::span<std::byte> workspac
     params.counter = reinterpret_cast<int32_t*>(workspace.data());
     stream.Zero(params.counter, kCounterBytes);
   }
-  stream.Launch(KernelFor(plan.tile_cols), RoundDown(sms, kCluster), params);
+  stream.Launch(KernelFor(problem.tensors.a.dtype, plan.tile_cols), RoundDown(sms, kCluster),
+                params);
   if (params.partials != nullptr) SumPartials(problem, params.partials, Slices(problem), stream);
   return true;
 }

@@ -154,6 +154,10 @@ JG_DEVICE void Pin(float& value) { JG_PTX("" : "+f"(value)::"memory"); }
            "%128, %129, 1, 1, 1, %130, %131;"                                         \
            : JG_SUMS64(0), JG_SUMS64(64) : JG_FACTORS);                               \
   }
+#define JG_FP8_WGMMA(types)                                                \
+  JG_PTX("wgmma.mma_async.sync.aligned.m64n128k32.f32." types " {" JG_SIXTY \
+         "%60, %61, %62, %63}, %64, %65, %66, 1, 1;"                       \
+         : JG_SUMS64(0) : "l"(a), "l"(b), "n"(int{kAdds}))
 // clang-format on
 
 // A warp group starts to add the product of 64 rows and kCols columns, 16 deep, from two
@@ -164,6 +168,20 @@ JG_DEVICE void StartProduct(float (&sum)[kCols / 2], uint64_t a, uint64_t b) {
     JG_WGMMA("bf16")
   } else {
     JG_WGMMA("f16")
+  }
+}
+
+// The same for 128 columns of fp8, 32 deep, with both operands along K. Unless it adds, it
+// overwrites the sums.
+template <DType kAType, DType kBType, bool kAdds>
+JG_DEVICE void StartFp8Product(float (&sum)[kNarrowCols / 2], uint64_t a, uint64_t b) {
+  static_assert(kAType == DType::kE4M3 || kBType == DType::kE4M3);
+  if constexpr (kAType == DType::kE5M2) {
+    JG_FP8_WGMMA("e5m2.e4m3");
+  } else if constexpr (kBType == DType::kE5M2) {
+    JG_FP8_WGMMA("e4m3.e5m2");
+  } else {
+    JG_FP8_WGMMA("e4m3.e4m3");
   }
 }
 

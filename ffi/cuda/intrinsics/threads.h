@@ -33,6 +33,8 @@ JG_DEVICE void SyncWarp() { __syncwarp(); }
 // The x of the lane whose number differs from this one's in these bits. All lanes must call it.
 JG_DEVICE unsigned FromOtherLane(unsigned x, int bits) { return __shfl_xor_sync(~0U, x, bits); }
 
+JG_DEVICE void RaiseTo(unsigned* shared_by_all, unsigned x) { atomicMax(shared_by_all, x); }
+
 // The block's Kernel::shared_bytes of shared memory.
 JG_DEVICE std::byte* DynamicShared() {
   extern __shared__ __align__(1024) std::byte bytes[];

@@ -6,14 +6,15 @@
 namespace jax_gemm::cuda {
 namespace {
 
-// Those of outer-vector scaling, which the headers of cuBLAS have only from 12.9 on.
-constexpr size_t kScaleVectorsVersion = 120900;
+// Those of the scale modes, which the headers of cuBLAS have only from 12.9 on.
+constexpr size_t kScaleModesVersion = 120900;
 constexpr int kScaleModes[] = {31, 32};
-constexpr int32_t kOuterVector = 3;
 #if CUBLAS_VERSION >= 120900
 static_assert(kScaleModes[0] == CUBLASLT_MATMUL_DESC_A_SCALE_MODE &&
               kScaleModes[1] == CUBLASLT_MATMUL_DESC_B_SCALE_MODE &&
-              kOuterVector == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+              static_cast<int>(LtScales::kMx) == CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0 &&
+              static_cast<int>(LtScales::kLines) == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F &&
+              static_cast<int>(LtScales::kBlocks) == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
 #endif
 
 cudaDataType_t ScaleType(const LtProblem& problem) {
@@ -86,9 +87,9 @@ Owned<cublasLtMatmulDesc_t> MakeDescriptor(const LtProblem& problem, const LtPoi
                               pointers.b_scale);
   }
   for (const int mode : kScaleModes) {
-    if (!problem.has_scale_vectors) break;
+    if (problem.scales == LtScales::kOperands) break;
     SetAttribute<int32_t>(lt.desc_set, desc, static_cast<cublasLtMatmulDescAttributes_t>(mode),
-                          kOuterVector);
+                          static_cast<int32_t>(problem.scales));
   }
   if (pointers.bias != nullptr) {
     SetAttribute<void*>(lt.desc_set, desc, CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointers.bias);
@@ -135,6 +136,6 @@ const void* Constant(const LtProblem& problem, bool is_one) {
   return kFloats[is_one];
 }
 
-bool LtTakesScaleVectors() { return GetVendor().version() >= kScaleVectorsVersion; }
+bool LtTakesScaleModes() { return GetVendor().version() >= kScaleModesVersion; }
 
 }  // namespace jax_gemm::cuda

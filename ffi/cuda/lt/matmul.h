@@ -22,6 +22,14 @@ struct LtMatrix {
   auto operator<=>(const LtMatrix&) const = default;
 };
 
+// What the scales of both fp8 operands are for. The numbers are cuBLASLt's.
+enum class LtScales : uint8_t {
+  kOperands = 0,
+  kMx = 2,      // Each 32 steps of a line.
+  kLines = 3,   // Each row and each column of d.
+  kBlocks = 4,  // Each 128 steps of a line.
+};
+
 // d = epilogue(op(a) op(b) + c)
 struct LtProblem {
   LtMatrix a;
@@ -36,7 +44,7 @@ struct LtProblem {
   int64_t aux_batch_stride;
   int32_t sm_count;
   bool fast_accumulation;
-  bool has_scale_vectors;  // One scale per row and per column of d, and not one per operand.
+  LtScales scales;
   bool autotune;
 
   auto operator<=>(const LtProblem&) const = default;
@@ -57,7 +65,8 @@ struct LtPointers {
 bool LtMatmul(const LtProblem& problem, const LtPointers& pointers, std::span<std::byte> workspace,
               Stream stream);
 
-bool LtTakesScaleVectors();
+// Whether it knows any scales but those for whole operands.
+bool LtTakesScaleModes();
 
 size_t CachedPlans();
 

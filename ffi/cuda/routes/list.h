@@ -11,12 +11,14 @@ extern const Route kLtStaged;                                       // lt_staged
 extern const Route kLtGrouped;                                      // lt_grouped.cc
 extern const Route kLtScaledFp8Slabs, kLtFp8Slabs, kLtSlabs;        // lt_slabs.cc
 extern const Route kLtWidenedSlabs;                                 // lt_slabs.cc
-extern const Route kWgmmaDerivative, kWgmma;                        // wgmma.cc
+extern const Route kLtFp8Blocks, kLtMxFp8;                          // lt_blocks.cc
+extern const Route kWgmmaDerivative, kWgmma, kFp8Wgmma;             // wgmma.cc
 extern const Route kGroupedSplitK, kGroupedTensorCore;              // tensor_core.cc
 extern const Route kShortPanels, kTallPanels;                       // decoding_panels.cc
 extern const Route kDecodingHalf;                                   // decoding_half.cc
 extern const Route kDecodingTensorCore, kDecodingFewRows;           // decoding.cc
 extern const Route kOperandSum, kTiled, kGroupedPlain, kWideTiled;  // plain.cc
+extern const Route kScaledPlain;                                    // plain.cc
 
 inline constexpr const Route* kRoutes[] = {
     // Unless cuBLASLt can sum an operand as it multiplies, a kernel does that for any later route.
@@ -35,6 +37,11 @@ inline constexpr const Route* kRoutes[] = {
     &kLtGrouped,
     &kGroupedTensorCore,
 
+    // Of the dense products without blocks, our kernel takes only those whose epilogue it can fuse.
+    &kLtFp8Blocks,
+    &kLtMxFp8,
+    &kFp8Wgmma,
+
     // When cuBLASLt refuses fp8 with its scales, it may still take it without them, or as bfloat16.
     &kLtScaledFp8Slabs,
     &kLtFp8Slabs,
@@ -52,6 +59,7 @@ inline constexpr const Route* kRoutes[] = {
     &kGroupedPlain,
     &kWideTiled,
     &kDecodingFewRows,
+    &kScaledPlain,
 };
 
 }  // namespace jax_gemm::cuda

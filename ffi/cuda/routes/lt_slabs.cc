@@ -109,7 +109,7 @@ class SlabRun {
     if (slabs_.is_direct) {
       call.d.type = ToCuda(problem_.tensors.out[0].dtype);
       call.d.ld = problem_.m.size == 1 ? cols : problem_.m.stride[kOut];
-      call.has_scale_vectors = IsFp8(slabs_.a_type) && HasScaleVectors(problem_);
+      if (IsFp8(slabs_.a_type) && HasScaleVectors(problem_)) call.scales = LtScales::kLines;
     }
     call.c = call.d;
     return call;
@@ -159,7 +159,7 @@ std::string PlanName(const Slabs& slabs) {
 
 // One scale per operand works wherever fp8 does. One per line needs sm_90 and a recent cuBLAS.
 bool LtTakesScales(const Problem& problem) {
-  return !HasScaleVectors(problem) || (Capability() == 90 && LtTakesScaleVectors());
+  return !HasScaleVectors(problem) || (Capability() == 90 && LtTakesScaleModes());
 }
 
 // Whether only float32 holds both operands, though a is narrower, and TF32 may not stand in for it.
@@ -208,6 +208,7 @@ constexpr Route kLtScaledFp8Slabs = {
     .id = "cuBLASLt scaled fp8 slabs",
     .support = kFp8Slabs,
     .architectures = {.first = 89},
+    .multiplies_fp8 = true,
     .workspace = &SlabWorkspace<Fp8Support::kScales>,
     .plan = &PlanSlabRoute<Fp8Support::kScales>,
 };
@@ -216,6 +217,7 @@ constexpr Route kLtFp8Slabs = {
     .id = "cuBLASLt fp8 slabs",
     .support = kFp8Slabs,
     .architectures = {.first = 89},
+    .multiplies_fp8 = true,
     .workspace = &SlabWorkspace<Fp8Support::kProducts>,
     .plan = &PlanSlabRoute<Fp8Support::kProducts>,
 };

@@ -38,6 +38,13 @@ std::optional<Plan> PlanWideTiled(const Problem& problem, int64_t /*workspace_by
   return plan;
 }
 
+std::optional<Plan> PlanScaledPlain(const Problem& problem, int64_t workspace_bytes) {
+  return (problem.ragged == Ragged::kNone ? PlanTiled : PlanGroupedPlain)(problem, workspace_bytes);
+}
+
+constexpr FormatSet kScaledBytes = {
+    .elements = kFp8Types.With({DType::kS8}), .scalings = {Scaling::kGiven}, .takes_blocks = true};
+
 }  // namespace
 
 constexpr Route kOperandSum = {
@@ -88,6 +95,21 @@ constexpr Route kWideTiled = {
                 .out = {kWideTypes}},
     .uses_tensor_cores = false,
     .plan = &PlanWideTiled,
+};
+
+// For a recipe's product that was lowered for a faster route, which this GPU then does not take.
+constexpr Route kScaledPlain = {
+    .id = "scaled plain",
+    .support = {.forms = {Form::kEncodedDense, Form::kEncodedRaggedM, Form::kEncodedRaggedK,
+                          Form::kFp8Blocks},
+                .steps = {EpilogueStep::kBias, EpilogueStep::kAux, EpilogueStep::kActivation,
+                          EpilogueStep::kGate, EpilogueStep::kResidual, EpilogueStep::kDerivative,
+                          EpilogueStep::kSumOfOutput},
+                .a = kScaledBytes,
+                .b = kScaledBytes,
+                .out = {kFloatTypes}},
+    .uses_tensor_cores = false,
+    .plan = &PlanScaledPlain,
 };
 
 }  // namespace jax_gemm::cuda

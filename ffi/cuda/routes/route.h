@@ -42,6 +42,9 @@ struct Route {
   // A large product on a route without them is worth a warning.
   bool uses_tensor_cores = true;
 
+  // Whether they multiply fp8 as it is. A recipe that finds no such route is lowered to 16 bits.
+  bool multiplies_fp8 = false;
+
   // For a route that needs more than most machines have: whether this process's libraries have it.
   // Lowering counts on such a route only if they do and the GPU is known to suit it, so that other
   // GPUs are not asked for its workspace.

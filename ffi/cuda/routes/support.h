@@ -93,6 +93,10 @@ inline constexpr Set<DType> kWideTypes = {DType::kF64, DType::kC64, DType::kC128
 inline constexpr Set<DType> kFp8Types = {DType::kE4M3, DType::kE5M2};
 inline constexpr Set<DType> kByteTypes = {DType::kS8, DType::kU8};
 
+// An operand of a training recipe.
+inline constexpr FormatSet kScaledFp8 = {
+    .elements = kFp8Types, .scalings = {Scaling::kGiven}, .takes_blocks = true};
+
 Set<EpilogueStep> StepsOf(const Problem& problem);
 
 // Whether `support` names the problem's form and all three of its formats. It leaves the steps

@@ -67,7 +67,8 @@ void SampleCall::AddOperands() {
   using enum SampleEpilogue;
   using Axes = std::vector<int32_t>;
   const SampleEpilogue epilogue = sample_.epilogue;
-  const bool a_along_k = sample_.ragged != Ragged::kK && epilogue != kOperandSum;
+  const bool a_along_k =
+      IsFp8(sample_.a) || (sample_.ragged != Ragged::kK && epilogue != kOperandSum);
   const bool b_along_k = sample_.b_along_k || sample_.is_packed;
   const Axes a_axes = a_along_k ? Axes{kRowAxis, kDepthAxis} : Axes{kDepthAxis, kRowAxis};
   const Axes b_axes = b_along_k ? Axes{kColAxis, kDepthAxis} : Axes{kDepthAxis, kColAxis};
@@ -130,11 +131,17 @@ void SampleCall::AddParameters() {
     a_axes = {kRowAxis};
     b_axes = Grouped(Ragged::kM, {kColAxis});
   }
+  SampleIndex sizes = sizes_;
+  if (sample_.scales == SampleScales::kFp8Blocks) {
+    a_axes = {kDepthAxis, kRowAxis};
+    b_axes = Grouped(Ragged::kM, {kDepthAxis, kColAxis});
+    sizes[kDepthAxis] /= sample_.blocks.steps;
+  }
   if (encoding.a_scale) {
-    a_scale_ = AddOperand({"a_scale", DType::kF32, a_axes, sizes_}, kScales);
+    a_scale_ = AddOperand({"a_scale", DType::kF32, a_axes, sizes}, kScales);
     attributes_.a_params_axes = a_scale_->axes();
   }
-  b_scale_ = AddParts({"b_scale", DType::kF32, b_axes, sizes_}, kScales);
+  b_scale_ = AddParts({"b_scale", DType::kF32, b_axes, sizes}, kScales);
   attributes_.b_params_axes = b_scale_[0]->axes();
   if (sample_.has_zero_points) {
     b_zero_point_ = AddParts({"b_zero_point", DType::kS32, b_axes, sizes_}, kNaturals);
@@ -234,9 +241,9 @@ SampleValue SampleCall::Product(int part, SampleIndex at, int64_t first_step,
                                 int64_t end_step) const {
   SampleValue sum = 0;
   for (at[kDepthAxis] = first_step; at[kDepthAxis] < end_step; ++at[kDepthAxis]) {
-    sum += (*a_)[at] * Weight(part, at);
+    const SampleIndex block = {at[kRowAxis], 0, at[kDepthAxis] / sample_.blocks.steps, 0};
+    sum += (*a_)[at] * (a_scale_ == nullptr ? 1 : (*a_scale_)[block].real()) * Weight(part, at);
   }
-  if (a_scale_ != nullptr) sum *= (*a_scale_)[at];
   return bias_.empty() ? sum : sum + (*bias_[part])[at];
 }
 

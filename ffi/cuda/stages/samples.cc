@@ -80,6 +80,20 @@ constexpr Sample kSamples[] = {
      .scales = Scales::kPerTensor, .b_along_k = true},
     {.name = "fp8 with scales for each line", .a = kE4M3, .b = kE5M2, .out = kF32,
      .scales = Scales::kPerLine, .b_along_k = true},
+    {.name = "a gated fp8 layer", .a = kE4M3, .b = kE4M3, .out = kBF16, .epilogue = Finish::kGated,
+     .scales = Scales::kPerLine, .b_along_k = true, .m = 40, .n = 72, .k = 48},
+    {.name = "an fp8 derivative", .a = kE5M2, .b = kE4M3, .out = kBF16,
+     .epilogue = Finish::kDerivative, .scales = Scales::kPerTensor, .b_along_k = true, .n = 24,
+     .k = 48},
+    {.name = "deep fp8 blocks", .a = kE4M3, .b = kE4M3, .out = kF32, .scales = Scales::kFp8Blocks,
+     .b_along_k = true, .blocks = {.steps = 128}, .m = 20, .n = 16, .k = 896},
+    {.name = "MX blocks", .a = kE4M3, .b = kE4M3, .out = kBF16, .scales = Scales::kFp8Blocks,
+     .b_along_k = true, .m = 136, .n = 16, .k = 160},
+    {.name = "grouped fp8 blocks", .a = kE4M3, .b = kE4M3, .out = kBF16, .ragged = Ragged::kM,
+     .epilogue = Finish::kLayer, .scales = Scales::kFp8Blocks, .b_along_k = true,
+     .blocks = {.steps = 128}, .m = 40, .n = 24, .k = 256, .avg_m = 40},
+    {.name = "a ragged K of fp8", .a = kE4M3, .b = kE5M2, .out = kF32, .ragged = Ragged::kK,
+     .scales = Scales::kPerTensor, .b_along_k = true, .n = 72, .k = 208},
 };
 // clang-format on
 

@@ -24,6 +24,7 @@ enum class SampleScales : uint8_t {
   kPerTensor,  // For both operands.
   kPerLine,    // For each column of b, and for each row of a quantised a.
   kBlocks,     // For each column of b and each block of K.
+  kFp8Blocks,  // The same, and for each row of a and each of those blocks.
 };
 
 // The parameters of b's blocks. Only those of a packed b may differ from these defaults.

@@ -32,10 +32,8 @@ bool IsOperand(ffi::RemainingArgs args, const void* data) {
   return false;
 }
 
-ffi::Error HostGemm(int32_t device, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                    RawAttributes attributes) {
-  SetCurrentDevice(device);
-  // A result that is never written, or a workspace that is read first, then shows as NaN.
+// A result that is never written, or a workspace that is read first, then shows as NaN.
+void Poison(ffi::RemainingArgs args, ffi::RemainingRets rets) {
   for (size_t i = 0; i < rets.size(); ++i) {
     auto result = rets.get<ffi::AnyBuffer>(i);
     if (result.has_value() && (*result)->size_bytes() > 0 &&
@@ -43,6 +41,12 @@ ffi::Error HostGemm(int32_t device, ffi::RemainingArgs args, ffi::RemainingRets 
       std::memset((*result)->untyped_data(), 0xFF, (*result)->size_bytes());
     }
   }
+}
+
+ffi::Error HostGemm(int32_t device, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                    RawAttributes attributes) {
+  SetCurrentDevice(device);
+  Poison(args, rets);
   if (staging == Staging::kReplay) return Replay(args, rets, attributes);
   const bool initializes = staging != Staging::kUninitialized;
   ffi::Error error =
@@ -55,12 +59,35 @@ ffi::Error HostGemm(int32_t device, ffi::RemainingArgs args, ffi::RemainingRets 
   return ReportErrors([&] { RunGraph(graph); });
 }
 
-XLA_FFI_DEFINE_HANDLER(kHandler, HostGemm,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::DeviceOrdinal>()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attrs<RawAttributes>());
+ffi::Error HostQuantize(int32_t device, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                        RawAttributes attributes) {
+  SetCurrentDevice(device);
+  Poison(args, rets);
+  ffi::Error error = InitializeCudaQuantize(args, rets, attributes);
+  if (error.failure()) return error;
+  const Graph graph = CaptureExecuteStage(
+      [&](cudaStream_t stream) { error = ExecuteCudaQuantize(stream, args, rets, attributes); },
+      /*may_prepare=*/false);
+  return error.failure() ? error : ReportErrors([&] { RunGraph(graph); });
+}
+
+auto Bind() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::DeviceOrdinal>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attrs<RawAttributes>();
+}
+
+XLA_FFI_DEFINE_HANDLER(kHandler, HostGemm, Bind());
+XLA_FFI_DEFINE_HANDLER(kQuantizeHandler, HostQuantize, Bind());
+
+template <XLA_FFI_Handler* const& kExecute>
+nanobind::dict Stages(bool /*in_command_buffers*/) {
+  nanobind::dict stages;
+  stages["execute"] = nanobind::capsule(reinterpret_cast<void*>(kExecute));
+  return stages;
+}
 
 // Asks any handler for its traits, as XLA does when that is registered.
 uint32_t TraitsOfHandler(const nanobind::capsule& handler) {
@@ -80,11 +107,8 @@ uint32_t TraitsOfHandler(const nanobind::capsule& handler) {
 XLA_FFI_Handler* HostHandler() { return kHandler; }
 
 void DefineStaging(nanobind::module_& module) {
-  module.def("stages", [](bool /*in_command_buffers*/) {
-    nanobind::dict stages;
-    stages["execute"] = nanobind::capsule(reinterpret_cast<void*>(kHandler));
-    return stages;
-  });
+  module.def("stages", &Stages<kHandler>);
+  module.def("quantize_stages", &Stages<kQuantizeHandler>);
   nanobind::enum_<Staging>(module, "Staging")
       .value("capture", Staging::kCapture)
       .value("replay", Staging::kReplay)

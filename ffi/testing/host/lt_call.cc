@@ -126,16 +126,17 @@ void Matmul::Run(const void* alpha, const void* a, const void* b, const void* be
   Note("fast_accumulation", fast_accumulation_);
   const Value factor = Read(alpha, scale_type_, 0);
   const Value addend = Read(beta, scale_type_, 0);
-  const int64_t scale_step = a_scale_mode_ == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F ? 1 : 0;
   for (int64_t index = 0; index < d_.batch; ++index) {
-    const Lines left = ReadLines(a, a_, index, op_a_ == CUBLAS_OP_N);
-    const Lines right = ReadLines(b, b_, index, op_b_ == CUBLAS_OP_T);
+    Lines left = ReadLines(a, a_, index, op_a_ == CUBLAS_OP_N);
+    Lines right = ReadLines(b, b_, index, op_b_ == CUBLAS_OP_T);
+    if (a_scale_ != nullptr) {
+      ApplyScales(a_scale_, d_.rows, left);
+      ApplyScales(b_scale_, d_.cols, right);
+    }
     for (int64_t row = 0; row < d_.rows; ++row) {
       Value total = 0;
       for (int64_t col = 0; col < d_.cols; ++col) {
         Value z = Times(factor, Dot(left, row, right, col));
-        if (a_scale_ != nullptr)
-          z *= double{a_scale_[row * scale_step]} * b_scale_[col * scale_step];
         if (addend != 0.0) z += Times(addend, Read(c, c_.type, c_.At(index, row, col)));
         const Value y = Finish(z, row, index * aux_stride_ + col * aux_ld_ + row);
         Write(d, d_.type, d_.At(index, row, col), y);
@@ -197,6 +198,13 @@ void Matmul::CheckBytes() const {
   Require((a_scale_ == nullptr) == (b_scale_ == nullptr) && a_scale_mode_ == b_scale_mode_,
           "A and B must be scaled alike");
   Require(std::min(Alignment(a_scale_), Alignment(b_scale_)) >= 16, "scales must be aligned");
+  const int sm = cuda::GetVendor().capability(cuda::GetVendor().current_device());
+  if (a_scale_mode_ == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F) {
+    Require(sm == 90 && d_.cols % 4 == 0 && fast_accumulation_ == 0,
+            "blocks of 128 need sm_90, sizes that are multiples of 4, and full accumulation");
+  }
+  Require(a_scale_mode_ != CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0 || sm >= 100,
+          "MX scales need Blackwell");
 }
 
 void Matmul::CheckEpilogue() const {
@@ -226,6 +234,24 @@ Matmul::Lines Matmul::ReadLines(const void* data, const Matrix& m, int64_t index
     }
   }
   return lines;
+}
+
+void Matmul::ApplyScales(const float* scales, int64_t count, Lines& lines) const {
+  const auto scale = [&](int64_t line, int64_t k) -> double {
+    if (a_scale_mode_ == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F) return scales[0];
+    if (a_scale_mode_ == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F) return scales[line];
+    if (a_scale_mode_ == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F) {
+      return scales[k / 128 * count + line];
+    }
+    // Tiles of 128 lines and 128 steps, of which those along K are neighbours.
+    const int64_t tile = line / 128 * ((depth() + 127) / 128) + k / 128;
+    const int64_t at = tile * 512 + line % 32 * 16 + line % 128 / 32 * 4 + k % 128 / 32;
+    const int exponent = reinterpret_cast<const uint8_t*>(scales)[at];
+    return exponent == 255 ? std::nan("") : std::ldexp(1.0, exponent - 127);
+  };
+  for (int64_t line = 0; line < count; ++line) {
+    for (int64_t k = 0; k < depth(); ++k) lines.re[line * depth() + k] *= scale(line, k);
+  }
 }
 
 Value Matmul::Dot(const Lines& left, int64_t row, const Lines& right, int64_t col) const {

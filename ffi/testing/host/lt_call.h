@@ -111,6 +111,7 @@ class Matmul {
   void CheckBytes() const;
   void CheckEpilogue() const;
   Lines ReadLines(const void* data, const Matrix& m, int64_t index, bool by_row) const;
+  void ApplyScales(const float* scales, int64_t count, Lines& lines) const;
   Value Dot(const Lines& left, int64_t row, const Lines& right, int64_t col) const;
   void SumLines(const Lines& lines) const;
   Value Finish(Value z, int64_t row, int64_t aux_at) const;

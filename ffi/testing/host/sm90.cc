@@ -1,4 +1,7 @@
+#include <cuda_fp8.h>
+
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 #include <stdexcept>
@@ -87,24 +90,48 @@ void StartLoad(const TensorMapShape& shape, const Box& box, std::byte* to, uint6
   });
 }
 
-// 16 steps of K for one row of a or column of b, where a descriptor with the 128-byte swizzle has
+// NVIDIA's conversion is slow, so each byte goes through it once.
+template <typename Fp8>
+float FromFp8(std::byte byte) {
+  static const auto values = [] {
+    std::array<float, 256> table{};
+    for (size_t i = 0; i < table.size(); ++i) {
+      table[i] = static_cast<float>(std::bit_cast<Fp8>(static_cast<uint8_t>(i)));
+    }
+    return table;
+  }();
+  return values[std::to_integer<size_t>(byte)];
+}
+
+// An instruction is 32 bytes deep.
+constexpr int kDepthBytes = 32;
+
+// The steps of K for one row of a or column of b, where a descriptor with the 128-byte swizzle has
 // them.
-void ReadFactor(const testing::Product& product, int operand, size_t x, float (&to)[16]) {
+void ReadFactor(const testing::Product& product, int operand, size_t x, float (&to)[kDepthBytes]) {
   const uint64_t descriptor = product.descriptors[operand];
+  const DType dtype = product.dtypes[operand];
   const auto field = [descriptor](int bit) { return (descriptor >> bit & 0x3FFF) * 16; };
   if (descriptor >> 46 != 1 << 16) Fault("a descriptor has another swizzle, or a base offset");
-  for (size_t k = 0; k < 16; ++k) {
+  for (size_t k = 0; k < kDepthBytes / kElementBytes; ++k) {
     const size_t offset =
         testing::PlaceInFactor(product.along_k[operand], x, k, field(16), field(32));
-    to[k] = cuda::Read(
-        {testing::DynamicShared() + Swizzled(field(0) + offset, 128), product.dtype, true}, 0);
+    std::byte* word = testing::DynamicShared() + Swizzled(field(0) + offset, 128);
+    if (!IsFp8(dtype)) {
+      to[k] = cuda::Read({word, dtype, true}, 0);
+      continue;
+    }
+    const auto decode = dtype == DType::kE4M3 ? FromFp8<__nv_fp8_e4m3> : FromFp8<__nv_fp8_e5m2>;
+    to[2 * k] = decode(word[0]);
+    to[2 * k + 1] = decode(word[1]);
   }
 }
 
 // One lane computes for its whole warp, which reads each factor once.
 void Multiply(const testing::Product& product, size_t first_row, float* const (&sums)[kLanes]) {
-  float a[16][16];
-  float b[8][16];
+  const int64_t depth = kDepthBytes / SizeOf(product.dtypes[0]);
+  float a[16][kDepthBytes];
+  float b[8][kDepthBytes];
   for (size_t row = 0; row < 16; ++row) ReadFactor(product, 0, first_row + row, a[row]);
   for (int col = 0; col < product.cols; col += 8) {
     for (int j = 0; j < 8; ++j) ReadFactor(product, 1, col + j, b[j]);
@@ -112,8 +139,9 @@ void Multiply(const testing::Product& product, size_t first_row, float* const (&
       for (int i = 0; i < 4; ++i) {
         const testing::Place place = testing::PlaceInC(lane, i);
         float sum = 0;
-        for (int k = 0; k < 16; ++k) sum += a[place.row][k] * b[place.col][k];
-        sums[lane][col / 2 + i] += sum;
+        for (int k = 0; k < depth; ++k) sum += a[place.row][k] * b[place.col][k];
+        float& total = sums[lane][col / 2 + i];
+        total = product.adds ? total + sum : sum;
       }
     }
   }

@@ -14,10 +14,11 @@ CUtensorMap EncodeMap(const cuda::TensorMapShape& shape);
 
 struct Product {
   float* sum;
-  DType dtype;
+  DType dtypes[2];
   int cols;
   uint64_t descriptors[2];
   bool along_k[2];
+  bool adds = true;
 };
 
 void StartProduct(const Product& product);
@@ -73,7 +74,12 @@ inline void StoreMatrices(uint32_t (&from)[4], std::byte* row) {
 
 template <DType kType, int kCols, bool kAAlongK, bool kBAlongK>
 void StartProduct(float (&sum)[kCols / 2], uint64_t a, uint64_t b) {
-  testing::StartProduct({sum, kType, kCols, {a, b}, {kAAlongK, kBAlongK}});
+  testing::StartProduct({sum, {kType, kType}, kCols, {a, b}, {kAAlongK, kBAlongK}});
+}
+
+template <DType kAType, DType kBType, bool kAdds>
+void StartFp8Product(float (&sum)[kNarrowCols / 2], uint64_t a, uint64_t b) {
+  testing::StartProduct({sum, {kAType, kBType}, kNarrowCols, {a, b}, {true, true}, kAdds});
 }
 
 inline void CommitProducts() { testing::Commit(testing::Queue::kProducts); }

@@ -106,6 +106,10 @@ inline unsigned FromOtherLane(unsigned x, int bits) {
   return own.taken;
 }
 
+inline void RaiseTo(unsigned* shared_by_all, unsigned x) {
+  if (*shared_by_all < x) *shared_by_all = x;
+}
+
 inline std::byte* DynamicShared() { return testing::DynamicShared(); }
 
 template <typename Params, void (*kFunction)(Params)>

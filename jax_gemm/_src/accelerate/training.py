@@ -17,14 +17,15 @@ from jax_gemm._src.core.recipes import Recipe, RecipeName
 # Weights with fewer inputs or outputs gain nothing, and are often no layer, like the frequencies of
 # a rotary embedding.
 _MIN_SIDE = 16
+_READS = ("convert_element_type", "slice", "dynamic_slice", "split")
 
 
 def _is_only_read(flow: Dataflow, atom: Atom) -> bool:
-    """Whether it is an argument or a constant, which at most has been cast or moved."""
+    """Whether it is an argument or a constant, which at most has been cut, cast or moved."""
     while (maker := flow.any_maker(atom)) is not None:
-        if not (is_move(maker) or maker.primitive.name == "convert_element_type"):
+        if not (is_move(maker) or maker.primitive.name in _READS):
             return False
-        (atom,) = maker.invars
+        atom = maker.invars[0]
     return True
 
 

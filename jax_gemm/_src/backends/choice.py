@@ -115,12 +115,10 @@ def _in_16_bits(spec: GemmSpec, *flat: jax.Array) -> list[jax.Array]:
     return flatten(reference.evaluate(spec, operands, functools.partial(scaled.product, product)))
 
 
-def _why_16_bits(library: Library, spec: GemmSpec, avals: Sequence[Aval]) -> str:
-    """Why a library cannot multiply the values of a recipe as they are, or else nothing."""
+def _why_16_bits(spec: GemmSpec, avals: Sequence[Aval]) -> str:
+    """Why no library can multiply the values of a recipe as they are, or else nothing."""
     if scaled.overflows_int32(spec, avals):
         return "so long a sum could overflow int32"
-    if library.name == "cuda" and (spec.ragged or spec.formats.a.has_blocks):
-        return "no CUDA kernel takes groups or blocks of them"
     sizes = spec.sizes(avals)
     if spec.formats.a.has_blocks and jax.export.is_symbolic_dim(sizes[spec.summed[-1]]):
         return "the number of their blocks is symbolic"
@@ -129,18 +127,35 @@ def _why_16_bits(library: Library, spec: GemmSpec, avals: Sequence[Aval]) -> str
     return ""
 
 
+def _why_not_on_gpu(library: Library, spec: GemmSpec, avals: Sequence[Aval]) -> str:
+    """Why the GPU's tensor cores would not get this call's 8-bit values, or else nothing."""
+    is_plain = not (spec.ragged or spec.derivative or spec.formats.a.has_blocks)
+    if avals[0].dtype.name == "int8":
+        return "" if is_plain else "no CUDA route multiplies groups of int8"
+    capability = ffi.gpu_capability()
+    if capability is None:
+        return "" if is_plain else "the GPU is not known"
+    call = ffi.describe(library, spec, avals)
+    if ffi.multiplies_fp8(library, call, spec.config.max_workspace, capability):
+        return ""
+    return f"sm_{capability} has no route for fp8 with these scales and sizes"
+
+
 def _for_recipe(
     library: Library, spec: GemmSpec, avals: Sequence[Aval], platform: str
 ) -> Choice | None:
     """The choice for a product of a recipe's values, unless the kernels take it as it is."""
-    if why := _why_16_bits(library, spec, avals):
-        reason = f"its 8-bit values are multiplied in 16 bits, because {why}"
-        return _restated(_in_16_bits, spec, avals, platform, reason)
-    if len(spec.summed) > 1:
+    why = _why_16_bits(spec, avals)
+    if not why and len(spec.summed) > 1:
         return _restated(quantize.with_one_sum, spec, avals, platform)
-    if library.name == "cuda" and spec.derivative:
-        return _product_alone(spec, avals, platform, "in 8 bits, the derivative runs in JAX")
-    return None
+    if not why and library.name == "cuda" and _why_not_on_gpu(library, spec, avals):
+        plain, (operands, *_) = encoded.plain_products(spec, spec.operands(avals))
+        if not (why := _why_not_on_gpu(library, plain, operands)):
+            return _product_alone(spec, avals, platform, "on this GPU, the epilogue runs in JAX")
+    if not why:
+        return None
+    reason = f"its 8-bit values are multiplied in 16 bits, because {why}"
+    return _restated(_in_16_bits, spec, avals, platform, reason)
 
 
 def _objection(library: Library, spec: GemmSpec, avals: Sequence[Aval], platform: str) -> str:

@@ -145,8 +145,7 @@ def gpu_capability() -> int | None:
     return 10 * int(major) + int(minor)
 
 
-def plan(library: Library, call: Call, max_workspace: int) -> tuple[int | None, str]:
-    """The bytes of workspace, if the handler takes any, and the kernel's description."""
+def _for_planning(call: Call, max_workspace: int) -> tuple[object, ...]:
     symbolic = sum(jax.export.is_symbolic_dim(d) for x in call.operands[:2] for d in x.shape)
     stand_in = 1 << max(min(_SYMBOLIC_BITS, _ALL_SYMBOLIC_BITS // max(symbolic, 1)), 1)
     operands, results = (
@@ -156,11 +155,20 @@ def plan(library: Library, call: Call, max_workspace: int) -> tuple[int | None, 
         ]
         for types in (call.operands, call.results)
     )
+    return call.attributes, operands, results, min(max_workspace, 2**62)
+
+
+def multiplies_fp8(library: Library, call: Call, max_workspace: int, capability: int) -> bool:
+    """Whether such a GPU has a route that gives the call's fp8 values to its tensor cores."""
+    ask = getattr(library.module, "multiplies_fp8", None)
+    return ask is not None and ask(*_for_planning(call, max_workspace), capability)
+
+
+def plan(library: Library, call: Call, max_workspace: int) -> tuple[int | None, str]:
+    """The bytes of workspace, if the handler takes any, and the kernel's description."""
     capability = gpu_capability() if library.name == "cuda" else None
     gpu = {"capability": capability} if capability else {}
-    workspace, kernel = library.module.plan(
-        call.attributes, operands, results, min(max_workspace, 2**62), **gpu
-    )
+    workspace, kernel = library.module.plan(*_for_planning(call, max_workspace), **gpu)
     return workspace, kernel
 
 

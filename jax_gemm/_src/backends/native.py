@@ -8,6 +8,7 @@ import pathlib
 import re
 import types
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,7 +19,6 @@ SCHEMA_VERSION = 1
 
 # No exported program has these calls, so they are no part of the schema.
 TOKEN_TARGET, JOINT_TARGET = "jax_gemm_token", "jax_gemm_cpu_joint"
-QUANTIZE_TARGET = "jax_gemm_cpu_quantize"
 
 _REBUILD = {
     "cpu": "Build it with `pip install .` in the jax_gemm source folder.",
@@ -38,6 +38,12 @@ class Library:
     @property
     def target(self) -> str:
         return f"jax_gemm_{self.name}"
+
+    @property
+    def quantize_target(self) -> str | None:
+        """That of the handler that quantises for a recipe. It is no part of the schema either."""
+        has_it = hasattr(self.module, "quantize_handler") or hasattr(self.module, "quantize_stages")
+        return f"{self.target}_quantize" if has_it else None
 
     @functools.cached_property
     def problem(self) -> str:
@@ -63,8 +69,8 @@ def _switch(variable: str) -> bool:
     return value == "1"
 
 
-def _cuda_stages(module: types.ModuleType) -> dict[str, object]:
-    stages: dict[str, object] = module.stages(_switch("JAX_GEMM_COMMAND_BUFFERS"))
+def _cuda_stages(stages_of: Callable[[bool], dict[str, object]]) -> dict[str, object]:
+    stages = stages_of(_switch("JAX_GEMM_COMMAND_BUFFERS"))
     # Inside such a fusion, this XLA looks up the wrong buffers for the initialize stage, and can
     # abort on them. Without that stage, a call is prepared when it first executes.
     fuses_slices = re.search(
@@ -97,14 +103,16 @@ def load(name: str, platform: str, module_name: str) -> Library:
     if name == "cuda" and (folder := cuda_stack.cublas_wheel_folder(module.CUDA_MAJOR)):
         module.set_cublas_folder(folder)
     library = Library(name, platform, module)
-    stages = _cuda_stages(module) if name == "cuda" else module.handler
-    jax.ffi.register_ffi_target(library.target, stages, "CUDA" if platform == "cuda" else platform)
+    is_cuda, xla_platform = name == "cuda", "CUDA" if platform == "cuda" else platform
+    stages = _cuda_stages(module.stages) if is_cuda else module.handler
+    jax.ffi.register_ffi_target(library.target, stages, xla_platform)
+    if library.quantize_target:
+        stages = _cuda_stages(module.quantize_stages) if is_cuda else module.quantize_handler
+        jax.ffi.register_ffi_target(library.quantize_target, stages, xla_platform)
     if name == "cpu":
         jax.ffi.register_ffi_target(TOKEN_TARGET, module.token_handler, platform)
         if hasattr(module, "joint_handler"):
             jax.ffi.register_ffi_target(JOINT_TARGET, module.joint_handler, platform)
-        if hasattr(module, "quantize_handler"):
-            jax.ffi.register_ffi_target(QUANTIZE_TARGET, module.quantize_handler, platform)
     return library
 
 

@@ -1,9 +1,9 @@
-"""Decides how a recipe's factor is quantised, and makes the call of the CPU's third handler.
+"""Decides how a recipe's factor is quantised, and makes the call of our handlers for that.
 
 No exported program has such a call, so it is no part of the schema. Its operands are the floats as
 `[matrices, rows, cols]`, and with groups their sizes and their start. Its results are the values
 and the scales, and its attributes are `transposes`, `block`, `tile` and optionally `sm_count`.
-ffi/cpu/driver/recipe.h says what they mean.
+ffi/core/recipe.h says what they mean.
 """
 
 import functools
@@ -58,8 +58,8 @@ def _as_stack(q: Quantizer, sizes: Sizes) -> _Stack | None:
     return stack if fits else None
 
 
-def _on_cpu(
-    q: Quantizer, stack: _Stack, types: Sequence[Aval], x: jax.Array, *groups: jax.Array
+def _on_kernels(
+    target: str, q: Quantizer, stack: _Stack, types: Sequence[Aval], x: jax.Array, *groups: jax.Array
 ) -> list[jax.Array]:
     sizes = dict(zip(q.axes, x.shape, strict=True))
     matrices, rows, cols = (math.prod(sizes[label] for label in axes) for axes in stack[:3])
@@ -78,7 +78,7 @@ def _on_cpu(
         start = groups[1].reshape(()) if groups[1:] else jnp.zeros_like(groups[0], shape=())
         operands += [groups[0].ravel(), start]
     hints = {"sm_count": np.int32(min(q.config.sm_count, 2**31 - 1))} if q.config.sm_count else {}
-    found = jax.ffi.ffi_call(native.QUANTIZE_TARGET, results)(
+    found = jax.ffi.ffi_call(target, results)(
         *operands,
         transposes=stack.transposes,
         block=np.int32(q.block),
@@ -95,13 +95,12 @@ def decide(
 
     On several devices XLA partitions the definition, so that a split cannot change the scales.
     """
-    is_native = (
-        (site.platform, quantizer.config.backend or "cpu") == ("cpu", "cpu")
-        and hasattr(native.LIBRARIES["cpu"].module, "quantize_handler")
-        and not (site.spans_devices or site.is_exported)
-    )
-    if is_native and (stack := _as_stack(quantizer, quantizer.sizes(*operands))):
-        run = functools.partial(_on_cpu, quantizer, stack, results)
+    library = native.LIBRARIES.get(quantizer.config.backend or site.platform)
+    is_usable = library is not None and library.platform == site.platform and not library.problem
+    target = library.quantize_target if library and is_usable else None
+    stack = _as_stack(quantizer, quantizer.sizes(*operands))
+    if target and stack and not (site.spans_devices or site.is_exported):
+        run = functools.partial(_on_kernels, target, quantizer, stack, results)
     else:
         run = functools.partial(quantization.quantize, quantizer)
     return Nested(functools.partial(freely, run, results))

@@ -258,6 +258,7 @@ class MLP(nnx.Module):
         recipe: RecipeName | None = None,
         rngs: nnx.Rngs,
     ) -> None:
+        _set_recipe(self, recipe)
         linear = functools.partial(
             Linear,
             use_bias=use_bias,
@@ -286,7 +287,6 @@ class MLP(nnx.Module):
         )
         self.activation = canonicalize(activation, "MLP")
         self.precision, self.config = precision, config
-        _set_recipe(self, recipe)
 
     def __call__(
         self,

@@ -29,6 +29,8 @@ from jax_gemm._src.core.jaxprs import open_jaxpr, scan_parts, type_of
 from jax_gemm._src.core.spec import GemmSpec, Operands
 from jax_gemm._src.inference import bodies, products, views
 from jax_gemm._src.inference.weight import Weight
+from jax_gemm._src.loss.head import head_p
+from jax_gemm._src.ops import cross_entropy
 
 Value = jax.Array | Weight
 
@@ -255,7 +257,14 @@ class _Frame:
         product = products.product_of(equation, is_weight)
         if product is not None and all(is_weight[i] for i in product.w_positions):
             call = products.Call(product, [operands[i] for i in product.w_positions])
-            if call.is_possible and self._plan(index, product, call):
+            if equation.primitive is head_p:
+                if call.is_possible and call.is_one_matrix:
+                    x, w, *others = operands
+                    arrays = _arrays(
+                        [x, *others], equation.invars[:1] + equation.invars[2:], "a head"
+                    )
+                    return cross_entropy.on_packed(equation.params["head"], w.packed, *arrays)
+            elif call.is_possible and self._plan(index, product, call):
                 return None
         return _bind(equation, operands)
 

@@ -1,9 +1,10 @@
 """The products that can read a packed weight, and their calls.
 
-A `dot_general`, a `ragged_dot_general`, a 1x1 convolution and a call of our own are all described
-by labelled axes. Through the weight's view, each label stands for some digits of the leaf. The
-input and the addends are regrouped to fit the digits that were packed as the stack, K and N, and
-the result is regrouped to what the equation gave. For most layers none of that moves an element.
+A `dot_general`, a `ragged_dot_general`, a 1x1 convolution, a call of our own and the logits of
+`cross_entropy` are all described by labelled axes. Through the weight's view, each label stands for
+some digits of the leaf. The input and the addends are regrouped to fit the digits that were packed
+as the stack, K and N, and the result is regrouped to what the equation gave. For most layers none
+of that moves an element.
 """
 
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ from jax_gemm._src.inference.digits import Axis, Cuts
 from jax_gemm._src.inference.packed_leaf import Layout
 from jax_gemm._src.inference.views import View
 from jax_gemm._src.inference.weight import Weight, or_nan, restacked
+from jax_gemm._src.loss.head import Head, head_p
 from jax_gemm._src.operands.packed import Packed
 from jax_gemm._src.ops.dense import matmul
 from jax_gemm._src.ops.ragged import ragged_dot
@@ -72,6 +74,10 @@ def _is_pointwise(convolution: Equation) -> bool:
 
 def _labels(equation: Equation) -> tuple[Axes, Axes, Axes, Ragged | None] | None:
     name = equation.primitive.name
+    if equation.primitive is head_p:
+        head: Head = equation.params["head"]
+        is_loss = head.kind == "value" and not head.spec.is_encoded
+        return (head.spec.a, head.spec.b, head.spec.out, None) if is_loss else None
     if equation.primitive in OUR_CALLS:
         spec: GemmSpec = equation.params["spec"]
         is_layer = not (spec.is_encoded or spec.aux or spec.derivative or spec.sum_of)
@@ -93,7 +99,11 @@ def product_of(equation: Equation, is_weight: Sequence[bool]) -> Product | None:
         if not (is_simple and ragged.axis in out and ragged.axis not in b):
             return None
     is_gated = equation.primitive in OUR_CALLS and equation.params["spec"].gated
-    may_swap = ragged is None and not is_gated and equation.primitive.name != CONVOLUTION
+    may_swap = (
+        ragged is None
+        and not is_gated
+        and equation.primitive.name not in (CONVOLUTION, head_p.name)
+    )
     # Of two leaves, such as learned queries and their projection, the larger is the weight.
     if may_swap and is_weight[0] and (not is_weight[1] or elements(lhs) > elements(rhs)):
         return Product(b, a, out, None, 1, (0,))
@@ -147,6 +157,16 @@ class Call:
         """Whether one call gives the whole sum, in the order of the result."""
         weight = self._weights[0]
         return weight.choices is None and self._set(weight.layout.k) == self._set(self._needs.k)
+
+    @property
+    def is_one_matrix(self) -> bool:
+        """Whether the product reads the packed weights just as they were packed."""
+        weight = self._weights[0]
+        pairs = zip(weight.layout, self._needs, strict=True)
+        is_same = all(
+            self._cuts.refine(packed) == self._cuts.refine(read) for packed, read in pairs
+        )
+        return is_same and weight.choices is None and weight.packed.ndim == 2
 
     def __call__(self, spec: GemmSpec, x: jax.Array, others: Operands, aval: Aval) -> jax.Array:
         """Computes the result, whose type is `aval`.

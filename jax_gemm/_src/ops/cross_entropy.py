@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemm._src.core.aliases import Shaped
-from jax_gemm._src.core.axes import align_to, on_mesh
+from jax_gemm._src.core.axes import Labelled, align_to, on_mesh
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import accumulator, describe
 from jax_gemm._src.loss import head as head_lib
@@ -27,6 +27,7 @@ from jax_gemm._src.ops.arguments import (
 )
 from jax_gemm._src.ops.contraction import as_array
 from jax_gemm._src.ops.layer import K, Layers, N, Options
+from jax_gemm._src.ops.stored import encode, stored_parts
 
 _CALLER = "cross_entropy"
 
@@ -82,6 +83,18 @@ def _cross_entropy(
     if options.out_sharding is not None:
         loss = jax.sharding.reshard(on_mesh(loss, options.out_sharding), options.out_sharding)
     return loss if options.dtype is None else loss.astype(options.dtype)
+
+
+def on_packed(
+    head: head_lib.Head, w: Packed, x: jax.Array, *bias_and_labels: jax.Array
+) -> list[jax.Array]:
+    """The results of a head that was traced on floats, with a packed matrix in their place."""
+    *bias, labels = bias_and_labels
+    rows = Labelled("x", (x,), head.spec.a, describe("x", x))
+    weight = Labelled("w", stored_parts(w), (head.vocabulary, K), describe("w", w))
+    _, formats, operands, _ = encode(_CALLER, rows, weight, K, ())
+    head = head._replace(spec=head.spec.replace(b=weight.axes, formats=formats))
+    return head_lib.bind(head, head_lib.Arguments(operands._replace(bias=tuple(bias)), labels))
 
 
 def _checked_softcap(softcap: object) -> float | None:

@@ -1,6 +1,4 @@
-#include "xla/cpu_quantize.h"
-
-#include <bit>
+#include "xla/quantization.h"
 
 #include "core/binder.h"
 #include "xla/attributes.h"
@@ -11,35 +9,48 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-void ReadOptions(RawAttributes attributes, cpu::Quantization& q) {
+void ReadOptions(RawAttributes attributes, Quantization& q) {
   AttributeReader reader((XlaSource(attributes)));
   q.transposes = reader.Required<bool>("transposes");
   q.block = reader.Required<int32_t>("block");
   q.tile = reader.Required<int32_t>("tile");
   q.threads = reader.Optional<int32_t>("sm_count").value_or(INT32_MAX);
   reader.Finish();
-  const auto is_power_of_two = [](int64_t x, int64_t least) {
-    return x >= least && x <= cpu::kRecipeCols && std::has_single_bit(static_cast<uint64_t>(x));
-  };
-  Require(q.block == 0 || is_power_of_two(q.block, kPanel),
-          "block must be 0, or a power of two from 16 to 512");
-  Require(q.tile == 0 || is_power_of_two(q.tile, 1), "tile must be 0, or a power of two up to 512");
+  Require(q.block == 0 || q.block == kShortRecipeBlock || q.block == kLongRecipeBlock,
+          "block must be 0, 32 or 128");
+  Require(q.tile == 1 || (q.tile == q.block && q.block != kShortRecipeBlock),
+          "tile must be 1, or equal a block of 0 or 128");
 }
 
-void ReadGroups(ffi::RemainingArgs args, cpu::Quantization& q) {
+void ReadGroups(ffi::RemainingArgs args, Quantization& q) {
   const Buffer sizes = ToBuffer(Unwrap(args.get<ffi::AnyBuffer>(1)));
   const Buffer start = ToBuffer(Unwrap(args.get<ffi::AnyBuffer>(2)));
   Require(sizes.dtype == DType::kS32 && sizes.shape.size() == 1 && start.dtype == DType::kS32 &&
               start.shape.empty(),
           "the sizes must be a vector of int32, and the start an int32");
-  q.sizes.emplace(reinterpret_cast<const int32_t*>(sizes.data), sizes.shape[0]);
-  q.start = *reinterpret_cast<const int32_t*>(start.data);
+  Require(q.transposes || q.tile == 0, "groups of lines need a single scale");
+  Require(Max(sizes.shape[0], q.rows) <= INT32_MAX,
+          "there can be at most 2^31 - 1 groups, and as many ragged rows");
+  q.groups = sizes.shape[0];
+  q.sizes = reinterpret_cast<const int32_t*>(sizes.data);
+  q.start = reinterpret_cast<const int32_t*>(start.data);
+}
+
+bool HasRoom(const Quantization& q) {
+  const int64_t steps = q.transposes ? q.rows : q.cols;
+  if (q.block == 0) {
+    return q.steps == steps && q.scale_rows == (q.has_groups() && q.tile != 0 ? q.groups : 1);
+  }
+  // Each group may end in a block with a single step.
+  const int64_t blocks = CeilDiv(steps + q.groups * (q.block - 1), q.block);
+  return q.steps == q.scale_rows * q.block &&
+         (q.has_groups() ? q.scale_rows >= blocks : q.scale_rows == blocks);
 }
 
 }  // namespace
 
-cpu::Quantization DecodeQuantization(ffi::RemainingArgs args, ffi::RemainingRets rets,
-                                     RawAttributes attributes) {
+Quantization DecodeQuantization(ffi::RemainingArgs args, ffi::RemainingRets rets,
+                                RawAttributes attributes) {
   Require((args.size() == 1 || args.size() == 3) && rets.size() == 2,
           "quantisation takes a source and optionally sizes and a start, and has two results");
   const Buffer source = ToBuffer(Unwrap(args.get<ffi::AnyBuffer>(0)));
@@ -51,9 +62,8 @@ cpu::Quantization DecodeQuantization(ffi::RemainingArgs args, ffi::RemainingRets
   Require(source.shape.size() == 3 && values.shape.size() == 3 && scales.shape.size() == 3,
           "the source, the values and the scales must each have three axes");
 
-  cpu::Quantization q{};
+  Quantization q{};
   ReadOptions(attributes, q);
-  if (args.size() == 3) ReadGroups(args, q);
   q.source = source.data;
   q.dtype = source.dtype;
   q.matrices = source.shape[0];
@@ -67,6 +77,8 @@ cpu::Quantization DecodeQuantization(ffi::RemainingArgs args, ffi::RemainingRets
   Require(values.shape[0] == q.matrices && values.shape[1] == q.lines() &&
               scales.shape[1] == q.matrices && scales.shape[2] == q.scale_lines(),
           "the values and the scales must have the source's matrices and lines");
+  if (args.size() == 3) ReadGroups(args, q);
+  Require(HasRoom(q), "the values and the scales must have the source's steps, in whole blocks");
   return q;
 }
 

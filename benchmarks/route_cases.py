@@ -176,6 +176,37 @@ def _grouped_dw(case: GroupedCase) -> Program:
     return Program(dw, (x, dy, jnp.asarray(case.sizes())), [wanted], *_operations(case))
 
 
+def _in_fp8_blocks(case: Case, activation: str | None = None, *, is_dw: bool = False) -> Program:
+    """A layer or its dw under a recipe, with the quantisation, which loses nothing of these."""
+
+    def normal(*shape: int, fan_in: int = 1) -> jax.Array:
+        return jnp.asarray(draw(*shape, fan_in=fan_in).astype(jnp.float8_e4m3fn), case.dtype)
+
+    def layer(x: jax.Array, w: jax.Array) -> jax.Array:
+        if isinstance(case, GroupedCase):
+            return jg.ragged_dot(x, w, case.sizes(), recipe="fp8_block", config=_CONFIG)
+        return jg.matmul(x, w, activation=activation, recipe="fp8_block", config=_CONFIG)
+
+    def dw(x: jax.Array, dy: jax.Array) -> Sequence[jax.Array]:
+        return list(jax.vjp(functools.partial(layer, x), jnp.zeros(shape, x.dtype))[1](dy))
+
+    draw = _normal(case)
+    groups = case.slices() if isinstance(case, GroupedCase) else [slice(None)]
+    shape = (*([case.groups] if isinstance(case, GroupedCase) else []), case.k, case.n)
+    x = normal(case.m, case.k)
+    rows = np.asarray(x)
+    if is_dw:
+        values = columns(dy := normal(case.m, case.n))
+        wanted = np.stack([rows[group].astype(np.float64).T @ values[group] for group in groups])
+        return Program(dw, (x, dy), [wanted], *_operations(case))
+    values = columns(w := normal(*shape, fan_in=case.k)).reshape(len(groups), case.k, -1)
+    z = np.concatenate(
+        [rows[rows_of].astype(np.float64) @ values[g] for g, rows_of in enumerate(groups)]
+    )
+    wanted = _gelu(z) if activation else z
+    return Program(lambda *args: [layer(*args)], (x, w), [wanted], *_operations(case))
+
+
 class RouteCase(NamedTuple):
     case: Case
     program: Callable[..., Program]  # It takes the case.
@@ -206,8 +237,20 @@ _PASSES: dict[str, Callable[..., Program]] = {
     ", dw": _grouped_dw,
 }
 
+_FP8_GELU = functools.partial(_in_fp8_blocks, activation="gelu")
+_FP8_PASSES: dict[str, Callable[..., Program]] = {
+    ", fp8_block": _in_fp8_blocks,
+    ", dw in fp8_block": functools.partial(_in_fp8_blocks, is_dw=True),
+}
+
 # Those that have never been timed come first.
 CASES = [
+    RouteCase(_dense(8192, 4096, 16384, ", fp8_block"), _in_fp8_blocks),
+    RouteCase(_dense(8192, 4096, 16384, " + gelu, fp8_block"), _FP8_GELU),
+    *(
+        RouteCase(_groups(32768, 7168, 4096, 8, False, suffix), program)
+        for suffix, program in _FP8_PASSES.items()
+    ),
     *(
         RouteCase(_dense(rows, 4096, 14336, f" + bias, {name}"), program)
         for rows in (1, 4096)

@@ -99,7 +99,7 @@ def head() -> dict[str, Entry]:
     args = (
         normal(8192, 512),
         weights(512, 65536),
-        jax.random.randint(jax.random.key(2), 8192, 0, 65536),
+        jax.random.randint(jax.random.key(2), (8192,), 0, 65536),
     )
     return {
         "stock JAX": Entry(step(stock), args),

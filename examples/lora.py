@@ -86,12 +86,12 @@ class State(NamedTuple):
 
 class Training:
     def __init__(self, loss: Loss, model: llama.Llama, rate: float, example: Tokens) -> None:
-        graph, adapters, self._frozen = nnx.split(model, nnx.LoRAParam, ...)
+        graph, adapters, *self._frozen = nnx.split(model, nnx.LoRAParam, ...)
         zeros = jax.tree.map(jnp.zeros_like, adapters)
         self.state, self.steps = State(adapters, zeros, zeros), 0
 
         def of_adapters(adapters: Any, frozen: Any, batch: jax.Array) -> jax.Array:
-            return loss(nnx.merge(graph, adapters, frozen), batch)
+            return loss(nnx.merge(graph, adapters, *frozen), batch)
 
         def adam(state: State, frozen: Any, batch: jax.Array, step: int) -> tuple[State, jax.Array]:
             value, grads = jax.value_and_grad(of_adapters)(state.adapters, frozen, batch)

@@ -34,6 +34,7 @@ CORPUS = [
         *({**calls.encoded(calls.A8, calls.B8), **calls.INT32_OUT},) * 10,
         *(calls.EVERY_PARAMETER, calls.with_blocks(calls.SCALES, quantize_a=True)) * 10,
         *(calls.with_blocks(calls.SCALES, words=9, b_dtype=np.int32(18)), GROUPED_BLOCKS) * 10,
+        *(calls.in_fp8_blocks(), calls.over_columns(), calls.SCALED_RAGGED_K) * 10,
         *(changes for changes, _ in (calls.MALFORMED | calls.MALFORMED_ENCODINGS).values()),
     )
 ]

@@ -194,7 +194,37 @@ EVERY_PARAMETER = with_blocks(
     **OUTER,
 )
 
+
+def in_fp8_blocks(a_blocks=2, b_blocks=2, k=64, a_dtype="float8_e4m3fn"):
+    operands = np.ones((2, k), jnp.dtype(a_dtype)), np.ones((k, 4), jnp.float8_e5m2)
+    scales = f32(a_blocks, 2) * 2, f32(b_blocks, 4) / 8
+    call = encoded(*operands, *scales, a_scale=True, b_scale=True, b_dtype=np.int32(7))
+    return {**call, "a_params_axes": axes(1, 0), "b_params_axes": axes(1, 2)}
+
+
+def over_columns(**changes):
+    """The sum runs over the three columns of a packed b whose own K is 4."""
+    words = np.full((1, 1, 16), 0x01010101, np.uint32)
+    call = encoded(A, words, packed=True, **{"b_steps_axis": np.int32(2), **changes})
+    return {**call, "b_axes": axes(1, 2)}
+
+
+# Each of the two groups of steps has its own scales.
+SCALED_RAGGED_K = {
+    **RAGGED_K,
+    **encoded(
+        A8, B8, np.float32([[1, 1], [4, 4]]), f32(2, 4), s32(2, 1), a_scale=True, b_scale=True
+    ),
+    "a_params_axes": axes(3, 0),
+    "b_params_axes": axes(3, 2),
+}
+
 MALFORMED_ENCODINGS = {
+    "unequal_fp8_blocks": (in_fp8_blocks(4, 2), "same equal blocks"),
+    "long_fp8_blocks": (in_fp8_blocks(k=2048), "at most 512 steps"),
+    "blocks_of_int8": (in_fp8_blocks(a_dtype="int8"), "int8 or uint8 b"),
+    "summed_steps": (over_columns(b_steps_axis=np.int32(1)), "and not of a"),
+    "quantised_gradient": (over_columns(quantize_a=True), "no parameters of a"),
     "too_few_blocks": (with_blocks(in_panels(2)), r"b_scale.*\[1, 3, 16\]"),
     "unstated_block": (with_blocks(SCALES, b_block=np.int32(0)), "equal blocks"),
     "negative_block": (with_blocks(SCALES, b_block=np.int32(-16)), "cannot be negative"),
@@ -252,7 +282,7 @@ MALFORMED_ENCODINGS = {
     ),
     "quantised_twice": (encoded(A8, B8, quantize_a=True), "a must be float32"),
     "k_first": ({**encoded(A.T, B8, quantize_a=True), "a_axes": axes(1, 0)}, "must end in K"),
-    "sum": ({**encoded(A, B8), **SUM_OF_B}, "no derivative, sum"),
+    "sum": ({**encoded(A, B8), **SUM_OF_B}, "no sum of b"),
     "ragged_k": ({**RAGGED_K, **encoded(A, B8, s32(2, 1))}, "ragged K"),
 }
 
@@ -341,6 +371,43 @@ class HandlerTest(CallingTest):
             ):
                 self.call(**changes)
         np.testing.assert_array_equal(self.call(**scaled(A, f32(4) * 2, 2))[0], f32(2, 4) * 6)
+
+    @parameterized.parameters(*HANDLERS)
+    def test_the_forms_that_training_needs(self, backend):
+        self.use(backend)
+        np.testing.assert_array_equal(self.call(**in_fp8_blocks())[0], f32(2, 4) * 16)
+        np.testing.assert_array_equal(
+            self.call(**SCALED_RAGGED_K)[0], [f32(2, 4) * 2, f32(2, 4) * 4]
+        )
+        if backend == "cpu":
+            np.testing.assert_array_equal(self.call(**over_columns())[0], f32(2, 4) * 3)
+
+    @parameterized.parameters(*HANDLERS)
+    def test_a_malformed_quantisation_is_an_error(self, backend):
+        def quantize(*operands, steps=32, blocks=1, element="int8", block=32, tile=1):
+            results = np.ones((1, 3, steps), element), f32(blocks, 1, 3)
+            handler = jax.ffi.ffi_call(f"jax_gemm_{self.backend}_quantize", results)
+            options = {"transposes": True, "block": np.int32(block), "tile": np.int32(tile)}
+            return jax.device_get(jax.jit(lambda *xs: handler(*xs, **options))(*operands))
+
+        self.use(backend, must_run=False)
+        x, groups = f32(1, 5, 3) * 127, (s32(-4, 2, 2**31 - 1), np.int32(1))
+        for operands, changes, message in (
+            ((x,), {"block": 64}, "block must be"),
+            ((x,), {"tile": 32}, "tile must be"),
+            ((x,), {"steps": 5}, "whole blocks"),
+            ((x,), {"block": 0, "blocks": 2, "steps": 5}, "whole blocks"),
+            ((x,), {"element": "uint8"}, "int8 or fp8"),
+            ((x[0],), {}, "three axes"),
+            ((x[..., :2],), {}, "matrices and lines"),
+            ((x, groups[0]), {}, "sizes and a start"),
+            ((x, *groups), {"steps": 64, "blocks": 2}, "whole blocks"),
+        ):
+            with self.assertRaisesRegex((jax.errors.JaxRuntimeError, ValueError), message):
+                quantize(*operands, **changes)
+        values, scales = quantize(x, *groups, steps=128, blocks=4)
+        np.testing.assert_array_equal(scales, 1)
+        np.testing.assert_array_equal(values[0], [127 * np.isin(range(128), (0, 1, 32, 33))] * 3)
 
     @parameterized.parameters(*HANDLERS)
     def test_the_numbers_of_the_packed_dtypes_are_permanent(self, backend):

@@ -127,6 +127,14 @@ class Fp8Test(backends.BackendTest):
         self.module.skip_routes([WGMMA, BLOCKS, "decoding tensor-core", "decoding few-row"])
         self.check_groups(recipe, {PLAIN: 3})
 
+    @parameterized.product(backend=("host-sm80", "cuda"), recipe=("mxfp8", "int8"))
+    def test_groups_in_16_bits_keep_the_tensor_cores(self, backend, recipe):
+        self.start(backend, 90 if backend == "cuda" else 80)
+        # With int8, a product with a K of 1 gives each row its own expert's scales.
+        of_scales = {"grouped plain": 2} if recipe == "int8" else {}
+        route = "wgmma" if backend == "cuda" else "grouped tensor-core"
+        self.check_groups(recipe, {route: 3} | of_scales)
+
     @parameterized.parameters(*ON_SM90)
     def test_each_matrix_of_a_batch_has_its_own_scales(self, backend):
         self.start(backend)

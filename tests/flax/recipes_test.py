@@ -18,7 +18,7 @@ LAYERS = {
 
 
 def with_recipe(layer):
-    return sum("recipe int8" in x.reason for x in jg.explain(lambda x: layer(x), X))
+    return sum("recipe int8" in x.reason for x in jg.explain(layer.__call__, X))
 
 
 class LayerRecipeTest(parameterized.TestCase):

@@ -20,6 +20,16 @@ class ExamplesTest(parameterized.TestCase):
         self.assertLess(float(last[0]), float(first[0]) - 1)
         self.assertAlmostEqual(*map(float, last), delta=0.02)
 
+    def test_moe_plots_a_recipe_beside_the_floats(self):
+        result = run("moe", "--steps=6", "--experts=2", "--recipe", "int8")
+        self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
+        self.assertLess(abs(float(re.search(r"int8 ends (\S+)%", result.stdout)[1])), 2)
+
+    def test_lora_explains_a_bad_file(self):
+        result = run("lora", "no such file")
+        self.assertEqual(result.returncode, 1)
+        self.assertIn("Cannot read", result.stderr)
+
     @parameterized.parameters(("no such file", "Cannot read"), ("jax_gemm/py.typed", "has 0 bytes"))
     def test_moe_explains_a_bad_file(self, name, message):
         result = run("moe", name)

@@ -92,7 +92,7 @@ class TorchaoTest(backends.BackendTest):
         self.x = self.x.astype(np.float32)
 
     def check(self, recipe, part, values, scale):
-        for backend in ("cpu", "host-nothing", "xla"):
+        for backend in ("cpu", "xla"):
             self.use(backend, must_run=False)
             ours, our_scale, _ = quantized(self.config, recipe, part, self.x)
             np.testing.assert_array_equal(our_scale.T.ravel(), scale.float().numpy().ravel())
@@ -118,7 +118,7 @@ class TorchaoTest(backends.BackendTest):
 
     @parameterized.parameters(("x", "float8_e4m3fn"), ("dy", "float8_e5m2"))
     def test_fp8(self, part, dtype):
-        self.check("fp8", part, *self.small_floats(getattr(self.torch, dtype), []))
+        self.check("fp8", part, *self.small_floats(getattr(self.torch, dtype), self.x.shape))
 
     @parameterized.parameters(("x", 1), ("w", 128))
     def test_fp8_block(self, part, lines):

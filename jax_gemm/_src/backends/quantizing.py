@@ -59,7 +59,12 @@ def _as_stack(q: Quantizer, sizes: Sizes) -> _Stack | None:
 
 
 def _on_kernels(
-    target: str, q: Quantizer, stack: _Stack, types: Sequence[Aval], x: jax.Array, *groups: jax.Array
+    target: str,
+    q: Quantizer,
+    stack: _Stack,
+    types: Sequence[Aval],
+    x: jax.Array,
+    *groups: jax.Array,
 ) -> list[jax.Array]:
     sizes = dict(zip(q.axes, x.shape, strict=True))
     matrices, rows, cols = (math.prod(sizes[label] for label in axes) for axes in stack[:3])

@@ -152,7 +152,8 @@ class _Loop:
         z, slope = self._logits(spec, operands)
         of_sum, of_picked = (ct[..., None] for ct in self.given.linear)
         is_picked = lax.broadcasted_iota(np.int32, z.shape, z.ndim - 1) == self.labels - chunk.start
-        return (of_sum * self._softmax(z) + jnp.where(is_picked, of_picked, 0)) * slope
+        of_logits: jax.Array = of_sum * self._softmax(z) + jnp.where(is_picked, of_picked, 0)
+        return of_logits * slope
 
     def _add_cotangents(self, totals: dict[str, jax.Array], chunk: _Chunk) -> dict[str, jax.Array]:
         spec, operands = self._product(chunk)

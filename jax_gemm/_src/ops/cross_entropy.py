@@ -39,9 +39,8 @@ class _Options(Options):
 
 def _check_shapes(x: Shaped, w: Shaped, labels: Shaped, bias: Shaped | None) -> None:
     if x.ndim == 0 or w.ndim != 2 or (bias is not None and bias.ndim != 1):
-        texts = [
-            describe(*pair) for pair in (("x", x), ("w", w), ("bias", bias)) if pair[1] is not None
-        ]
+        given = {"x": x, "w": w, "bias": bias}
+        texts = [describe(name, array) for name, array in given.items() if array is not None]
         raise ValueError(
             f"{_CALLER}: x must be [..., K], w a matrix and any bias a vector, but they are "
             f"{', '.join(texts)}. For several heads, use jax.vmap."
@@ -110,7 +109,7 @@ def _checked_softcap(softcap: object) -> float | None:
 
 def _check_labels(labels: counts.IntegerArray, w: Matrix, transpose_b: bool) -> None:
     """It checks only labels that are known now."""
-    if not counts.is_concrete(labels) or labels.size == 0 or np.ndim(w) != 2:
+    if not counts.is_concrete(labels) or labels.size == 0 or len(np.shape(w)) != 2:
         return
     is_transposed = w.format.transposed if isinstance(w, Packed) else transpose_b
     size = np.shape(w)[0 if is_transposed else 1]

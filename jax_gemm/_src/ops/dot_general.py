@@ -18,6 +18,8 @@ from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import accumulator, describe
 from jax_gemm._src.core.recipes import RecipeName
 from jax_gemm._src.core.spec import GemmSpec, Operands
+from jax_gemm._src.operands.packed import Packed
+from jax_gemm._src.operands.qarray import QArray
 from jax_gemm._src.ops.arguments import Matrix, OutSharding, check_arrays, compiled, make_options
 from jax_gemm._src.ops.contraction import as_array, contract, is_stored, result_dtype
 from jax_gemm._src.ops.layer import checked_recipe
@@ -149,12 +151,11 @@ def dot_general(
         a, b, out, result.dtype, options.precision, options.config, options.out_sharding
     )
     if recipe is not None:
-        given = {
-            describe(name, x if is_stored(x) else like): (
-                x if is_stored(x) else jax.ShapeDtypeStruct(like.shape, like.dtype)
-            )
-            for name, x, like in zip(("lhs", "rhs"), (lhs, rhs), types, strict=True)
-        }
+        factors = (
+            x if isinstance(x, QArray | Packed) else jax.ShapeDtypeStruct(like.shape, like.dtype)
+            for x, like in zip((lhs, rhs), types, strict=True)
+        )
+        given = {describe(name, x): x for name, x in zip(("lhs", "rhs"), factors, strict=True)}
         spec = spec.replace(recipe=checked_recipe(caller, recipe, result.dtype, given))
     y = _dot_general(spec, None, lhs, rhs)
     return weakly_typed(y) if result.weak_type else y

@@ -80,7 +80,7 @@ class _Blocks(NamedTuple):
     """Where the groups lie among the blocks. Each array ends in the axis of the groups."""
 
     skipped: jax.Array  # The steps of its first block that lie at earlier indices of outer axes.
-    count: jax.Array
+    taken: jax.Array  # How many blocks it has.
     number: jax.Array  # Of its first block, among those of all indices of the outer axes.
 
 
@@ -114,7 +114,7 @@ class _Groups:
 
     def of_blocks(self) -> tuple[jax.Array, jax.Array]:
         """Each block's group, and its index in that. Unused blocks go on after the last group."""
-        count = self.blocks().count
+        count = self.blocks().taken
         ends = jnp.cumsum(count, -1)
         group = _owners(ends[..., :-1], self.q.blocks(self.sizes))
         position = lax.broadcasted_iota(np.int32, group.shape, group.ndim - 1)
@@ -171,7 +171,7 @@ class _Groups:
             return greatest
         blocks, (group, index) = self.blocks(), self.of_blocks()
         count = self.indices * greatest.shape[-1]
-        is_used = index < _at(blocks.count, group)
+        is_used = index < _at(blocks.taken, group)
         number = jnp.where(is_used, _at(blocks.number, group) + index, count)
         return self.spread(self.greatest(greatest, number, count + 1), number)
 
@@ -185,7 +185,7 @@ def padded_ragged(q: Quantizer) -> Ragged:
 
 def padded_sizes(q: Quantizer, sizes: Sizes, groups: Parts) -> jax.Array:
     """The sizes of those groups."""
-    return _Groups(q, sizes, groups).blocks().count * q.block
+    return _Groups(q, sizes, groups).blocks().taken * q.block
 
 
 def _laid_out(q: Quantizer, sizes: Sizes, groups: Parts, x: jax.Array) -> jax.Array:

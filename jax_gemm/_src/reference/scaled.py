@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jax_gemm._src.core.aliases import Shaped
-from jax_gemm._src.core.axes import align, align_to
+from jax_gemm._src.core.axes import Axes, align, align_to
 from jax_gemm._src.core.formats import ALL_PLAIN, Role
 from jax_gemm._src.core.recipes import MAX_INT8_STEPS
 from jax_gemm._src.core.spec import GemmSpec, Operands, flatten
@@ -34,20 +34,29 @@ def _without_scales(spec: GemmSpec, operands: Operands) -> tuple[GemmSpec, Opera
     return spec.replace(formats=ALL_PLAIN, recipe=None), operands._replace(a_scale=(), b_scale=())
 
 
+def _for_16_bits(spec: GemmSpec, axes: Axes) -> Axes:
+    """The tensor cores take 16-bit groups only if the ragged axis is not the contiguous one."""
+    if spec.ragged is None or axes[-1] != spec.ragged.axis:
+        return axes
+    return (*axes[:-2], *reversed(axes[-2:]))
+
+
 def widened(spec: GemmSpec, operands: Operands) -> tuple[GemmSpec, Operands]:
     """The same call on bfloat16, but for the scales that wait for the sum."""
     # Otherwise XLA could widen what the forward pass has kept long before it is needed.
     a, b = lax.optimization_barrier((operands.a, operands.b))
 
+    axes = {"a": _for_16_bits(spec, spec.a), "b": _for_16_bits(spec, spec.b)}
+
     def widen(role: Role, values: jax.Array, scale: jax.Array) -> jax.Array:
         form = spec.formats.of(role)
         if form.has_blocks:
             values = codec.dequantize(values, align(scale, form.axes, getattr(spec, role)), None)
-        return values.astype(jnp.bfloat16)
+        return align(values.astype(jnp.bfloat16), getattr(spec, role), axes[role])
 
     a = tuple(widen("a", *pair) for pair in zip(a, operands.a_scale, strict=True))
     b = tuple(widen("b", *pair) for pair in zip(b, operands.b_scale, strict=True))
-    return _without_scales(spec, operands._replace(a=a, b=b))
+    return _without_scales(spec.replace(a=axes["a"], b=axes["b"]), operands._replace(a=a, b=b))
 
 
 def product(

@@ -79,7 +79,7 @@ void DefineBackend(nb::module_& module, XLA_FFI_Handler* handler,
   module.attr("SCHEMA_VERSION") = kSchemaVersion;
   module.attr("MAX_AXES") = kMaxAxes;
   module.attr("FFI_VERSION") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
-  module.attr("handler") = nb::capsule(reinterpret_cast<void*>(handler));
+  module.attr("handler") = Capsule(handler);
   DefineOnProblem(module, "plan", plan);
 }
 

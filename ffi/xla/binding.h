@@ -16,6 +16,10 @@ namespace jax_gemm {
 // The bytes of workspace to ask XLA for, if the handler takes one, and the kernel's name.
 using Plan = std::pair<std::optional<int64_t>, std::string>;
 
+inline nanobind::capsule Capsule(XLA_FFI_Handler* handler) {
+  return nanobind::capsule(reinterpret_cast<void*>(handler));
+}
+
 // Defines the module's versions, its `handler`, and `plan(attributes, operands, results,
 // max_workspace, capability=0)`. That takes each buffer as a (dtype name, shape) pair, and the
 // GPU's compute capability if it is known.

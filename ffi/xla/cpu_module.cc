@@ -134,9 +134,9 @@ NB_MODULE(cpu, module) {
   selected_isa = cpu::SupportedKernels().size() - 1;
   calls_by_isa = std::vector<std::atomic<int64_t>>(cpu::SupportedKernels().size());
   DefineBackend(module, kHandler, &PlanGemm);
-  module.attr("token_handler") = nanobind::capsule(reinterpret_cast<void*>(kTokenHandler));
-  module.attr("joint_handler") = nanobind::capsule(reinterpret_cast<void*>(kJointHandler));
-  module.attr("quantize_handler") = nanobind::capsule(reinterpret_cast<void*>(kQuantizeHandler));
+  module.attr("token_handler") = Capsule(kTokenHandler);
+  module.attr("joint_handler") = Capsule(kJointHandler);
+  module.attr("quantize_handler") = Capsule(kQuantizeHandler);
   module.def("known_isas", &KnownIsas);
   module.def("supported_isas", &SupportedIsas);
   module.def("selected_isa", [] { return SupportedIsas()[selected_isa]; });

@@ -1,5 +1,6 @@
 // The CUDA back end's Python module.
 #include "cuda/routes/list.h"
+#include "xla/binding.h"
 #include "xla/cuda_handler.h"
 
 namespace {
@@ -31,9 +32,8 @@ nb::dict Stages(bool in_command_buffers) {
   XLA_FFI_DEFINE_HANDLER(kExecuteOrCapture, kExecuteStage, BindExecute(),
                          {ffi::Traits::kCmdBufferCompatible});
   nb::dict stages;
-  stages["initialize"] = nb::capsule(reinterpret_cast<void*>(kInitialize));
-  stages["execute"] =
-      nb::capsule(reinterpret_cast<void*>(in_command_buffers ? kExecuteOrCapture : kExecuteOnly));
+  stages["initialize"] = jax_gemm::Capsule(kInitialize);
+  stages["execute"] = jax_gemm::Capsule(in_command_buffers ? kExecuteOrCapture : kExecuteOnly);
   return stages;
 }
 

@@ -142,7 +142,7 @@ void RoundColumns(const RoundArgs args) {
   alignas(kCacheLine) RecipeWords words;
   for (int64_t row = 0; row < tile.rows; ++row) {
     uint32_t* to = words[row / 4];
-    const int place = row % 4 * 8;
+    const auto place = static_cast<int>(row % 4 * 8);
     ForEachVector<V>(0, tile.cols, [&](int64_t col, int64_t count) JG_LAMBDA {
       Prefetch<kToL2>(tile.data, ((row + 2) * tile.stride + col) * SizeOf(kType));
       const typename V::F x = ReadOfTile<V, kType>(tile, row, col, count);

@@ -51,10 +51,11 @@ class LaneScales {
         for (int j = 0; j < kPairs / 2; ++j) to[j] = {{*scales, *scales}};
         continue;
       }
+      const auto* pairs = reinterpret_cast<const Run<float, 2>*>(scales) + col / 2;
       const int left = static_cast<int>(problem.n.size) - col;
       JG_UNROLL
       for (int j = 0; j < kPairs / 2; ++j) {
-        if (8 * j < left) to[j] = reinterpret_cast<const Run<float, 2>*>(scales + col)[4 * j];
+        if (8 * j < left) to[j] = pairs[ptrdiff_t{4} * j];
       }
     }
   }
@@ -80,8 +81,8 @@ JG_DEVICE void KeepOnly(const Pipeline<kNarrowCols>& pipeline, int group, int be
   constexpr int kChunk = 16;
   JG_NO_UNROLL
   for (int i = Lane(); i < kBox + kNarrowCols; i += kWarpThreads) {
-    std::byte* line =
-        pipeline.box(i < kBox ? group : kWorkerGroups + i / kBox - 1) + i % kBox * kFp8Step;
+    std::byte* line = pipeline.box(i < kBox ? group : kWorkerGroups + i / kBox - 1) +
+                      ptrdiff_t{i % kBox} * kFp8Step;
     JG_NO_UNROLL
     for (int first = 0; first < kFp8Step; first += kChunk) {
       std::byte* chunk = line + (first ^ i % 8 * kChunk);

@@ -6,6 +6,7 @@
 #include "testing/host/device.h"
 #include "testing/host/replay.h"
 #include "testing/host/stream.h"
+#include "xla/binding.h"
 #include "xla/cuda_handler.h"
 
 namespace jax_gemm::testing {
@@ -85,7 +86,7 @@ XLA_FFI_DEFINE_HANDLER(kQuantizeHandler, HostQuantize, Bind());
 template <XLA_FFI_Handler* const& kExecute>
 nanobind::dict Stages(bool /*in_command_buffers*/) {
   nanobind::dict stages;
-  stages["execute"] = nanobind::capsule(reinterpret_cast<void*>(kExecute));
+  stages["execute"] = Capsule(kExecute);
   return stages;
 }
 

@@ -4,6 +4,8 @@ from jax_gemm._src.flax import common  # isort: skip
 
 from typing import Any, cast
 
+import dataclasses
+
 import jax
 from flax import linen
 
@@ -52,7 +54,8 @@ class Dense(linen.Dense):
 
     activation: Activation = None
     config: Config | None = None
-    recipe: RecipeName | None = None
+    # Flax's `parent` and `name` keep the positions that they have in release 0.1.0.
+    recipe: RecipeName | None = dataclasses.field(default=None, kw_only=True)
 
     @linen.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:

@@ -197,14 +197,15 @@ class RegistrationTest(backends.BackendTest):
         self.enter_context(mock.patch.dict(os.environ, JAX_GEMM_COMMAND_BUFFERS=setting))
         with mock.patch.object(jax.ffi, "register_ffi_target") as register:
             native.load("cuda", "cuda", "cuda")
-        return register.call_args.args
+        return [call.args for call in register.call_args_list]
 
     @parameterized.parameters(("", 1), ("1", 1), ("0", 0))
     def test_the_execute_stage_says_whether_it_may_be_captured(self, setting, traits):
-        target, stages, platform = self.registered(setting)
-        self.assertEqual((target, platform), ("jax_gemm_cuda", "CUDA"))
-        self.assertCountEqual(stages, ("initialize", "execute"))
-        self.assertEqual(self.host.traits_of(stages["execute"]), traits)
+        targets = "jax_gemm_cuda", "jax_gemm_cuda_quantize"
+        for name, (target, stages, platform) in zip(targets, self.registered(setting), strict=True):
+            self.assertEqual((target, platform), (name, "CUDA"))
+            self.assertCountEqual(stages, ("initialize", "execute"))
+            self.assertEqual(self.host.traits_of(stages["execute"]), traits)
 
     @parameterized.parameters(
         ((0, 10, 2), "=true", False),
@@ -216,7 +217,7 @@ class RegistrationTest(backends.BackendTest):
         flags = f"--xla_gpu_enable_dynamic_slice_fusion{value}"
         self.enter_context(mock.patch.dict(os.environ, XLA_FLAGS=flags))
         self.enter_context(mock.patch.object(jax, "__version_info__", version))
-        self.assertEqual("initialize" in self.registered("")[1], has_it)
+        self.assertEqual({"initialize" in stages for _, stages, _ in self.registered("")}, {has_it})
 
     def test_another_setting_is_an_error(self):
         with self.assertRaisesRegex(ValueError, "JAX_GEMM_COMMAND_BUFFERS is 'off'. Set it to 0"):

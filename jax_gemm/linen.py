@@ -2,9 +2,8 @@
 
 from jax_gemm._src.flax import common  # isort: skip
 
-from typing import Any, cast
-
 import dataclasses
+from typing import Any, cast
 
 import jax
 from flax import linen

@@ -83,7 +83,17 @@ FAMILIES = (
         168,
         stack_bytes=8,
         floors={"HGMMA": 6},
-        needs=("UTMALDG.4D.MULTICAST", "UTMASTG", "USETMAXREG", "LE gsb0, 0x1"),
+        needs=("UTMALDG.4D.MULTICAST", "UTMASTG", "USETMAXREG", "LDGSTS", "LE gsb0, 0x1"),
+    ),
+    Family(
+        "indexed tensor-core",
+        "TensorCoreTileILi128ELb1E",
+        128,
+        stack_bytes=32,
+        floors={HALF: 22},
+        needs=("LDSM", "LDGSTS"),
+        static_bytes=TENSOR_CORE_STATIC_BYTES,
+        runs_on_sm75=False,
     ),
     # With 128 registers, it may park a few words of its schedule between tiles.
     tensor_core(128, registers=128, stack_bytes=32, half=27, tf32=13),

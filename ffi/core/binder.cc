@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace jax_gemm {
@@ -195,6 +196,14 @@ void Binder::BindGroups(Labels labels, bool has_start, std::span<const Buffer>& 
   if (has_start) {
     call_.start = bind("start", Take("start", buffers, 1).front(), labels.first(labels.size() - 1));
   }
+  if (call_.index.present()) {
+    std::vector<int32_t> axes(labels.begin(), labels.end());
+    axes.back() = ragged_;
+    call_.index.entries = bind("index", Take("index", buffers, 1).front(), axes);
+    Axis& ragged = call_.axes[ragged_];
+    ragged.stride.of[kSizes] = 0;
+    Require(call_.index.lines > 0 || ragged.size == 0, "an index needs a line to point to");
+  }
   call_.sizes = bind("sizes", sizes, labels);
 }
 
@@ -209,6 +218,7 @@ void Binder::BindAxes(const char* name, Slot slot, Labels labels, std::span<cons
   if (labels.size() != shape.size()) throw error("their ranks differ");
   LabelSet seen = 0;
   int64_t stride = 1;
+  const bool is_indexed = (slot == kA || slot == kB) && call_.index.Serves(slot);
   for (size_t i = labels.size(); i-- > 0;) {
     const int32_t label = labels[i];
     if (label < 0 || label >= kMaxAxes) {
@@ -216,6 +226,16 @@ void Binder::BindAxes(const char* name, Slot slot, Labels labels, std::span<cons
     }
     const LabelSet bit = LabelSet{1} << label;
     if ((seen & bit) != 0) throw error("a label repeats");
+    seen |= bit;
+    if (static_cast<double>(stride) * static_cast<double>(shape[i]) > kMaxVolume) {
+      throw error("the problem is too large");
+    }
+    if (is_indexed && label == ragged_) {
+      if (shape[i] < 0 || shape[i] > INT32_MAX) throw error("it can have at most 2^31 - 1 lines");
+      call_.index.lines = static_cast<int32_t>(shape[i]);
+      call_.index.stride = std::exchange(stride, stride * Max<int64_t>(shape[i], 1));
+      continue;
+    }
     Axis& axis = call_.axes[label];
     if (label == blocked_) {
       int64_t& block = call_.formats.b.block;
@@ -233,7 +253,6 @@ void Binder::BindAxes(const char* name, Slot slot, Labels labels, std::span<cons
       throw error("axis " + std::to_string(label) + " has size " + std::to_string(axis.size) +
                   " elsewhere");
     }
-    seen |= bit;
     sized_ |= bit;
     axis.stride.of[slot] = stride;
     stride *= Max<int64_t>(shape[i], 1);  // Only an axis that is absent has stride 0.

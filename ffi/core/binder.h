@@ -18,7 +18,8 @@ class Binder {
  public:
   using DTypes = std::initializer_list<DType>;
 
-  explicit Binder(ValidCall& call) : call_(call) {}
+  // If the call has an index, `ragged` is the label along which its operand has a size of its own.
+  Binder(ValidCall& call, int32_t ragged) : call_(call), ragged_(ragged) {}
 
   // Removes the first `count` buffers, to bind them later.
   static std::span<const Buffer> Take(const char* name, std::span<const Buffer>& buffers,
@@ -50,6 +51,7 @@ class Binder {
   void BindBlocks(const char* name, Slot slot, Labels labels, int32_t k,
                   std::span<const Buffer>& buffers, std::span<Tensor> parts, DType dtype);
 
+  // Takes the sizes, and the start and the index if the call has them.
   void BindGroups(Labels labels, bool has_start, std::span<const Buffer>& buffers);
 
  private:
@@ -59,6 +61,7 @@ class Binder {
   int64_t KnownSize(int32_t label) const;
 
   ValidCall& call_;
+  int32_t ragged_;
   LabelSet sized_ = 0;
   int32_t blocked_ = -1;  // The label that BindBlocks is binding.
   double volume_ = 1;

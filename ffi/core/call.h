@@ -39,6 +39,9 @@ enum class SumOf : int32_t {
   kB = 2,       // The second operand, over K.
   kA = 3,       // Never crosses the FFI: it is what kB becomes when the operands trade places.
 };
+
+// The operand of a grouped product whose ragged axis is read through an index.
+enum class Indexed : int32_t { kNeither = 0, kA = 1, kB = 2 };
 // NOLINTEND(performance-enum-size)
 
 struct Epilogue {
@@ -120,6 +123,7 @@ struct Attributes {
   std::optional<Labels> a_params_axes;
   std::optional<Labels> b_params_axes;  // Also those of the requantisation.
   std::optional<int32_t> ragged_axis;
+  Indexed indexed = Indexed::kNeither;
   std::optional<Encoding> encoding;
   std::optional<Blas> blas;
   Epilogue epilogue{};
@@ -136,7 +140,7 @@ struct Buffer {
 
 struct Call {
   Attributes attributes;
-  // a, b..., bias..., residual, z..., parameters, sizes, start, alpha, beta, the vector of out
+  // a, b..., bias..., residual, z..., parameters, sizes, start, index, alpha, beta, out's vector
   std::vector<Buffer> operands;
   std::vector<Buffer> results;  // out..., aux..., sum...
 };

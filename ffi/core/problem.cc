@@ -84,6 +84,7 @@ Problem MakeProblem(const Call& call) {
     problem.ragged = valid.axes[ragged].stride[kOut] != 0 ? Ragged::kM : Ragged::kK;
     problem.groups = {.axis = valid.axes[group], .sizes = valid.sizes, .start = valid.start};
     problem.groups.axis.stride.of[kSizes] = 0;  // That offset stays at the first of all the sizes.
+    problem.index = valid.index;
   }
 
   // Nor does the axis of n, if b's format decides which that is.
@@ -175,6 +176,8 @@ void Transpose(Problem& problem) {
   for (Loops* loops : {&problem.outer_k, &problem.batch}) {
     std::ranges::for_each(AxesOf(*loops), SwapOperands);
   }
+  LineIndex& index = problem.index;
+  if (index.present()) index.operand = index.Serves(kA) ? Indexed::kB : Indexed::kA;
   SumOf& sum_of = problem.epilogue.sum_of;
   if (sum_of != SumOf::kNothing) sum_of = sum_of == SumOf::kA ? SumOf::kB : SumOf::kA;
 }

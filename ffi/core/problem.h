@@ -128,6 +128,25 @@ struct Groups {
   const int32_t* start;  // If not null, the first row of the first group.
 };
 
+// Says which line of an operand stands at each position of the ragged axis, so that sorted rows
+// need not be copied. That operand then has stride 0 along the ragged axis.
+struct LineIndex {
+  Indexed operand;
+  int32_t lines;           // Those that the operand has.
+  int64_t stride;          // From one of them to the next.
+  const int32_t* entries;  // One run over the whole ragged axis for each set of sizes.
+
+  JG_INLINE constexpr bool present() const { return operand != Indexed::kNeither; }
+  JG_INLINE constexpr bool Serves(Slot slot) const {
+    return operand == (slot == kA ? Indexed::kA : Indexed::kB);
+  }
+  // It stays in bounds whatever the entries are.
+  JG_INLINE constexpr int32_t Line(int64_t entry) const {
+    return Min(Max(entries[entry], 0), lines - 1);
+  }
+  JG_INLINE constexpr int64_t Offset(int64_t entry) const { return Line(entry) * stride; }
+};
+
 JG_BEGIN_EXHAUSTIVE
 
 // For each index of `batch` and `folded`: out[m, n] = epilogue(sum over k of a[m, k] * b[k, n]).
@@ -139,6 +158,7 @@ struct Problem {
   Loops batch;
   Loops folded;  // Batch axes that SumOf::kOutput sums over, as it does over m.
   Groups groups;
+  LineIndex index;
   Tensors tensors;
   Epilogue epilogue;
   Formats formats;
@@ -164,6 +184,10 @@ struct Problem {
   }
   JG_INLINE constexpr int64_t GroupEnd(int64_t sizes_at, int64_t g, int64_t begin) const {
     return Min(begin + Max(groups.sizes[sizes_at + g], 0), ragged_axis().size);
+  }
+  // The entry of the index for this position of the ragged axis.
+  JG_INLINE constexpr int64_t EntryOf(int64_t sizes_at, int64_t position) const {
+    return sizes_at / Max<int64_t>(groups.axis.size, 1) * ragged_axis().size + position;
   }
   JG_INLINE constexpr bool sums_operand() const {
     return epilogue.sum_of == SumOf::kA || epilogue.sum_of == SumOf::kB;

@@ -66,6 +66,22 @@ void CheckAttributes(const Attributes& attributes) {
           "start_axes must be all but the last of sizes_axes");
 }
 
+void CheckIndex(const Attributes& attributes) {
+  const Indexed indexed = attributes.indexed;
+  if (indexed == Indexed::kNeither) return;
+  Require(indexed == Indexed::kA || indexed == Indexed::kB, "unknown indexed");
+  const auto is_ragged = [&](Labels labels) {
+    return attributes.ragged_axis && std::ranges::count(labels, *attributes.ragged_axis) > 0;
+  };
+  Require(is_ragged(indexed == Indexed::kA ? attributes.a_axes : attributes.b_axes),
+          "an indexed operand must have the ragged axis");
+  Require(!attributes.encoding || (is_ragged(attributes.out_axes) && indexed == Indexed::kA &&
+                                   !attributes.encoding->quantize_a),
+          "with an encoding, only a can be indexed, with a ragged M and without quantize_a");
+  Require(indexed == Indexed::kA || !(attributes.sum_axes || attributes.epilogue.gated),
+          "an indexed b is neither summed nor gated");
+}
+
 void CheckBlas(const Attributes& attributes, const Blas& blas) {
   const Epilogue& epilogue = attributes.epilogue;
   const bool is_plain =
@@ -313,7 +329,8 @@ void BindBuffers(const Call& call, ValidCall& valid) {
   Formats& formats = valid.formats;
   if (attributes.encoding) formats = FormatsOf(*attributes.encoding);
   Tensors& tensors = valid.tensors;
-  Binder binder(valid);
+  valid.index.operand = attributes.indexed;
+  Binder binder(valid, attributes.ragged_axis.value_or(-1));
 
   std::span<const Buffer> operands = call.operands;
   std::span<const Buffer> results = call.results;
@@ -333,6 +350,8 @@ void BindBuffers(const Call& call, ValidCall& valid) {
   if (!formats.a.is_dynamic()) formats.a.element = tensors.a.dtype;
   const bool is_exact = CheckIntegers(attributes, formats);
   const bool is_wide = IsWide(tensors.a.dtype);
+  Require(!valid.index.present() || IsOneOf(tensors.a.dtype, kFloats),
+          "with an index, a must be float32, bfloat16 or float16");
   Require(!is_wide || IsLinear(attributes),
           "float64 and complex products take no activation, gating, aux, derivative or sum");
   const DType accumulator = is_exact ? kS32 : (is_wide ? tensors.a.dtype : kF32);
@@ -466,6 +485,7 @@ void CheckRoles(const ValidCall& valid, const Attributes& attributes) {
 
 ValidCall Validate(const Call& call) {
   CheckAttributes(call.attributes);
+  CheckIndex(call.attributes);
   ValidCall valid{};
   BindBuffers(call, valid);
   CheckRoles(valid, call.attributes);

@@ -22,6 +22,7 @@ struct ValidCall {
   Formats formats;  // All but their block strides.
   const int32_t* sizes;
   const int32_t* start;
+  LineIndex index;
   std::array<Axis, kMaxAxes> axes;  // By label.
   std::array<LabelSet, kSlots> labels;
 };

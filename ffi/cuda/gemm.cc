@@ -171,6 +171,13 @@ std::string Describe(Routes routes, const Problem& problem, int64_t workspace_by
   return usual + exceptions + partial;
 }
 
+bool ReadsIndex(Routes routes, const Problem& problem, int64_t limit, int capability) {
+  return Walk(routes, problem, [&](const Route& route) {
+    return (route.is_partial || route.uses_tensor_cores) &&
+           route.architectures.Contains(capability) && route.plan(problem, UsableBytes(limit));
+  });
+}
+
 bool MultipliesFp8(Routes routes, const Problem& problem, int64_t limit, int capability) {
   return Walk(routes, problem, [&](const Route& route) {
     return route.multiplies_fp8 && route.architectures.Contains(capability) &&

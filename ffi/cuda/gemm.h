@@ -47,4 +47,7 @@ std::string Describe(Routes routes, const Problem& problem, int64_t workspace_by
 // on its tensor cores. It touches no device.
 bool MultipliesFp8(Routes routes, const Problem& problem, int64_t limit, int capability);
 
+// The same question for a problem with an index, and whether its tensor cores would get it.
+bool ReadsIndex(Routes routes, const Problem& problem, int64_t limit, int capability);
+
 }  // namespace jax_gemm::cuda

@@ -144,18 +144,27 @@ bool Passes(const Case& c, const cpu::Kernels& kernels, std::mt19937& random) {
   return passes;
 }
 
-// Both ragged modes on the same groups. The values make every sum exact.
-bool GroupsPass(DType dtype, int64_t pool_size, const cpu::Kernels& kernels, std::mt19937& random) {
+// Both ragged modes on the same groups. The values make every sum exact. With an index, a stands
+// for x and b for the cotangent.
+bool GroupsPass(DType dtype, Indexed indexed, int64_t pool_size, const cpu::Kernels& kernels,
+                std::mt19937& random) {
   constexpr int32_t kG = 3;
   constexpr int64_t kRows = 330;
   constexpr int64_t kDepth = 70;
   constexpr int64_t kCols = 150;
   Guarded<int32_t> sizes{1, 0, 7, 140, 0, 0, 9, 20, 21, 2, 100, 3};
   const std::vector<int64_t> groups{std::ssize(sizes)};
-  Array x(dtype, {kRows, kDepth}, random);
+  constexpr int32_t kLines = 41;
+  // Some entries lie outside the lines.
+  Guarded<int32_t> index(kRows);
+  for (int32_t& entry : index) entry = static_cast<int32_t>(random() % (kLines + 4)) - 2;
+  const auto line = [&](Indexed operand, int64_t row) {
+    return operand == indexed ? std::clamp(index[row], 0, kLines - 1) : row;
+  };
+  Array x(dtype, {indexed == Indexed::kA ? kLines : kRows, kDepth}, random);
   Array w(dtype, {groups[0], kDepth, kCols}, random);
-  Array ct(dtype, {kRows, kCols}, random);
-  Array y(DType::kF32, ct.shape, random);
+  Array ct(dtype, {indexed == Indexed::kB ? kLines : kRows, kCols}, random);
+  Array y(DType::kF32, {kRows, kCols}, random);
   Array dw(DType::kF32, w.shape, random);
   const int32_t x_axes[] = {kM, kK};
   const int32_t w_axes[] = {kG, kK, kN};
@@ -168,6 +177,11 @@ bool GroupsPass(DType dtype, int64_t pool_size, const cpu::Kernels& kernels, std
     call.attributes.out_axes = out_axes;
     call.attributes.sizes_axes = Labels(w_axes).first(1);
     call.attributes.ragged_axis = kM;
+    if (indexed == Indexed::kA || (indexed == Indexed::kB && &b == &ct)) {
+      call.attributes.indexed = indexed;
+      call.operands.push_back(
+          {reinterpret_cast<std::byte*>(index.data()), DType::kS32, std::span(y.shape).first(1)});
+    }
     RunOnThreads(MakeProblem(call), kernels, pool_size);
   };
   run(w, w_axes, y, y_axes);
@@ -178,9 +192,9 @@ bool GroupsPass(DType dtype, int64_t pool_size, const cpu::Kernels& kernels, std
   for (int64_t g = 0, i = 0; g < groups[0]; ++g) {
     for (const int64_t end = i + sizes[g]; i < end; ++i) {
       for (int64_t at = 0; at < kDepth * kCols; ++at) {
-        const double factor = x[i * kDepth + at / kCols];
+        const double factor = x[line(Indexed::kA, i) * kDepth + at / kCols];
         exact_y[i * kCols + at % kCols] += factor * w[g * kDepth * kCols + at];
-        exact_dw[g * kDepth * kCols + at] += factor * ct[i * kCols + at % kCols];
+        exact_dw[g * kDepth * kCols + at] += factor * ct[line(Indexed::kB, i) * kCols + at % kCols];
       }
     }
   }
@@ -321,9 +335,10 @@ int RunAll(std::set<std::string> required) {
     }
     // Some differ from the ones before them only in their integer kernels.
     if (std::exchange(floats, kernels.floats) == kernels.floats) continue;
-    for (int i = 0; i < 6; ++i) {
+    for (int i = 0; i < 12; ++i) {
+      const auto indexed = static_cast<Indexed>(Max(i / 3 - 1, 0));
       const bool passes =
-          GroupsPass(static_cast<DType>(i % 3), i % 2 == 0 ? 64 : 5, kernels, random);
+          GroupsPass(static_cast<DType>(i % 3), indexed, i % 2 == 0 ? 64 : 5, kernels, random);
       ++(passes ? passed : failed);
       if (!passes) std::printf("%s is wrong for groups, variant %d\n", kernels.name, i);
     }

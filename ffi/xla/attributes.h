@@ -137,6 +137,7 @@ Attributes ReadAttributes(Source source) {
       .a_params_axes = reader.template Optional<Labels>("a_params_axes"),
       .b_params_axes = reader.template Optional<Labels>("b_params_axes"),
       .ragged_axis = reader.template Optional<int32_t>("ragged_axis"),
+      .indexed = reader.template Optional<Indexed>("indexed").value_or(Indexed::kNeither),
       .encoding = ReadEncoding(reader.template Optional<Source>("encoding")),
       .blas = ReadBlas(reader),
       .epilogue = ReadEpilogue(reader.template Required<Source>("epilogue")),

@@ -104,6 +104,9 @@ void DefineCudaBackend(nanobind::module_& module, XLA_FFI_Handler* handler,
                  [](const Problem& problem, int64_t limit, int capability) {
                    return cuda::MultipliesFp8(routes, problem, limit, capability);
                  });
+  DefineQuestion(module, "reads_index", [](const Problem& problem, int64_t limit, int capability) {
+    return cuda::ReadsIndex(routes, problem, limit, capability);
+  });
   DefineProbes(module, routes);
   module.attr("CUDA_MAJOR") = CUDART_VERSION / 1000;
   module.def("set_cublas_folder", &cuda::SetLtFolder);

@@ -14,6 +14,7 @@
 
 XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jax_gemm::Activation);
 XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jax_gemm::SumOf);
+XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jax_gemm::Indexed);
 XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jax_gemm::DType);
 
 namespace jax_gemm {

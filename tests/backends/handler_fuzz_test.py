@@ -35,6 +35,7 @@ CORPUS = [
         *(calls.EVERY_PARAMETER, calls.with_blocks(calls.SCALES, quantize_a=True)) * 10,
         *(calls.with_blocks(calls.SCALES, words=9, b_dtype=np.int32(18)), GROUPED_BLOCKS) * 10,
         *(calls.in_fp8_blocks(), calls.over_columns(), calls.SCALED_RAGGED_K) * 10,
+        *(calls.INDEXED_M, calls.INDEXED_K) * 10,
         *(changes for changes, _ in (calls.MALFORMED | calls.MALFORMED_ENCODINGS).values()),
     )
 ]
@@ -42,6 +43,7 @@ OPTIONAL = {
     **dict.fromkeys(("sm_count", "avg_m", "avg_n", "avg_k", "ragged_axis"), np.int32(1)),
     **dict.fromkeys(("bias_axes", "residual_axes", "z_axes", "sum_axes"), calls.axes(0, 2)),
     **dict.fromkeys(("start_axes", "a_params_axes", "b_params_axes"), calls.axes()),
+    "indexed": np.int32(1),
     "autotune": True,
     "encoding": calls.ENCODING,
 }

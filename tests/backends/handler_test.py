@@ -68,8 +68,28 @@ RAGGED_K = {
     "ragged_axis": np.int32(1),
 }
 W = RAGGED_M["operands"][1]
+INDEXED_M = {**RAGGED_M, "operands": (f32(5, 3), W, s32(1, 1), s32(4, 0)), "indexed": np.int32(1)}
+INDEXED_K = {
+    **RAGGED_K,
+    "operands": (A, f32(5, 4), s32(2, 1), s32(4, 0, 4)),
+    "indexed": np.int32(2),
+}
+
+
+def with_operand(call, position, x):
+    operands = call["operands"]
+    return {**call, "operands": (*operands[:position], x, *operands[position + 1 :])}
+
 
 MALFORMED = {
+    "unknown_indexed": ({**INDEXED_M, "indexed": np.int32(3)}, "unknown indexed"),
+    "indexed_without_groups": ({"indexed": np.int32(1)}, "must have the ragged axis"),
+    "indexed_weights": ({**INDEXED_M, "indexed": np.int32(2)}, "must have the ragged axis"),
+    "no_index": ({**RAGGED_M, "indexed": np.int32(1)}, "none for index"),
+    "short_index": (with_operand(INDEXED_M, 3, s32(0)), "has size 1 elsewhere"),
+    "float_index": (with_operand(INDEXED_M, 3, f32(2)), "index must be int32"),
+    "no_lines": (with_operand(INDEXED_M, 0, f32(0, 3)), "a line to point to"),
+    "indexed_sum": ({**INDEXED_K, **SUM_OF_B}, "neither summed nor gated"),
     "avg_m": ({"avg_m": np.int32(-1)}, "cannot be negative"),
     "mistyped_avg_k": ({"avg_k": np.float32(1)}, "avg_k: Wrong scalar data type"),
     "no_ragged_axis": ({**RAGGED_M, "ragged_axis": None}, "go together"),
@@ -469,6 +489,18 @@ class HandlerTest(CallingTest):
             self.assertEqual(y[:, 0].tolist(), rows)
             y = self.call(**{**RAGGED_K, "operands": (A, B, *groups)}, start_axes=axes())[0]
             self.assertEqual(y[:, 0, 0].tolist(), depths)
+
+    @parameterized.parameters(*HANDLERS)
+    def test_an_index_is_clamped_to_its_lines(self, backend):
+        self.use(backend)
+        lines, most = np.arange(1, 6, dtype=np.float32)[:, None], 2**31 - 1
+        for entries, expected in (((3, 1, 3), (4, 2, 4)), ((most, -most, -1), (5, 1, 1))):
+            call = with_operand(with_operand(INDEXED_M, 0, lines * f32(3)), 3, s32(*entries[:2]))
+            self.assertEqual(self.call(**call)[0][:, 0].tolist(), [3 * x for x in expected[:2]])
+            call = with_operand(with_operand(INDEXED_K, 1, lines * f32(4)), 3, s32(*entries))
+            self.assertEqual(
+                self.call(**call)[0][:, 0, 0].tolist(), [sum(expected[:2]), expected[2]]
+            )
 
     @parameterized.product(backend=HANDLERS, dtype=("int32", "int8"))
     def test_integer_rows_in_no_group_are_zero(self, backend, dtype):

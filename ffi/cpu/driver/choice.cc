@@ -27,7 +27,7 @@ bool SuitsFewRows(const Problem& problem, const Arithmetic& arithmetic, const Ax
                   const Axis& cols, Slot streamed, int64_t max_rows = kMaxFewRows) {
   if (problem.outer_k.rank > 0 || problem.k.size == 0 || problem.sums_operand()) return false;
   const OperandFormat& b = problem.formats.b;
-  if (b.is_transposed) return false;
+  if (b.is_transposed || problem.index.Serves(kB)) return false;
   if (b.is_packed()) {
     // The kernels multiply a word's padding by 0, and with a zero point that can decode to
     // infinity.

@@ -84,14 +84,16 @@ class Queue {
     for (int64_t index = 0; index < problem_.groups.axis.size; ++index) {
       Group group{batch, index, has_runs() || rows.empty() ? std::ssize(runs_) : rows[0], 0, 0};
       for (int64_t i = 0; i < std::ssize(rows); ++i) {
-        const int64_t size =
-            problem_.GroupEnd(matrix + outer.Offset(kSizes, i), index, rows[i]) - rows[i];
+        const int64_t sizes_at = matrix + outer.Offset(kSizes, i);
+        const int64_t size = problem_.GroupEnd(sizes_at, index, rows[i]) - rows[i];
         const Offsets at = problem_.k.Advance(outer.Advance({}, i), rows[i]);
         if (size > 0 && problem_.formats.b.has_blocks() &&
             rows[i] % problem_.formats.b.block != 0) {
           throw InvalidCall("with blocks along a ragged K, each group must start with a block");
         }
-        if (has_runs() && size > 0) runs_.push_back({at[kA], at[kB], size});
+        if (has_runs() && size > 0) {
+          runs_.push_back({at[kA], at[kB], problem_.EntryOf(sizes_at, rows[i]), size});
+        }
         group.size += size;
         rows[i] += size;
       }
@@ -141,6 +143,9 @@ class Queue {
       const auto& [a, b, out] = problem_.formats;
       if (a.has_blocks()) at.of[kAParams] += a.ParamsOfStep(group.begin);
       if (b.has_blocks()) at.of[kBParams] += b.ParamsOfStep(group.begin);
+    }
+    if (problem_.index.present() && !has_runs() && group.size > 0) {
+      dense.index.entries = problem_.index.entries + problem_.EntryOf(at[kSizes], group.begin);
     }
     dense.tensors = problem_.tensors;
     ShiftTensors(dense, at);
@@ -242,8 +247,9 @@ void GroupedGemm(const Problem& problem, const Kernels& kernels, const Resources
 std::string DescribeGrouped(const Problem& problem, const Kernels& kernels, int64_t l2_bytes) {
   const GroupTile tile = ChooseGroupTile(problem, kernels, l2_bytes);
   const std::string blocks = "blocks of " + std::to_string(tile.cols) + " columns";
-  if (problem.ragged == Ragged::kK) return "ragged K, " + blocks;
-  return "ragged M, few-row to " + std::to_string(tile.few_rows) + " rows, " + blocks;
+  const std::string kind = problem.index.present() ? "indexed ragged" : "ragged";
+  if (problem.ragged == Ragged::kK) return kind + " K, " + blocks;
+  return kind + " M, few-row to " + std::to_string(tile.few_rows) + " rows, " + blocks;
 }
 
 }  // namespace jax_gemm::cpu

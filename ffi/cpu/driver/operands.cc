@@ -1,5 +1,7 @@
 #include "cpu/driver/operands.h"
 
+#include <cstring>
+
 namespace jax_gemm::cpu {
 namespace {
 
@@ -15,9 +17,14 @@ Parameter ParameterAt(const Tensor& tensor, int64_t offset) {
   return {IfPresent<std::byte>(tensor, offset), tensor.dtype};
 }
 
+void PrefetchRun(const std::byte* first, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(first + at, 0, 2);
+}
+
 }  // namespace
 
-// Calls visit(at, done, size) for each evenly strided run of the steps, after `done` of them.
+// Calls visit(at, entry, done, size) for each evenly strided run of the steps, after `done` of
+// them.
 template <typename Visit>
 void Operands::ForEachRun(const Offsets& at, Steps steps, const Visit& visit) const {
   const Axis& k = problem_.k;
@@ -30,15 +37,56 @@ void Operands::ForEachRun(const Offsets& at, Steps steps, const Visit& visit) co
     first.of[kA] += run->a;
     first.of[kB] += run->b;
     const int64_t size = Min(steps.size - done, run->size - skip);
-    visit(first, done, size);
+    visit(first, run->entry + skip, done, size);
     done += size;
   }
   while (done < steps.size) {
     const int64_t index = steps.begin + done;
     const int64_t size = Min(steps.size - done, k.size - index % k.size);
-    visit(k.Advance(problem_.outer_k.Advance(at, index / k.size), index % k.size), done, size);
+    visit(k.Advance(problem_.outer_k.Advance(at, index / k.size), index % k.size), index, done,
+          size);
     done += size;
   }
+}
+
+// Copies the first `width` elements of the lines that these entries name, as the rows of a matrix.
+Matrix Operands::GatherSteps(Slot slot, int64_t at, int64_t entry, int64_t steps,
+                             int64_t width) const {
+  const Tensor& tensor = slot == kA ? problem_.tensors.a : problem_.tensors.b[0];
+  const int64_t along = (slot == kA ? problem_.m : problem_.n).stride[slot];
+  const int64_t size = SizeOf(tensor.dtype);
+  const auto line = [&](int64_t step) {
+    return tensor.At(at + problem_.index.Offset(entry + step));
+  };
+  auto* first = reinterpret_cast<std::byte*>(gathered_);
+  for (int64_t step = 0; along == 1 && step < steps; ++step) PrefetchRun(line(step), width * size);
+  for (int64_t step = 0; step < steps; ++step) {
+    std::byte* to = first + step * GatheredStride(width) * size;
+    const std::byte* from = line(step);
+    const int64_t run = along == 1 ? width : 1;
+    for (int64_t i = 0; i < width; i += run) {
+      std::memcpy(to + i * size, from + i * along * size, run * size);
+    }
+  }
+  return {first, tensor.dtype, GatheredStride(width), 1};
+}
+
+// Calls visit(matrix, done, size) for strided matrices whose rows are the steps, `done` of them
+// before it. Their `width` columns run along m for a, and along n for b.
+template <typename Visit>
+void Operands::ForEachMatrix(Slot slot, const Tensor& tensor, const Offsets& at, int64_t width,
+                             Steps steps, const Visit& visit) const {
+  const int64_t along = (slot == kA ? problem_.m : problem_.n).stride[slot];
+  ForEachRun(at, steps, [&](const Offsets& run, int64_t entry, int64_t done, int64_t size) {
+    if (!problem_.index.Serves(slot)) {
+      return visit({tensor.At(run[slot]), tensor.dtype, problem_.k.stride[slot], along}, done,
+                   size);
+    }
+    for (int64_t step = 0; step < size; step += kGatheredSteps) {
+      const int64_t count = Min(kGatheredSteps, size - step);
+      visit(GatherSteps(slot, run[slot], entry + step, count, width), done + step, count);
+    }
+  });
 }
 
 Encoded Operands::EncodedB(const Offsets& at, int64_t first_step, int part) const {
@@ -96,25 +144,53 @@ NextBlock Operands::BlockOfB(const Offsets& at, int64_t cols, Steps steps, int p
   return block;
 }
 
-Lines Operands::LoadA(const Offsets& at, int64_t rows, Steps steps) const {
+void Operands::PackIndexedRows(const Offsets& at, int64_t first_row, int64_t rows,
+                               Steps steps) const {
+  const Tensor& a = problem_.tensors.a;
+  const int64_t along = problem_.k.stride[kA];
+  ForEachRun(at, steps, [&](const Offsets& run, int64_t /*entry*/, int64_t done, int64_t size) {
+    const auto line = [&](int64_t row) {
+      return a.At(run[kA] + problem_.index.Offset(first_row + row));
+    };
+    for (int64_t row = 0; row < rows; ++row) {
+      arithmetic_.pack_a(
+          {.source = {line(row), a.dtype, 0, along},
+           .rows = 1,
+           .cols = size,
+           .packed = packed_a_ + row * schedule_.a_stride() + arithmetic_.layout.FloatsOfA(done),
+           .row_stride = schedule_.a_stride(),
+           .panel_stride = kPanel,
+           .steps_before = done});
+      // The processor cannot guess where the rows of the next strip lie.
+      if (along == 1 && first_row + rows + row < problem_.m.size) {
+        PrefetchRun(line(rows + row), size * SizeOf(a.dtype));
+      }
+    }
+  });
+}
+
+Lines Operands::LoadA(const Offsets& at, int64_t first_row, int64_t rows, Steps steps) const {
   const Tensor& a = problem_.tensors.a;
   if (!schedule_.packs_a) {
     return {IfPresent<float>(a, at[kA] + steps.begin),
             problem_.m.stride[kA] * arithmetic_.sum_floats};
   }
   const int64_t stride = schedule_.a_stride();
+  if (problem_.index.present() && problem_.ragged == Ragged::kM) {
+    PackIndexedRows(at, first_row, rows, steps);
+    return {packed_a_, stride};
+  }
   // Each run overwrites the padding of the one before it.
-  ForEachRun(at, steps, [&](const Offsets& run, int64_t done, int64_t size) {
-    arithmetic_.pack_a(
-        {.source = {a.At(run[kA]), a.dtype, problem_.m.stride[kA], problem_.k.stride[kA]},
-         .rows = rows,
-         .cols = size,
-         .packed = packed_a_ + arithmetic_.layout.FloatsOfA(done),
-         .row_stride = stride,
-         .panel_stride = kPanel,
-         .zero_point = ZeroPointsOfA(at),
-         .zero_point_stride = problem_.m.stride[kAParams],
-         .steps_before = done});
+  ForEachMatrix(kA, a, at, rows, steps, [&](const Matrix& by_step, int64_t done, int64_t size) {
+    arithmetic_.pack_a({.source = {by_step.data, a.dtype, by_step.col_stride, by_step.row_stride},
+                        .rows = rows,
+                        .cols = size,
+                        .packed = packed_a_ + arithmetic_.layout.FloatsOfA(done),
+                        .row_stride = stride,
+                        .panel_stride = kPanel,
+                        .zero_point = ZeroPointsOfA(at),
+                        .zero_point_stride = problem_.m.stride[kAParams],
+                        .steps_before = done});
   });
   if (problem_.has_fp8_blocks()) ScaleBlocksOfA(at, rows, steps);
   return {packed_a_, stride, BlocksOfA(at, steps)};
@@ -179,15 +255,14 @@ void Operands::PackB(const Offsets& at, int64_t first_col, int64_t cols, Steps s
                             .panel_stride = schedule_.panel_stride()});
     } else {
       const Tensor& b = problem_.tensors.b[part];
-      ForEachRun(at, steps, [&](const Offsets& run, int64_t done, int64_t size) {
-        arithmetic_.pack_b(
-            {.source = {b.At(run[kB]), b.dtype, problem_.k.stride[kB], problem_.n.stride[kB]},
-             .rows = size,
-             .cols = cols,
-             .packed = PackedB(part) + arithmetic_.layout.RowsOfB(done) * kPanel,
-             .row_stride = kPanel,
-             .panel_stride = schedule_.panel_stride(),
-             .steps_before = done});
+      ForEachMatrix(kB, b, at, cols, steps, [&](const Matrix& source, int64_t done, int64_t size) {
+        arithmetic_.pack_b({.source = source,
+                            .rows = size,
+                            .cols = cols,
+                            .packed = PackedB(part) + arithmetic_.layout.RowsOfB(done) * kPanel,
+                            .row_stride = kPanel,
+                            .panel_stride = schedule_.panel_stride(),
+                            .steps_before = done});
       });
     }
   }

@@ -2,7 +2,8 @@
 //
 // An operand that already has that form is read in place. Any other goes through the arithmetic's
 // packers into the worker's scratch, which absorbs its strides, its dtype and its format. A packer
-// takes one strided matrix, so a K that is not evenly strided is packed in several runs.
+// takes one strided matrix, so a K that is not evenly strided is packed in several runs. So is
+// an operand with an index: row by row, or from copies of a few of its steps.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +19,7 @@ namespace jax_gemm::cpu {
 struct RunOfK {
   int64_t a;
   int64_t b;
+  int64_t entry;  // That of the first step, if the problem has an index.
   int64_t size;
 };
 
@@ -46,9 +48,11 @@ class Operands {
         arithmetic_(*schedule.arithmetic),
         packed_a_(scratch),
         packed_b_(scratch + schedule.worker.a),
+        gathered_(scratch + schedule.worker.total() - schedule.worker.gathered),
         runs_(runs) {}
 
-  Lines LoadA(const Offsets& at, int64_t rows, Steps steps) const;
+  // `at` leads to the row `first_row`.
+  Lines LoadA(const Offsets& at, int64_t first_row, int64_t rows, Steps steps) const;
 
   // Fills one row of the packed A with ones, for Arithmetic::zero_points, and returns it.
   const float* LoadOnes(int64_t row, Steps steps) const;
@@ -69,6 +73,8 @@ class Operands {
   const int32_t* ZeroPointsOfA(const Offsets& at) const;
 
  private:
+  void PackIndexedRows(const Offsets& at, int64_t first_row, int64_t rows, Steps steps) const;
+  Matrix GatherSteps(Slot slot, int64_t at, int64_t entry, int64_t steps, int64_t width) const;
   RowBlocks BlocksOfA(const Offsets& at, Steps steps) const;
   void ScaleBlocksOfA(const Offsets& at, int64_t rows, Steps steps) const;
   void PackTransposedB(const Offsets& at, int64_t first_col, int64_t cols, Steps steps) const;
@@ -77,12 +83,16 @@ class Operands {
 
   template <typename Visit>
   void ForEachRun(const Offsets& at, Steps steps, const Visit& visit) const;
+  template <typename Visit>
+  void ForEachMatrix(Slot slot, const Tensor& tensor, const Offsets& at, int64_t width, Steps steps,
+                     const Visit& visit) const;
 
   const Problem& problem_;
   const Schedule& schedule_;
   const Arithmetic& arithmetic_;
   float* packed_a_;
   float* packed_b_;
+  float* gathered_;
   std::span<const RunOfK> runs_;
 };
 

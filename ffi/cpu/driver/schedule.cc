@@ -75,7 +75,7 @@ int64_t BlockCols(const Arithmetic& arithmetic, int64_t chunk, int64_t l2_bytes)
 
 bool PacksA(const Problem& problem, const Arithmetic& arithmetic) {
   return problem.formats.a.element != arithmetic.accumulator || problem.k.stride[kA] != 1 ||
-         problem.outer_k.rank > 0;
+         problem.outer_k.rank > 0 || problem.index.Serves(kA);
 }
 
 bool LooksAhead(const Problem& problem) {
@@ -83,7 +83,7 @@ bool LooksAhead(const Problem& problem) {
       problem.formats.b.is_packed() || problem.n.stride[kB] == 1 || problem.k.stride[kB] == 1;
   const int64_t elements = problem.batch.size() * problem.n.size * problem.k.size;
   return has_runs && problem.outer_k.rank == 0 && problem.m.size <= kMaxLookaheadRows &&
-         elements >= kMinLookaheadElements;
+         elements >= kMinLookaheadElements && !problem.index.Serves(kB);
 }
 
 class Scheduler {
@@ -212,6 +212,8 @@ class Scheduler {
       a_rows = schedule_.pass_rows + (schedule_.sums_columns ? 1 : 0);
       product_rows = a_rows * (products + 1);
     }
+    const bool gathers_steps = problem_.index.present() && problem_.ragged == Ragged::kK;
+    const int64_t gathered_width = problem_.index.Serves(kA) ? a_rows : schedule_.tile_width;
     schedule_.worker = {
         .a = schedule_.packs_a ? a_rows * schedule_.a_stride() : 0,
         .b = blocked() ? schedule_.tile_width * arithmetic_.sum_floats / kPanel *
@@ -220,7 +222,8 @@ class Scheduler {
         .products = product_rows * schedule_.product_stride(),
         .sums = problem_.tensors.sum[0].present ? problem_.outputs() * schedule_.tile_width : 0,
         .column_sums =
-            blocked() && schedule_.sums_columns ? products * schedule_.product_stride() : 0};
+            blocked() && schedule_.sums_columns ? products * schedule_.product_stride() : 0,
+        .gathered = gathers_steps ? kGatheredSteps * GatheredStride(gathered_width) : 0};
   }
 
   // Halves the longer side of a tile, but not below these sizes. Returns whether it could.

@@ -16,6 +16,12 @@
 
 namespace jax_gemm::cpu {
 
+// Where an index picks the steps of K, so many are copied side by side for a packer to read.
+inline constexpr int64_t kGatheredSteps = 32;
+
+// In elements. As in Schedule, the extra line spreads the copies over the cache's sets.
+inline int64_t GatheredStride(int64_t width) { return RoundUp(width, kPanel) + kPanel; }
+
 // The floats that one worker needs.
 struct WorkerScratch {
   int64_t a;
@@ -23,8 +29,9 @@ struct WorkerScratch {
   int64_t products;
   int64_t sums;
   int64_t column_sums;
+  int64_t gathered;
 
-  int64_t total() const { return a + b + products + sums + column_sums; }
+  int64_t total() const { return a + b + products + sums + column_sums + gathered; }
 };
 
 // A rectangle of one batch index's output. Rows count through Problem::folded, then m.

@@ -37,6 +37,7 @@ void Worker::Run(const Tile& tile) const {
     const int64_t m = row % problem_.m.size;
     const Pass pass{
         .at = problem_.m.Advance(problem_.folded.Advance(corner, row / problem_.m.size), m),
+        .first_row = m,
         .rows = std::min({schedule_.pass_rows, tile.row_end - row, problem_.m.size - m}),
         .first_col = tile.col_begin,
         .cols = tile.col_end - tile.col_begin,
@@ -97,7 +98,8 @@ void Worker::RunChunk(const Pass& pass, Steps steps, const Block& next) const {
   NextBlock next_blocks[] = {Paced(pass, steps, next, 0), Paced(pass, steps, next, 1)};
   for (int64_t slab = 0; slab < pass.rows; slab += schedule_.slab_rows) {
     const int64_t rows = Min(schedule_.slab_rows, pass.rows - slab);
-    const Lines a = operands_.LoadA(problem_.m.Advance(pass.at, slab), rows, steps);
+    const Lines a =
+        operands_.LoadA(problem_.m.Advance(pass.at, slab), pass.first_row + slab, rows, steps);
     for (int64_t row = 0; row < rows; row += arithmetic_.register_rows) {
       RunStrip(pass, steps, slab + row, Min(arithmetic_.register_rows, rows - row), a.From(row),
                next_blocks);
@@ -175,7 +177,7 @@ void Worker::RunFewRows(const Pass& pass) const {
 // The rows of the products are `stride` apart, and alternate between gate and up.
 void Worker::MultiplyFewRows(const Pass& pass, Steps steps, float* products, int64_t stride,
                              bool accumulate) const {
-  const Lines a = operands_.LoadA(pass.at, pass.rows, steps);
+  const Lines a = operands_.LoadA(pass.at, pass.first_row, pass.rows, steps);
   if (schedule_.sums_columns) operands_.LoadOnes(pass.rows, steps);
   for (int part = 0; part < problem_.products(); ++part) {
     if (problem_.formats.b.is_packed()) {

@@ -32,6 +32,7 @@ class Worker {
   // Rows of a tile that lie in one matrix and share one packing of B.
   struct Pass {
     Offsets at;
+    int64_t first_row;
     int64_t rows;
     int64_t first_col;
     int64_t cols;

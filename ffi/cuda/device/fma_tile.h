@@ -36,9 +36,10 @@ class FmaTile {
 
   static JG_INLINE int Cols(const Problem& /*problem*/) { return kTile; }
 
-  // Adds `depth` steps along Problem::k, which start at these offsets into a and b.
+  // Adds `depth` steps along Problem::k, which start at these offsets into a and b. If there is an
+  // index, `entry` is that of the first row or step.
   JG_DEVICE void Accumulate(const Problem& problem, const Patch& patch, int64_t a_at, int64_t b_at,
-                            int64_t depth) {
+                            int64_t depth, int64_t entry = 0) {
     __shared__ Panel a;
     __shared__ Panel b[kProducts];
     for (int64_t k = 0; k < depth; k += kDepth) {
@@ -52,6 +53,11 @@ class FmaTile {
         const auto read = [&](int lane, int step) {
           const int64_t offset = at + step * k_stride;
           if constexpr (std::is_same_v<T, float>) {
+            if (problem.index.Serves(slot)) {
+              const int64_t line =
+                  problem.index.Offset(entry + (problem.ragged == Ragged::kM ? lane : k + step));
+              return Read(tensor, offset + lane * axis.stride[slot] + line);
+            }
             if (!scale.present) return Read(tensor, offset + lane * axis.stride[slot]);
             const OperandFormat& format = of_a ? problem.formats.a : problem.formats.b;
             const Slot params = of_a ? kAParams : kBParams;

@@ -63,7 +63,7 @@ JG_DEVICE Work FindWork(const Problem& problem, const Tiling<Tile>& tiling, cons
   }
   const int64_t col = tile * Tile::Cols(problem);
   const auto cols = static_cast<int>(Min<int64_t>(problem.n.size - col, Tile::Cols(problem)));
-  return {{problem.n.Advance({}, col), static_cast<int>(problem.m.size), cols, col}, tile, 0};
+  return {{problem.n.Advance({}, col), static_cast<int>(problem.m.size), cols, col}, tile, 0, 0};
 }
 
 template <typename Tile>

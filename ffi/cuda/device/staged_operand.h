@@ -26,6 +26,7 @@ class StagedOperand {
   static constexpr int kSize = static_cast<int>(SizeOf(kType));
   static constexpr int kDepth = kStageDepthBytes / kSize;
   static constexpr int kHalf = kExtent / 2;
+  static constexpr bool kIsAlongK = kAlongK;
 
   struct Half {
     const std::byte* data;
@@ -99,6 +100,9 @@ class StagedOperand {
   }
 
  private:
+  template <typename Staged>
+  friend class IndexedOperand;
+
   static constexpr int kChunkSize = kChunkBytes / kSize;
   static constexpr int kLineChunks = (kAlongK ? kDepth : kExtent) / kChunkSize;
   static constexpr int kLines = kAlongK ? kExtent : kDepth;

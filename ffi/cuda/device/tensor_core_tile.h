@@ -1,6 +1,7 @@
 // A block's tile of the product on the tensor cores of sm_80 and later.
 //
-// It has the interface of FmaTile, and serves the problems that SuitsTensorCores accepts.
+// It has the interface of FmaTile, and serves the problems that SuitsTensorCores accepts. One that
+// is indexed serves those with a LineIndex, and only in 16 bits.
 #pragma once
 
 #include <cstddef>
@@ -8,11 +9,12 @@
 
 #include "core/epilogue.h"
 #include "cuda/device/element.h"
+#include "cuda/device/indexed_operand.h"
 #include "cuda/device/staged_operand.h"
 
 namespace jax_gemm::cuda {
 
-template <int kTileRows>
+template <int kTileRows, bool kIsIndexed = false>
 class TensorCoreTile {
  public:
   using Position = FourElements;
@@ -27,13 +29,13 @@ class TensorCoreTile {
 
   // Only the main loop depends on the dtype and the layout, so one kernel holds all of them.
   JG_DEVICE void Accumulate(const Problem& problem, const Patch& patch, int64_t a_at, int64_t b_at,
-                            int64_t depth) {
-    const Steps run{a_at, b_at, static_cast<int>(depth)};
+                            int64_t depth, int64_t entry = 0) {
+    const Steps run{a_at, b_at, entry, static_cast<int>(depth)};
     if (problem.tensors.a.dtype == DType::kBF16) {
       AccumulateAs<DType::kBF16>(problem, patch, run);
     } else if (problem.tensors.a.dtype == DType::kF16) {
       AccumulateAs<DType::kF16>(problem, patch, run);
-    } else {
+    } else if constexpr (!kIsIndexed) {
       AccumulateAs<DType::kF32>(problem, patch, run);
     }
   }
@@ -77,6 +79,7 @@ class TensorCoreTile {
   struct Steps {
     int64_t a;
     int64_t b;
+    int64_t entry;
     int depth;
   };
 
@@ -100,6 +103,10 @@ class TensorCoreTile {
   template <DType kType>
   JG_DEVICE void AccumulateAs(const Problem& problem, const Patch& patch, const Steps& run) {
     if (problem.ragged == Ragged::kK) {
+      if constexpr (kIsIndexed) {
+        if (problem.index.Serves(kB))
+          return MainLoop<kType, false, false, Indexed::kB>(problem, patch, run);
+      }
       if constexpr (kRows != kFewRows) MainLoop<kType, false, false>(problem, patch, run);
     } else if (problem.k.stride[kB] == 1) {
       MainLoop<kType, true, true>(problem, patch, run);
@@ -108,8 +115,8 @@ class TensorCoreTile {
     }
   }
 
-  // While one stage is multiplied, the copies into all the others are under way.
-  template <DType kType, bool kAAlongK, bool kBAlongK>
+  template <DType kType, bool kAAlongK, bool kBAlongK,
+            Indexed kIndexed = kIsIndexed ? Indexed::kA : Indexed::kNeither>
   JG_DEVICE void MainLoop(const Problem& problem, const Patch& patch, const Steps& run) {
     using A = StagedOperand<kType, kRows, kAAlongK>;
     using B = StagedOperand<kType, kTensorCoreCols, kBAlongK>;
@@ -125,10 +132,23 @@ class TensorCoreTile {
     B b(thread, {t.b[0].At(run.b), patch.cols},
         {t.b[gated ? 1 : 0].At(run.b + upper * n_stride), patch.cols - upper},
         kBAlongK ? n_stride : problem.k.stride[kB]);
+    if constexpr (kIndexed == Indexed::kA) {
+      IndexedOperand<A> lines(thread, problem.index, run.entry, t.a.At(run.a), patch.rows);
+      RunStages<kType, A, B>(thread, lines, b, run.depth);
+    } else if constexpr (kIndexed == Indexed::kB) {
+      IndexedOperand<B> lines(thread, problem.index, run.entry, t.b[0].At(run.b), patch.cols);
+      RunStages<kType, A, B>(thread, a, lines, run.depth);
+    } else {
+      RunStages<kType, A, B>(thread, a, b, run.depth);
+    }
+  }
 
+  // While one stage is multiplied, the copies into all the others are under way.
+  template <DType kType, typename A, typename B, typename CopierOfA, typename CopierOfB>
+  JG_DEVICE void RunStages(int thread, CopierOfA& a, CopierOfB& b, int depth) {
     // The copies run this many steps of K ahead. The stage after the newest is thus the oldest.
     constexpr int kAhead = (kStages - 1) * A::kDepth;
-    int to_copy = run.depth;
+    int to_copy = depth;
     int stage = 0;
     const auto copy_next = [&] {
       std::byte* to = DynamicShared() + stage;

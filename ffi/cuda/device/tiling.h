@@ -29,6 +29,7 @@ struct Work {
   Patch patch;
   int64_t item;
   int64_t group;  // Negative for rows outside every group.
+  int64_t row;
 };
 
 // Numbers the tiles of a problem, of which the blocks take every gridDim.x-th.
@@ -78,7 +79,8 @@ class Tiling {
              static_cast<int>(Min<int64_t>(rows.end - rows.begin, Tile::kRows)),
              static_cast<int>(Min<int64_t>(problem.n.size - col, Tile::Cols(problem))), col},
             item,
-            rows.group};
+            rows.group,
+            rows.begin};
   }
 
  private:
@@ -87,7 +89,8 @@ class Tiling {
   int64_t items_;
 };
 
-// Calls visit(a, b, depth) for each stretch of K that a group sums over, with its offsets.
+// Calls visit(a, b, depth, entry) for each stretch of K that a group sums over, with its offsets.
+// The entry is that of its first step, for an index along a ragged K.
 template <typename Visit>
 JG_DEVICE void ForEachRun(const Problem& problem, GroupIndex& index, const Offsets& corner,
                           const int64_t& group, const Visit& visit) {
@@ -100,7 +103,7 @@ JG_DEVICE void ForEachRun(const Problem& problem, GroupIndex& index, const Offse
     }
     if (steps.end == steps.begin) continue;
     visit(at(kA) + steps.begin * problem.k.stride[kA], at(kB) + steps.begin * problem.k.stride[kB],
-          steps.end - steps.begin);
+          steps.end - steps.begin, problem.EntryOf(at(kSizes), steps.begin));
   }
 }
 
@@ -111,9 +114,11 @@ JG_DEVICE void Compute(const Problem& problem, GroupIndex& index, const Work& wo
     Tile::Run(problem, work.patch);
   } else {
     Tile tile;
-    ForEachRun(problem, index, work.patch.at, work.group, [&](int64_t a, int64_t b, int64_t depth) {
-      tile.Accumulate(problem, work.patch, a, b, depth);
-    });
+    const auto accumulate = [&](int64_t a, int64_t b, int64_t depth, int64_t entry) {
+      if (problem.ragged == Ragged::kM) entry = problem.EntryOf(work.patch.at[kSizes], work.row);
+      tile.Accumulate(problem, work.patch, a, b, depth, entry);
+    };
+    ForEachRun(problem, index, work.patch.at, work.group, accumulate);
     tile.Finish(problem, work.patch);
   }
 }

@@ -2,8 +2,10 @@
 //
 // In each block one thread drives the copy engine, and two groups of four warps multiply and finish
 // 64 rows each. One more thread, in the cluster's first block, finds the next tiles meanwhile.
+// If an operand has an index, the last two warps copy that one.
 #include "cuda/hopper/finish.h"
 #include "cuda/hopper/fp8.h"
+#include "cuda/hopper/gather.h"
 #include "cuda/hopper/load.h"
 #include "cuda/hopper/pipeline.h"
 
@@ -119,7 +121,8 @@ template <int kCols, bool kIsFp8>
 __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
     Wgmma(const __grid_constant__ Params params) {
   auto& shared = *reinterpret_cast<Shared<kCols>*>(DynamicShared());
-  if (threadIdx.x == 0) shared.InitBarriers();
+  const bool gathers = !kIsFp8 && params.problem.index.present();
+  if (threadIdx.x == 0) shared.InitBarriers(gathers);
   if (params.problem.ragged != Ragged::kNone && Rank() == 0) {
     shared.index.Reset();
     shared.index.Build(params.problem, 0, kTileRows);
@@ -131,7 +134,10 @@ __global__ void __cluster_dims__(kCluster, 1, 1) __launch_bounds__(kThreads, 1)
     Work<kCols, kIsFp8>(params, shared, warp);
   } else {
     GiveUpRegisters<kHelperRegisters>();
-    if (IsLeader()) {
+    constexpr int kFirstGatherer = kThreads - kGatherThreads;
+    if (gathers && warp >= kFirstGatherer / kWarpThreads) {
+      Gatherer<kCols>(params, shared, static_cast<int>(threadIdx.x) - kFirstGatherer).Run();
+    } else if (IsLeader()) {
       if (warp == kWorkerWarps) Load<kCols, kIsFp8>(params, shared);
       if (warp == kWorkerWarps + 1 && Rank() == 0) DealTiles(params, shared);
     }

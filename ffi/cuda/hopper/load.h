@@ -18,6 +18,10 @@ JG_DEVICE void LoadOperands(const Params& params, Pipeline<kCols>& pipeline, con
   const int gate_boxes = kAllOfB / params.problem.products();
   const Tensors& t = params.problem.tensors;
   const int n = static_cast<int>(params.problem.n.size);
+  // An operand with an index is left to gather.h.
+  const bool loads_a = !params.problem.index.Serves(kA);
+  const bool loads_b = !params.problem.index.Serves(kB);
+  const int bytes = ((loads_a ? kWorkerGroups : 0) + (loads_b ? kAllOfB : 0)) * kBoxBytes;
   JG_NO_UNROLL
   for (int k = tile.k_begin; k < tile.k_end; k += kBox, pipeline.Advance()) {
     const auto box = [&](Slot slot, bool along_k, int x, int x_end) {
@@ -26,9 +30,9 @@ JG_DEVICE void LoadOperands(const Params& params, Pipeline<kCols>& pipeline, con
                      : BoxAt(OperandCut(kAAlongK), x, k, tile.k_end, kBox, matrix);
     };
     pipeline.WaitUntilEmpty();
-    ArriveAndExpect(pipeline.filled(), Shared<kCols>::kBoxes * kBoxBytes);
+    ArriveAndExpect(pipeline.filled(), bytes);
     JG_UNROLL
-    for (int i = 0; i < kOwnOfB; ++i) {
+    for (int i = 0; loads_b && i < kOwnOfB; ++i) {
       const int index = first_of_b + i;
       const int part = index < gate_boxes ? 0 : 1;
       (kSharesB ? BroadcastBox : LoadBox)(
@@ -37,7 +41,7 @@ JG_DEVICE void LoadOperands(const Params& params, Pipeline<kCols>& pipeline, con
           pipeline.box(kWorkerGroups + index), pipeline.filled());
     }
     JG_UNROLL
-    for (int i = 0; i < kWorkerGroups; ++i) {
+    for (int i = 0; loads_a && i < kWorkerGroups; ++i) {
       LoadBox(params.maps[MapIndex(t, t.a)], box(kA, kAAlongK, tile.row + i * kBox, tile.row_end),
               pipeline.box(i), pipeline.filled());
     }

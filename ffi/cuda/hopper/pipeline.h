@@ -12,6 +12,8 @@ namespace jax_gemm::cuda::hopper {
 inline constexpr int kGroupThreads = 128;
 inline constexpr int kWorkerGroups = kTileRows / kBox;
 inline constexpr int kWorkerWarps = kTileRows / kWarpRows;
+inline constexpr int kGatherWarps = 2;
+inline constexpr int kGatherThreads = kGatherWarps * kWarpThreads;
 inline constexpr int kBoxBytes = kBox * kBox * kElementBytes;
 
 // For one warp's results on their way out.
@@ -32,13 +34,13 @@ struct Shared {
   Tile tile;
   GroupIndex index;
 
-  JG_DEVICE void InitBarriers() {
+  JG_DEVICE void InitBarriers(bool gathers) {
     for (int i = 0; i < kStages; ++i) {
-      InitBarrier(filled[i], 1);
+      InitBarrier(filled[i], 1 + (gathers ? kGatherThreads : 0));
       InitBarrier(emptied[i], kCluster * kWorkerWarps);
     }
     InitBarrier(tile_given, 1);
-    InitBarrier(tile_taken, kCluster * (kWorkerWarps + 1));
+    InitBarrier(tile_taken, kCluster * (kWorkerWarps + 1 + (gathers ? kGatherWarps : 0)));
     FenceForCopies();
   }
 };

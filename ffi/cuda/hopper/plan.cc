@@ -91,6 +91,7 @@ Params MakeParams(const Problem& problem, const Plan& plan) {
         MapShape(cut, tensor, slot, inner, lines, params.matrices, box_inner, box_lines));
   };
   const auto operand = [&](const Tensor& tensor, Slot slot, const Axis& x, bool along_k) {
+    if (problem.index.Serves(slot)) return;
     map(OperandCut(plan.a_along_k), tensor, slot, along_k ? problem.k : x, along_k ? x : problem.k,
         kBox, kBox);
   };
@@ -128,7 +129,12 @@ std::optional<Plan> MakePlan(const Problem& problem, int64_t workspace_bytes) {
   plan.a_along_k = is_fp8 || (problem.ragged != Ragged::kK && problem.k.stride[kA] == 1);
   plan.b_along_k = is_fp8 || (plan.a_along_k && problem.k.stride[kB] == 1);
   const auto suits = [&](const Tensor& tensor, Slot slot, const Axis& x, bool along_k) {
-    return IsMappable(problem, tensor, slot, along_k ? problem.k : x, along_k ? x : problem.k);
+    const Axis& inner = along_k ? problem.k : x;
+    if (!problem.index.Serves(slot)) {
+      return IsMappable(problem, tensor, slot, inner, along_k ? x : problem.k);
+    }
+    return problem.index.stride <= INT32_MAX / kElementBytes &&
+           MovesInRuns(problem, tensor, slot, inner, kChunkBytes / kElementBytes);
   };
   if ((problem.ragged == Ragged::kM && !plan.a_along_k) ||
       !suits(t.a, kA, problem.m, plan.a_along_k) || !suits(t.b[0], kB, problem.n, plan.b_along_k) ||

@@ -64,6 +64,12 @@ JG_DEVICE void ArriveAndExpect(uint64_t& barrier, int bytes) {
          "r"(bytes) : "memory");
 }
 
+// Arrives once all that this thread has started with CopyAsync has landed.
+JG_DEVICE void ArriveAfterCopies(uint64_t& barrier) {
+  JG_PTX("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
+      SharedAddress(&barrier)) : "memory");
+}
+
 #define JG_ARRIVE(order)                                                              \
   JG_PTX("{ .reg .b32 to; mapa.shared::cluster.u32 to, %0, %1; mbarrier.arrive" order \
          ".shared::cluster.b64 _, [to]; }" ::"r"(SharedAddress(&barrier)),            \

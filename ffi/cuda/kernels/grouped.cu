@@ -36,11 +36,12 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
     }
     __syncthreads();
     ColumnSum<kWidth> sum(source, of_a ? kA : kB, kept, item % col_tiles * kSumColumns);
-    ForEachRun(problem, index, corner, group, [&](int64_t a, int64_t b, int64_t depth) {
-      const int64_t first = depth * slice / params.slices;
-      const int64_t end = depth * (slice + 1) / params.slices;
-      sum.Add((of_a ? a : b) + first * k_stride, k_stride, end - first);
-    });
+    ForEachRun(problem, index, corner, group,
+               [&](int64_t a, int64_t b, int64_t depth, int64_t /*entry*/) {
+                 const int64_t first = depth * slice / params.slices;
+                 const int64_t end = depth * (slice + 1) / params.slices;
+                 sum.Add((of_a ? a : b) + first * k_stride, k_stride, end - first);
+               });
     sum.WriteTo(params.sum, sum_at);
   }
 }
@@ -57,6 +58,12 @@ const Kernel& GroupedTensorCoreKernel(int tile_rows) {
   if (tile_rows == kFewRows) return TensorCoreKernel<kFewRows>("grouped 16x128 tensor-core kernel");
   if (tile_rows == 64) return TensorCoreKernel<64>("grouped 64x128 tensor-core kernel");
   return TensorCoreKernel<128>("grouped 128x128 tensor-core kernel");
+}
+
+const Kernel& IndexedTensorCoreKernel() {
+  using Tile = TensorCoreTile<128, true>;
+  return Named<Problem, ForEachTile<Tile>>("indexed 128x128 tensor-core kernel",
+                                           Tile::kSharedBytes);
 }
 
 const Kernel& GroupedPlainKernel(const Problem& problem) {

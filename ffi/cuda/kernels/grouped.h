@@ -23,6 +23,7 @@ inline constexpr int64_t kMaxLineBytes = int64_t{1} << 24;
 
 // These take a Problem, and leave out the sum of an operand.
 const Kernel& GroupedTensorCoreKernel(int tile_rows);
+const Kernel& IndexedTensorCoreKernel();  // The tallest tile, for 16-bit operands with an index.
 const Kernel& GroupedPlainKernel(const Problem& problem);
 const Kernel& WideTiledKernel(const Problem& problem);  // Its problem may be dense too.
 

@@ -21,6 +21,8 @@ inline bool MovesInRuns(const Problem& problem, const Tensor& tensor, Slot slot,
   for (const Axis* axis : {&problem.m, &problem.n, &problem.k, &problem.groups.axis}) {
     if (axis != &inner && !keeps_alignment(*axis)) return false;
   }
+  const bool is_indexed = (slot == kA || slot == kB) && problem.index.Serves(slot);
+  if (is_indexed && problem.index.stride % width != 0) return false;
   for (const Loops* loops : {&problem.batch, &problem.outer_k, &problem.folded}) {
     if (!std::all_of(loops->axes, loops->axes + loops->rank, keeps_alignment)) return false;
   }

@@ -14,6 +14,8 @@ extern const Route kLtWidenedSlabs;                                 // lt_slabs.
 extern const Route kLtFp8Blocks, kLtMxFp8;                          // lt_blocks.cc
 extern const Route kWgmmaDerivative, kWgmma, kFp8Wgmma;             // wgmma.cc
 extern const Route kGroupedSplitK, kGroupedTensorCore;              // tensor_core.cc
+extern const Route kIndexedWgmma;                                   // wgmma.cc
+extern const Route kIndexedTensorCore;                              // tensor_core.cc
 extern const Route kShortPanels, kTallPanels;                       // decoding_panels.cc
 extern const Route kDecodingHalf;                                   // decoding_half.cc
 extern const Route kDecodingTensorCore, kDecodingFewRows;           // decoding.cc
@@ -36,6 +38,10 @@ inline constexpr const Route* kRoutes[] = {
     &kLtStaged,
     &kLtGrouped,
     &kGroupedTensorCore,
+
+    // These read the rows of a grouped product through an index.
+    &kIndexedWgmma,
+    &kIndexedTensorCore,
 
     // Of the dense products without blocks, our kernel takes only those whose epilogue it can fuse.
     &kLtFp8Blocks,

@@ -49,7 +49,7 @@ constexpr FormatSet kScaledBytes = {
 
 constexpr Route kOperandSum = {
     .id = "operand sum",
-    .support = {.forms = {Form::kDense, Form::kRaggedK},
+    .support = {.forms = {Form::kDense, Form::kRaggedK, Form::kIndexed},
                 .steps = {EpilogueStep::kSumOfOperand},
                 .a = {kFloatTypes},
                 .b = {kFloatTypes},
@@ -75,7 +75,7 @@ constexpr Route kTiled = {
 
 constexpr Route kGroupedPlain = {
     .id = "grouped plain",
-    .support = {.forms = {Form::kRaggedM, Form::kRaggedK},
+    .support = {.forms = {Form::kRaggedM, Form::kRaggedK, Form::kIndexed},
                 .steps = {EpilogueStep::kBias, EpilogueStep::kAux, EpilogueStep::kActivation,
                           EpilogueStep::kGate, EpilogueStep::kResidual, EpilogueStep::kDerivative},
                 .a = {kFloatTypes},

@@ -7,6 +7,7 @@ namespace jax_gemm::cuda {
 namespace {
 
 Form FormOf(const Problem& problem) {
+  if (problem.index.present()) return Form::kIndexed;
   if (problem.formats.b.is_transposed) return Form::kTransposedB;
   if (problem.has_fp8_blocks()) return Form::kFp8Blocks;
   const bool is_encoded = problem.is_encoded();

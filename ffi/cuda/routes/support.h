@@ -49,6 +49,7 @@ enum class Form : uint8_t {
   kEncodedRaggedK,
   kTransposedB,  // Dense or grouped, with OperandFormat::is_transposed.
   kFp8Blocks,    // Dense or grouped, with Problem::has_fp8_blocks().
+  kIndexed,      // Ragged M or K, with a LineIndex.
 };
 
 // The OperandFormats that a route takes for one tensor. By default, it takes only plain arrays.

@@ -60,6 +60,16 @@ std::optional<Plan> PlanTensorCore(const Problem& problem, int64_t /*workspace_b
   return PlanOnTensorCores(GroupedTensorCoreKernel(TensorCoreTileRows(problem)), problem);
 }
 
+// Lowering asks for an index only where groups are large, so one tile has to do.
+std::optional<Plan> PlanIndexed(const Problem& problem, int64_t /*workspace_bytes*/) {
+  const Tensor& a = problem.tensors.a;
+  if (problem.empty() || !SuitsTensorCores(problem) ||
+      problem.index.stride >= kMaxLineBytes / SizeOf(a.dtype)) {
+    return std::nullopt;
+  }
+  return PlanOnTensorCores(IndexedTensorCoreKernel(), problem);
+}
+
 // A split is a whole number of stages deep, and has enough of them to fill the pipeline.
 constexpr int64_t kSplitMultiple = 64;
 constexpr int64_t kMinSplitDepth = 256;
@@ -141,11 +151,14 @@ std::optional<Plan> PlanSplit(const Problem& problem, int64_t workspace_bytes) {
               }};
 }
 
-// Both routes run the same tiles and the same epilogue.
+// All three routes run the same epilogue.
+constexpr Set<EpilogueStep> kTileSteps = {EpilogueStep::kBias,       EpilogueStep::kAux,
+                                          EpilogueStep::kActivation, EpilogueStep::kGate,
+                                          EpilogueStep::kResidual,   EpilogueStep::kDerivative};
+
 constexpr Support SupportFor(Set<Form> forms) {
   return {.forms = forms,
-          .steps = {EpilogueStep::kBias, EpilogueStep::kAux, EpilogueStep::kActivation,
-                    EpilogueStep::kGate, EpilogueStep::kResidual, EpilogueStep::kDerivative},
+          .steps = kTileSteps,
           .a = {kFloatTypes},
           .b = {kFloatTypes},
           .out = {kFloatTypes}};
@@ -166,6 +179,17 @@ constexpr Route kGroupedTensorCore = {
     .support = SupportFor({Form::kRaggedM, Form::kRaggedK}),
     .architectures = {.first = 80},
     .plan = &PlanTensorCore,
+};
+
+constexpr Route kIndexedTensorCore = {
+    .id = "indexed tensor-core",
+    .support = {.forms = {Form::kIndexed},
+                .steps = kTileSteps,
+                .a = {kHalfTypes},
+                .b = {kHalfTypes},
+                .out = {kFloatTypes}},
+    .architectures = {.first = 80},
+    .plan = &PlanIndexed,
 };
 
 }  // namespace jax_gemm::cuda

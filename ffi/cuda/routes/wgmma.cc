@@ -77,6 +77,20 @@ constexpr Route kWgmma = {
     .plan = &PlanWgmma,
 };
 
+// The epilogue's inputs would need stages that the gathering warps have no part in.
+constexpr Route kIndexedWgmma = {
+    .id = "indexed wgmma",
+    .support = {.forms = {Form::kIndexed},
+                .steps = {EpilogueStep::kBias, EpilogueStep::kAux, EpilogueStep::kActivation,
+                          EpilogueStep::kGate},
+                .a = {kHalfTypes},
+                .b = {kHalfTypes},
+                .out = {kFloatTypes}},
+    .architectures = {.first = 90, .last = 90},
+    .workspace = &KernelWorkspace,
+    .plan = &PlanWgmma,
+};
+
 constexpr Route kFp8Wgmma = {
     .id = "fp8 wgmma",
     .support = {.forms = {Form::kEncodedDense, Form::kEncodedRaggedM, Form::kEncodedRaggedK,

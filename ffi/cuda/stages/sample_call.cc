@@ -33,6 +33,10 @@ std::span<const double> ChoicesOfScales(DType dtype) {
 // The groups' shares of the ragged axis, in sixteenths. One is empty, and some rows are left over.
 constexpr int64_t kShares[] = {3, 0, 11, 1};
 
+// An indexed operand has so many lines, and the index names these.
+constexpr int64_t kIndexedLines = 23;
+constexpr double kEntries[] = {0, 1, 2, 3, 5, 7, 8, 11, 13, 16, 17, 19, 21, 22};
+
 }  // namespace
 
 SampleCall::SampleCall(const Sample& sample)
@@ -63,6 +67,22 @@ std::vector<int32_t> SampleCall::Grouped(Ragged when, std::vector<int32_t> axes)
   return axes;
 }
 
+SampleAxis SampleCall::RaggedAxis() const {
+  return sample_.ragged == Ragged::kK ? kDepthAxis : kRowAxis;
+}
+
+SampleIndex SampleCall::SizesOf(Indexed operand) const {
+  SampleIndex sizes = sizes_;
+  if (operand == sample_.indexed) sizes[RaggedAxis()] = kIndexedLines;
+  return sizes;
+}
+
+// Where an operand keeps the element that the product reads at `at`.
+SampleIndex SampleCall::PlaceIn(Indexed operand, SampleIndex at) const {
+  if (operand == sample_.indexed) at[RaggedAxis()] = static_cast<int64_t>((*index_)[at].real());
+  return at;
+}
+
 void SampleCall::AddOperands() {
   using enum SampleEpilogue;
   using Axes = std::vector<int32_t>;
@@ -72,11 +92,11 @@ void SampleCall::AddOperands() {
   const bool b_along_k = sample_.b_along_k || sample_.is_packed;
   const Axes a_axes = a_along_k ? Axes{kRowAxis, kDepthAxis} : Axes{kDepthAxis, kRowAxis};
   const Axes b_axes = b_along_k ? Axes{kColAxis, kDepthAxis} : Axes{kDepthAxis, kColAxis};
-  a_ = AddOperand({"a", sample_.a, a_axes, sizes_}, kIntegers);
+  a_ = AddOperand({"a", sample_.a, a_axes, SizesOf(Indexed::kA)}, kIntegers);
   if (sample_.quantizes_a) MakeQuantizable(operands_.back());
   const SampleLayout layout =
       sample_.is_packed ? SampleLayout::kWordsInPanels : SampleLayout::kPlain;
-  b_ = AddParts({"b", sample_.b, Grouped(Ragged::kM, b_axes), sizes_, layout},
+  b_ = AddParts({"b", sample_.b, Grouped(Ragged::kM, b_axes), SizesOf(Indexed::kB), layout},
                 ChoicesOfElements(sample_.b));
   attributes_.a_axes = a_->axes();
   attributes_.b_axes = b_[0]->axes();
@@ -181,7 +201,7 @@ void SampleCall::AddBlocks(Encoding& encoding) {
 }
 
 void SampleCall::AddGroups() {
-  const SampleAxis ragged = sample_.ragged == Ragged::kM ? kRowAxis : kDepthAxis;
+  const SampleAxis ragged = RaggedAxis();
   SampleTensor& sizes =
       operands_.emplace_back(SampleTensor("sizes", DType::kS32, {kGroupAxis}, sizes_));
   for (int64_t group = 0; group < sizes_[kGroupAxis]; ++group) {
@@ -191,6 +211,10 @@ void SampleCall::AddGroups() {
   group_sizes_ = &sizes;
   attributes_.sizes_axes = sizes.axes();
   attributes_.ragged_axis = ragged;
+  attributes_.indexed = sample_.indexed;
+  if (sample_.indexed != Indexed::kNeither) {
+    index_ = AddOperand({"index", DType::kS32, {ragged}, sizes_}, kEntries);
+  }
 }
 
 void SampleCall::AddResults() {
@@ -228,7 +252,7 @@ SampleValue SampleCall::Weight(int part, const SampleIndex& at) const {
     block[kDepthAxis] /= steps;
     return parts.empty() ? if_absent : (*parts[part])[block].real();
   };
-  const SampleValue element = (*b_[part])[at];
+  const SampleValue element = (*b_[part])[PlaceIn(Indexed::kB, at)];
   if (b_scale_.empty()) return element;
   const int64_t steps = sample_.blocks.steps;
   const int64_t outer_steps = kSampleOuterBlocks * steps;
@@ -242,7 +266,8 @@ SampleValue SampleCall::Product(int part, SampleIndex at, int64_t first_step,
   SampleValue sum = 0;
   for (at[kDepthAxis] = first_step; at[kDepthAxis] < end_step; ++at[kDepthAxis]) {
     const SampleIndex block = {at[kRowAxis], 0, at[kDepthAxis] / sample_.blocks.steps, 0};
-    sum += (*a_)[at] * (a_scale_ == nullptr ? 1 : (*a_scale_)[block].real()) * Weight(part, at);
+    sum += (*a_)[PlaceIn(Indexed::kA, at)] * (a_scale_ == nullptr ? 1 : (*a_scale_)[block].real()) *
+           Weight(part, at);
   }
   return bias_.empty() ? sum : sum + (*bias_[part])[at];
 }
@@ -265,7 +290,7 @@ void SampleCall::SolveElement(const SampleIndex& at, int64_t first_step, int64_t
 }
 
 void SampleCall::Solve() {
-  const SampleAxis ragged = sample_.ragged == Ragged::kK ? kDepthAxis : kRowAxis;
+  const SampleAxis ragged = RaggedAxis();
   const int64_t groups = group_sizes_ == nullptr ? 1 : sizes_[kGroupAxis];
   SampleIndex first{};
   SampleIndex end = sizes_;

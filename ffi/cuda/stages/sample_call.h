@@ -42,6 +42,9 @@ class SampleCall {
   const SampleTensor* AddOperand(SampleTensor tensor, std::span<const double> choices);
   Parts AddParts(const SampleTensor& tensor, std::span<const double> choices);
   std::vector<int32_t> Grouped(Ragged when, std::vector<int32_t> axes) const;
+  SampleAxis RaggedAxis() const;
+  SampleIndex SizesOf(Indexed operand) const;
+  SampleIndex PlaceIn(Indexed operand, SampleIndex at) const;
 
   SampleValue Weight(int part, const SampleIndex& at) const;
   SampleValue Product(int part, SampleIndex at, int64_t first_step, int64_t end_step) const;
@@ -59,6 +62,7 @@ class SampleCall {
   const SampleTensor* z_ = nullptr;
   const SampleTensor* a_scale_ = nullptr;
   const SampleTensor* group_sizes_ = nullptr;
+  const SampleTensor* index_ = nullptr;
   Parts b_;
   Parts bias_;
   Parts b_scale_;

@@ -39,6 +39,14 @@ constexpr Sample kSamples[] = {
     {.name = "a grouped weight gradient", .a = kF16, .b = kF16, .out = kF32, .ragged = Ragged::kK,
      .epilogue = Finish::kOperandSum},
 
+    {.name = "indexed rows", .a = kBF16, .b = kBF16, .out = kBF16, .ragged = Ragged::kM,
+     .indexed = Indexed::kA, .epilogue = Finish::kGated, .m = 200, .n = 24, .k = 456, .avg_m = 100,
+     .sm_count = 2},
+    {.name = "indexed steps of a", .a = kF16, .b = kF16, .out = kF32, .ragged = Ragged::kK,
+     .indexed = Indexed::kA, .n = 24, .k = 200},
+    {.name = "indexed steps of b", .a = kBF16, .b = kBF16, .out = kF32, .ragged = Ragged::kK,
+     .indexed = Indexed::kB, .m = 24, .n = 136, .k = 200, .sm_count = 2},
+
     {.name = "int8 weights", .a = kBF16, .b = kS8, .out = kBF16, .epilogue = Finish::kBias,
      .scales = Scales::kPerLine},
     {.name = "packed int4 blocks", .a = kF16, .b = kS4, .out = kF16, .scales = Scales::kBlocks,

@@ -45,6 +45,7 @@ struct Sample {
   DType b;  // Its elements.
   DType out;
   Ragged ragged = Ragged::kNone;
+  Indexed indexed = Indexed::kNeither;
   SampleEpilogue epilogue = SampleEpilogue::kNone;
   SampleScales scales = SampleScales::kNone;
   bool has_zero_points = false;  // In b.

@@ -222,6 +222,11 @@ void InitBarrier(uint64_t& barrier, int arrivals) {
 void ArriveAndExpect(uint64_t& barrier, int bytes) { Update(barrier, 1, bytes); }
 void Arrive(uint64_t& barrier, int rank) { Update(*InBlock(&barrier, rank), 1, 0); }
 
+void ArriveAfterCopies(uint64_t& barrier) {
+  testing::MoveToBackground(testing::Queue::kCopies);
+  testing::StartInBackground([&barrier] { Update(barrier, 1, 0); });
+}
+
 void Wait(uint64_t& barrier, int parity) {
   testing::WaitUntil([&] { return std::bit_cast<BarrierState>(barrier).phase != parity; });
 }

@@ -52,6 +52,7 @@ T* InBlock(T* own, int rank) {
 
 void InitBarrier(uint64_t& barrier, int arrivals);
 void ArriveAndExpect(uint64_t& barrier, int bytes);
+void ArriveAfterCopies(uint64_t& barrier);
 void Arrive(uint64_t& barrier, int rank);
 void Wait(uint64_t& barrier, int parity);
 inline void Publish(uint64_t& barrier, int rank) { Arrive(barrier, rank); }

@@ -218,6 +218,12 @@ void StartInBackground(std::function<void()> work) {
   cluster.background.push_back(std::move(work));
 }
 
+void MoveToBackground(Queue queue) {
+  StartInBackground([started = std::exchange(PendingIn(queue).work, {})] {
+    for (const auto& [commit, work] : started) work();
+  });
+}
+
 void Fault(const char* message) { cluster.fault = message; }
 
 void RunGrid(const void* entry, const void* params, const Grid& grid) {

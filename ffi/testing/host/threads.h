@@ -56,6 +56,8 @@ void Await(Queue queue, size_t pending_commits);
 
 // For work that no one thread waits for. It happens, oldest first, when all are stuck.
 void StartInBackground(std::function<void()> work);
+// Makes such work of all that this thread has started in the queue.
+void MoveToBackground(Queue queue);
 
 // Makes RunGrid throw, since a fiber cannot.
 void Fault(const char* message);

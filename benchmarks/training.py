@@ -117,16 +117,15 @@ def error_of(found: Any, expected: Any) -> float:
     return float(np.max([np.linalg.norm(x - y) / np.linalg.norm(y) for x, y in wide]))
 
 
-def table(entries: dict[str, Entry], seconds: float) -> str:
+def table(entries: dict[str, Entry], seconds: float, first: str = "JAX") -> str:
+    """`first` names the first entry, which the others are checked and timed against."""
     runs, cells, expected = [], [], None
     for name, (fn, args, tolerance) in entries.items():
         compiled = jax.jit(fn).lower(*args).compile()
         found = compiled(*args)
         expected = found if expected is None else expected
         if not (error := error_of(found, expected)) <= tolerance:
-            raise SystemExit(
-                f"{name} differs from stock JAX by {error:.2g}, and may by {tolerance}."
-            )
+            raise SystemExit(f"{name} differs from {first} by {error:.2g}, and may by {tolerance}.")
         memory = compiled.memory_analysis()
         assert memory is not None
         cells.append((name, f"{memory.temp_size_in_bytes / 2**20:.0f}", f"{error:.1g}"))
@@ -138,7 +137,7 @@ def table(entries: dict[str, Entry], seconds: float) -> str:
         [name, f"{time:.0f}", f"{times[0] / time:.2f}", temporaries, error]
         for (name, temporaries, error), time in zip(cells, times, strict=True)
     ]
-    return report.markdown([["", "ms", "vs JAX", "temporaries, MiB", "difference"], *lines])
+    return report.markdown([["", "ms", f"vs {first}", "temporaries, MiB", "difference"], *lines])
 
 
 def main() -> None:

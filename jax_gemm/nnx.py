@@ -8,7 +8,8 @@ from jax_gemm._src.flax.common import require_nnx as _require_nnx
 _require_nnx()
 
 from jax_gemm._src.flax.nnx_inference import for_inference
-from jax_gemm._src.flax.nnx_layers import MLP, Experts, Linear, MoE
+from jax_gemm._src.flax.nnx_layers import MLP, Linear
+from jax_gemm._src.flax.nnx_moe import Experts, MoE
 from jax_gemm._src.flax.nnx_packed import (
     PackedExperts,
     PackedKernel,

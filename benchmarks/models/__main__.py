@@ -21,7 +21,12 @@ from benchmarks.worker import take_turn
 from benchmarks.zoo.program import PyTree
 from scripts.evidence import journal, record
 
-MODELS = {"transformer": training.transformer, "decode": decoding.decode, "MLP": training.mlp}
+MODELS = {
+    "transformer": training.transformer,
+    "decode": decoding.decode,
+    "MLP": training.mlp,
+    "MoE": training.experts,
+}
 
 ROUNDS, TURN_SECONDS, WARM_UPS = (1, 1e-9, 0) if gpu.IS_REHEARSAL else (4, 0.1, 3)
 

@@ -1,4 +1,4 @@
-"""Training steps in bfloat16: of one MLP, and of the zoo's transformer at a GPU's size."""
+"""Training steps in bfloat16: of an MLP, a layer of experts and the zoo's transformer."""
 
 import functools
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_gemm as jg
+from benchmarks import experts as layer
 from benchmarks import gpu
 from benchmarks.models.step import CONFIG, Contest, Step, filled
 from benchmarks.zoo import transformers
@@ -32,6 +33,22 @@ def mlp() -> list[Contest]:
     constants = filled((rows, rows, *dense(WIDTH, 4 * WIDTH, WIDTH, dtype=_DTYPE)))
     steps = [Step(functools.partial(step, fn), None, constants) for fn in (stock, ours)]
     return [Contest(steps[0], {"MLP, all gradients": steps[1]})]
+
+
+def experts() -> list[Contest]:
+    """XLA's side is the layer on its own loop over the groups, which is the faster of its two."""
+    shape = layer.Shape(128, 2, 4, 16, 16, _DTYPE) if gpu.IS_REHEARSAL else layer.GPU_SHAPE
+    constants = layer.arguments(shape)
+
+    def step(moe: Function, config: jg.Config) -> Step:
+        run = functools.partial(layer.with_gradients, functools.partial(moe, config=config))
+        return Step(lambda _, *args: (None, run(*args)), None, constants)
+
+    ours = {
+        "MoE, all gradients": step(jg.moe, CONFIG),
+        "MoE on sorted copies, all gradients": step(layer.on_copies, CONFIG),
+    }
+    return [Contest(step(layer.on_copies, jg.Config("xla")), ours)]
 
 
 def _our_transformer(layers: list[Weights], x: Array) -> Array:

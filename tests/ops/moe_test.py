@@ -125,13 +125,13 @@ class MoeTest(backends.BackendTest):
         )
         assert_close(jax.tree.map(lambda g: g.sum(0), per_example(layer, tokens)), wanted)
 
-    def test_the_gradient_is_six_fused_gemms(self):
+    def test_the_gradient_is_six_gemms_of_which_four_read_through_the_index(self):
         layer = layer_of(gated=False)
-        ids = layer.pop("expert_ids")
+        ids, _ = layer.pop("expert_ids"), layer.pop("b_out")
         step = jax.value_and_grad(lambda layer: jg.moe(**layer, expert_ids=ids).sum())
         self.assertCountEqual(
-            [gemm.fused for gemm in jg.explain(step, layer, platform="cpu")],
-            [("bias", "aux", "silu"), ("bias",), ("dbias",), ("silu", "dact"), ("dbias",), ()],
+            [(x.fused, "indexed" in x.kernel) for x in jg.explain(step, layer, platform="cpu")],
+            [(("bias", "aux", "silu"), True), (("dbias",), True), *[((), True), ((), False)] * 2],
         )
 
 
@@ -166,6 +166,11 @@ class GroupedErrorsTest(parameterized.TestCase):
         (lambda: jg.moe(X, V, V, IDS, P), r"x float32\[6, 4\] has K=4"),
         (lambda: jg.moe(X, W, V, IDS, None), "weights"),
         (lambda: jg.moe(X, W, V, IDS, P, group_offset=-1), "cannot be negative"),
+        (lambda: jg.moe(X, W, V, IDS, P, dispatch="ring"), "Use 'gather', 'all_to_all'"),
+        (lambda: jg.moe(X, W, V, IDS, P, capacity_factor=0), "above 0.*None to drop nothing"),
+        (lambda: jg.moe(X, W, V, IDS, P, capacity_factor=-1.5), "above 0"),
+        (lambda: jg.moe(X, W, V, IDS, P, capacity_factor=np.nan), "finite"),
+        (lambda: jg.moe(X, W, V, IDS, P, expert_axis="e"), "names 'e'.*set_mesh"),
     )
     def test_bad_shapes_and_values(self, call, message):
         with self.assertRaisesRegex(ValueError, message):
@@ -178,6 +183,8 @@ class GroupedErrorsTest(parameterized.TestCase):
         (lambda: jg.ragged_dot(X, W, SIZES, group_offset=0.0), "must hold integers"),
         (lambda: jg.moe(X, W, V, P, IDS), "expert_ids .* must hold integers"),
         (lambda: jg.moe(X, W, V, IDS, P * 1j), "must be real"),
+        (lambda: jg.moe(X, W, V, IDS, P, capacity_factor=P[0, 0]), "static argument"),
+        (lambda: jg.moe(X, W, V, IDS, P, expert_axis=("e", "e")), "different names"),
         (lambda: jg.moe(X, W, jg.Gated(V, V), IDS, P), "w_out cannot be Gated"),
     )
     def test_bad_dtypes(self, call, message):

@@ -145,7 +145,8 @@ class RecipeTest(backends.BackendTest):
         expected = recipe_oracle.mlp(x, *first_layer, w_out, dy, recipe, "silu", sizes)
         assert_rounded_alike(jax.jit(run)(*args), expected)
         if backend == "cpu":
-            self.assertEqual(sum("dact" in x.fused for x in jg.explain(run, *args)), 1)
+            reasons = [product.reason for product in jg.explain(run, *args)]
+            self.assertEqual(reasons, [f"requested; recipe {recipe}"] * 8)
 
     @parameterized.product(backend=("cpu", "xla"), recipe=RECIPES, bad=(np.nan, np.inf))
     def test_what_is_not_finite_spoils_all_that_shares_its_scale(self, backend, recipe, bad):

@@ -264,12 +264,12 @@ class ShardingRulesTest(backends.BackendTest):
     ):
         self.use("cpu")
         args = self.moe_case()
-        placed = jax.device_put(args, (rows, first, second, P(), P()))
+        placed = jax.device_put(args, (rows, first, second, rows, rows))
         compiled = jax.jit(functools.partial(self.moe, out_sharding=out)).lower(*placed).compile()
         y = compiled(*placed)
         oracle.assert_close(y, oracle.moe(*args))
         self.assertEqual(jax.typeof(y).sharding.spec[0], (out or rows)[0])
-        self.assertEqual(kinds(compiled), ["all-gather"] * (rows == P("d")) + sums)
+        self.assertEqual(kinds(compiled), ["all-gather"] * 3 * (rows == P("d")) + sums)
 
     @parameterized.parameters(
         ("moe with a function", "cpu", P(), P("t")),

@@ -1,9 +1,7 @@
 """Sharded programs that leave the process: exported, cached, or run on several hosts."""
 
-import concurrent.futures
 import functools
 import json
-import socket
 import tempfile
 
 import jax
@@ -135,11 +133,6 @@ class CacheTest(backends.BackendTest):
 
 
 HOST = """
-import functools, json, sys
-import jax
-jax.config.update("jax_cpu_collectives_implementation", "gloo")
-jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1],
-                           cluster_detection_method="deactivate", initialization_timeout=120)
 import numpy as np, jax_gemm as jg
 from tests.support import backends
 from tests.support.collectives import make_mesh
@@ -172,25 +165,11 @@ def two_host_arguments():
 
 class HostsTest(parameterized.TestCase):
     def test_a_training_step_across_two_processes(self):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = f"127.0.0.1:{free.getsockname()[1]}"
-        run = functools.partial(
-            backends.run_python,
-            HOST,
-            address,
-            XLA_FLAGS=backends.flags_for_devices(2),
-            JAX_PLATFORMS="cpu",
-            no_proxy="127.0.0.1",
-        )
-        with concurrent.futures.ThreadPoolExecutor(2) as pool:
-            results = list(pool.map(run, "01"))
-
         def loss(*args):
             return oracle.ragged_dot(oracle.mlp(*args[:5]), args[5], SIZES, None, "silu")[0].sum()
 
         args = two_host_arguments()
         expected = jax.tree.map(lambda x, g: x - 0.5 * g, args, oracle.jacobian(loss, args))
-        for result in results:
-            self.assertEqual(result.returncode, 0, result.stderr)
-            for updated in json.loads(result.stdout.splitlines()[-1]):
+        for found in backends.run_on_two_hosts(HOST):
+            for updated in found:
                 oracle.assert_close(list(map(np.array, updated)), expected)

@@ -1,10 +1,13 @@
 """Forces each back end in turn, and fails a test in which that back end did not run."""
 
 import collections
+import concurrent.futures
 import functools
 import itertools
+import json
 import os
 import pathlib
+import socket
 import subprocess
 import sys
 from unittest import mock
@@ -96,6 +99,34 @@ def run_python(code, *args, **environment):
         timeout=300,
         check=False,
     )
+
+
+_JOIN_HOSTS = """
+import json, sys
+import jax
+jax.config.update("jax_cpu_collectives_implementation", "gloo")
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1],
+                           cluster_detection_method="deactivate", initialization_timeout=120)
+"""
+
+
+def run_on_two_hosts(code, *args):
+    """Each process has two CPU devices. Returns the JSON that each prints last."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    environment = {
+        "XLA_FLAGS": flags_for_devices(2),
+        "JAX_PLATFORMS": "cpu",
+        "no_proxy": "127.0.0.1",
+    }
+
+    def run(number):
+        result = run_python(_JOIN_HOSTS + code, address, number, *args, **environment)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout.splitlines()[-1])
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        return list(pool.map(run, "01"))
 
 
 class BackendTest(parameterized.TestCase):

@@ -158,6 +158,30 @@ def moe(x, w_in, w_out, ids, weights, b_in=None, b_out=None, activation="silu", 
     return y
 
 
+def moe_gradients(dy, x, w_in, w_out, ids, weights, b_in=None, b_out=None, activation="silu"):
+    """Those of `(moe(...) * dy).sum()`, by the names of `jg.moe`'s arguments."""
+    given = {"x": x, "w_in": w_in, "w_out": w_out, "weights": weights, "b_in": b_in, "b_out": b_out}
+    found = jax.tree.map(lambda x: np.zeros(x.shape), given)
+    for g in range(len(w_out)):
+        chosen = np.nonzero(np.asarray(ids) == g)
+        rows, cts, shares = wide(x)[chosen[:-1]], wide(dy)[chosen[:-1]], wide(weights)[chosen]
+        first, bias, second, last = expert(g, w_in, b_in, w_out, b_out)
+        found["weights"][chosen] = (mlp(rows, first, bias, second, last, activation) * cts).sum(-1)
+        cts = cts * shares[:, None]
+        found["w_out"][g] = matmul(rows, first, bias, activation)[0].T @ cts
+        if b_out is not None:
+            found["b_out"][g] = cts.sum(0)
+        z = [value for value, _ in preactivations(rows, first, bias)]
+        for i, (dz, _) in enumerate(
+            matmul_dact(cts, second, jg.Gated(*z) if z[1:] else z[0], activation)[0]
+        ):
+            np.add.at(found["x"], chosen[:-1], dz @ parts(first)[i].T)
+            jax.tree.leaves(found["w_in"])[i][g] = rows.T @ dz
+            if b_in is not None:
+                jax.tree.leaves(found["b_in"])[i][g] = dz.sum(0)
+    return {name: x for name, x in found.items() if x is not None}
+
+
 @np.errstate(all="ignore")
 def assert_accurate(actual, expected, dtype=None, threshold=16):
     """The reference BLAS's ratio test, with allowances for the one rounding and for underflow."""

@@ -136,7 +136,7 @@ def _why_not_on_gpu(library: Library, spec: GemmSpec, avals: Sequence[Aval]) -> 
     if capability is None:
         return "" if is_plain else "the GPU is not known"
     call = ffi.describe(library, spec, avals)
-    if ffi.multiplies_fp8(library, call, spec.config.max_workspace, capability):
+    if ffi.ask(library, "multiplies_fp8", call, spec.config.max_workspace, capability):
         return ""
     return f"sm_{capability} has no route for fp8 with these scales and sizes"
 

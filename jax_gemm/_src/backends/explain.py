@@ -16,7 +16,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jax_gemm._src.backends import blas as blas_lib
-from jax_gemm._src.backends import leaf_notes, scopes, site
+from jax_gemm._src.backends import notes, scopes, site
 from jax_gemm._src.backends.choice import Nested
 from jax_gemm._src.backends.joint import Joint
 from jax_gemm._src.backends.joint_call import Joined
@@ -48,6 +48,8 @@ class Explanation(tuple[Explained, ...]):
 
     # For each matrix that a function from `for_inference` reads as floats, its path and the reason.
     unpacked: Mapping[str, str] = types.MappingProxyType({})
+    # How each kind of `moe` layer moves its tokens between devices, and why.
+    dispatches: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         rows = [("operands", "backend", "kernel", "fused", "reason")]
@@ -57,6 +59,7 @@ class Explanation(tuple[Explained, ...]):
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         lines += [f"{path} is read unpacked: {reason}" for path, reason in self.unpacked.items()]
+        lines += [f"moe: {text}" for text in self.dispatches]
         return "\n".join(lines)
 
 
@@ -171,7 +174,7 @@ def explain(
     Returns:
       A sequence that prints as a table. Each entry has `.backend`, `.kernel`, `.fused` and
       `.reason`. For a function from `for_inference`, `.unpacked` maps the path of each matrix that
-      is read as floats to the reason.
+      is read as floats to the reason. `.dispatches` says how `moe` moves tokens between devices.
 
     >>> layer = lambda x, w, b: jg.matmul(x, w, b, activation="gelu")
     >>> x, w, b = jnp.ones((64, 8)), jnp.ones((8, 32)), jnp.ones(32)
@@ -193,6 +196,8 @@ def explain(
         jaxpr = _trace(fn, arguments, _is_array)
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     explanation = Explanation(_walk(live, platform))
-    if unpacked := dict(leaf_notes.notes_in(jaxpr)):
+    if unpacked := notes.leaves_in(jaxpr):
         explanation.unpacked = unpacked
+    if dispatches := notes.dispatches_in(jaxpr):
+        explanation.dispatches = dispatches
     return explanation

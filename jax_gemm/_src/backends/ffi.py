@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -158,10 +158,16 @@ def _for_planning(call: Call, max_workspace: int) -> tuple[object, ...]:
     return call.attributes, operands, results, min(max_workspace, 2**62)
 
 
-def multiplies_fp8(library: Library, call: Call, max_workspace: int, capability: int) -> bool:
-    """Whether such a GPU has a route that gives the call's fp8 values to its tensor cores."""
-    ask = getattr(library.module, "multiplies_fp8", None)
-    return ask is not None and ask(*_for_planning(call, max_workspace), capability)
+def ask(
+    library: Library,
+    question: Literal["multiplies_fp8", "reads_index"],
+    call: Call,
+    max_workspace: int,
+    capability: int,
+) -> bool:
+    """Whether such a GPU has a route that gives the call to its tensor cores as it is."""
+    answer = getattr(library.module, question, None)
+    return answer is not None and answer(*_for_planning(call, max_workspace), capability)
 
 
 def plan(library: Library, call: Call, max_workspace: int) -> tuple[int | None, str]:

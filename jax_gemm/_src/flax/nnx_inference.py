@@ -24,8 +24,9 @@ from jax_gemm._src.core.aliases import DType, Shape
 from jax_gemm._src.core.axes import explicit_sharding, splits_of
 from jax_gemm._src.core.dtypes import FLOATS
 from jax_gemm._src.flax import common
-from jax_gemm._src.flax.nnx_layers import MLP, Experts, MoE
+from jax_gemm._src.flax.nnx_layers import MLP
 from jax_gemm._src.flax.nnx_metadata import Heritage, Ranks
+from jax_gemm._src.flax.nnx_moe import Experts, MoE
 from jax_gemm._src.flax.nnx_packed import (
     Packable,
     PackedExperts,

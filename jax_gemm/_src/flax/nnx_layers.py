@@ -1,4 +1,4 @@
-"""The NNX layers that can be trained.
+"""The dense NNX layers that can be trained, and what they share with `MoE`.
 
 Each has the parameters of its stock counterpart, so checkpoints load either way. `MLP` and `MoE`
 hold their weights in inner layers, but do not call those: they read the parameters, and run the
@@ -30,20 +30,19 @@ from jax_gemm._src.operands.qarray import QArray
 from jax_gemm._src.ops.arguments import OutSharding
 from jax_gemm._src.ops.contraction import is_stored
 from jax_gemm._src.ops.dense import matmul, mlp
-from jax_gemm._src.ops.moe import moe
 
 if TYPE_CHECKING:
+    from jax_gemm._src.flax.nnx_moe import Experts, MoE
     from jax_gemm._src.flax.nnx_packed import PackedExperts
 
 Initializer = nnx.Initializer
 Metadata = Mapping[str, Any]
 
-_NO_METADATA: Metadata = MappingProxyType({})
-_KERNEL_INIT = nnx.initializers.lecun_normal()
-_EXPERTS_INIT = nnx.initializers.lecun_normal(batch_axis=0)
+NO_METADATA: Metadata = MappingProxyType({})
+KERNEL_INIT = nnx.initializers.lecun_normal()
 
 
-class _Initialization(TypedDict):
+class Initialization(TypedDict):
     """The arguments of a layer that say how its parameters are made."""
 
     kernel_init: Initializer
@@ -91,7 +90,7 @@ def _is_plain_linear(layer: object) -> bool:
     )
 
 
-def _is_packed(layer: object) -> TypeGuard["PackedExperts"]:
+def is_packed(layer: object) -> TypeGuard["PackedExperts"]:
     return hasattr(layer, "_packed_operands")
 
 
@@ -99,14 +98,14 @@ def _fuses(layer: object) -> bool:
     """Whether a block may read this layer's parameters, and not call it."""
     if layer is None:
         return True
-    is_known = not layer._has_own_call if _is_packed(layer) else _is_plain_linear(layer)
+    is_known = not layer._has_own_call if is_packed(layer) else _is_plain_linear(layer)
     extras = (getattr(layer, name, None) for name in ("activation", "preferred_element_type"))
     return is_known and all(x is None for x in extras)
 
 
 def _storage(layer: "Linear") -> Hashable:
     """How its kernel is quantised or packed, or None for floats."""
-    if _is_packed(layer):
+    if is_packed(layer):
         return layer.kernel._format_in_use()
     kernel = layer.kernel[...]
     if not is_stored(kernel):
@@ -126,7 +125,7 @@ def _are_stored_alike(gate: "Linear | None", up: "Linear") -> bool:
 
 def _operands(layer: "nnx.Linear | Experts", x: jax.Array) -> LayerOperands:
     """Reads a layer of ours, a stock one, or either of those after it has been packed."""
-    if _is_packed(layer):
+    if is_packed(layer):
         return layer._packed_operands(x)
     kernel = layer.kernel[...]
     floats = common.stand_in(kernel, getattr(layer, "param_dtype", jnp.float32))
@@ -139,7 +138,7 @@ def _operands(layer: "nnx.Linear | Experts", x: jax.Array) -> LayerOperands:
     return promoted._replace(kernel=kernel) if is_stored(kernel) else promoted
 
 
-def _block_operands(block: "MLP | MoE", inputs: jax.Array) -> _BlockOperands:
+def block_operands(block: "MLP | MoE", inputs: jax.Array) -> _BlockOperands:
     up = _operands(block.up, inputs)
     gate = None if block.gate is None else _operands(block.gate, up.x)
     down = _operands(block.down, up.x)
@@ -152,15 +151,15 @@ def _block_operands(block: "MLP | MoE", inputs: jax.Array) -> _BlockOperands:
     )
 
 
-def _set_recipe(layer: "Linear | MLP | MoE", recipe: RecipeName | None) -> None:
+def set_recipe(layer: "Linear | MLP | MoE", recipe: RecipeName | None) -> None:
     """Without one, the layer has the structure that it had in release 0.1.0."""
     if recipes.checked(type(layer).__name__, recipe) is not None:
         layer.recipe = recipe
 
 
-def _recipe_in_use(block: "MLP | MoE") -> RecipeName | None:
+def recipe_in_use(block: "MLP | MoE") -> RecipeName | None:
     """A recipe is for training, and ends when `for_inference` packs the block's weights."""
-    return None if any(map(_is_packed, (block.gate, block.up, block.down))) else block.recipe
+    return None if any(map(is_packed, (block.gate, block.up, block.down))) else block.recipe
 
 
 class Linear(nnx.Linear):
@@ -190,7 +189,7 @@ class Linear(nnx.Linear):
     ) -> None:
         super().__init__(in_features, out_features, **options)
         self.activation, self.config = canonicalize(activation, "Linear"), config
-        _set_recipe(self, recipe)
+        set_recipe(self, recipe)
 
     def __call__(self, inputs: jax.Array, out_sharding: OutSharding = None) -> jax.Array:
         if common.has_own_product(self):
@@ -246,19 +245,19 @@ class MLP(nnx.Module):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         precision: lax.PrecisionLike = None,
-        kernel_init: Initializer = _KERNEL_INIT,
+        kernel_init: Initializer = KERNEL_INIT,
         bias_init: Initializer = nnx.initializers.zeros,
-        out_kernel_init: Initializer = _KERNEL_INIT,
+        out_kernel_init: Initializer = KERNEL_INIT,
         out_bias_init: Initializer = nnx.initializers.zeros,
-        kernel_metadata: Metadata = _NO_METADATA,
-        bias_metadata: Metadata = _NO_METADATA,
-        out_kernel_metadata: Metadata = _NO_METADATA,
-        out_bias_metadata: Metadata = _NO_METADATA,
+        kernel_metadata: Metadata = NO_METADATA,
+        bias_metadata: Metadata = NO_METADATA,
+        out_kernel_metadata: Metadata = NO_METADATA,
+        out_bias_metadata: Metadata = NO_METADATA,
         config: Config | None = None,
         recipe: RecipeName | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        _set_recipe(self, recipe)
+        set_recipe(self, recipe)
         linear = functools.partial(
             Linear,
             use_bias=use_bias,
@@ -269,7 +268,7 @@ class MLP(nnx.Module):
             recipe=recipe,
             rngs=rngs,
         )
-        first = _Initialization(
+        first = Initialization(
             kernel_init=kernel_init,
             bias_init=bias_init,
             kernel_metadata=kernel_metadata,
@@ -300,13 +299,13 @@ class MLP(nnx.Module):
             y = _layer_by_layer(self, inputs, out_sharding)
             return y if residual is None else y + residual
         return mlp(
-            **_block_operands(self, inputs)._asdict(),
+            **block_operands(self, inputs)._asdict(),
             activation=self.activation,
             residual=residual,
             precision=self.precision,
             out_sharding=out_sharding,
             config=self.config,
-            recipe=_recipe_in_use(self),
+            recipe=recipe_in_use(self),
         )
 
 
@@ -320,163 +319,3 @@ def _layer_by_layer(block: MLP, inputs: jax.Array, out_sharding: OutSharding) ->
     if out_sharding is None:
         return block.down(hidden)
     return block.down(hidden, out_sharding=out_sharding)
-
-
-class Experts(nnx.Module):
-    """The parameters of one linear layer for each expert. `shape` is `[E, in, out]`."""
-
-    def __init__(
-        self,
-        shape: tuple[int, int, int],
-        rngs: nnx.Rngs,
-        *,
-        use_bias: bool,
-        dtype: DTypeLike | None,
-        param_dtype: DTypeLike,
-        kernel_init: Initializer,
-        bias_init: Initializer,
-        kernel_metadata: Metadata,
-        bias_metadata: Metadata,
-    ) -> None:
-        def param(
-            init: Initializer, shape: tuple[int, ...], metadata: Metadata
-        ) -> nnx.Param[jax.Array]:
-            return nnx.Param(init(rngs.params(), shape, param_dtype), **metadata)
-
-        experts, _, outputs = shape
-        self.kernel = param(kernel_init, shape, kernel_metadata)
-        self.bias = param(bias_init, (experts, outputs), bias_metadata) if use_bias else None
-        self.dtype = dtype
-
-
-class MoE(nnx.Module):
-    """A mixture of experts: a softmax router sends each token to `top_k` MLPs, and drops none.
-
-    A call returns the result and the load-balancing loss, `E * sum(share * probability)` over the
-    E experts' shares of the choices and their mean probabilities. It is 1 when all are equal. Add a
-    small multiple of it to the training loss.
-
-    `router` is a `Linear` without a bias that computes in float32, whatever the recipe. `gate`,
-    `up` and `down` have a `kernel` of shape `[E, in, out]` and, with `use_bias`, a `bias` of shape
-    `[E, out]`.
-
-    Args:
-      normalize: whether the chosen experts' weights are scaled to sum to 1. By default they are,
-        unless `top_k` is 1, where the router would then get no gradient from the result.
-      kernel_init, out_kernel_init: get the whole `[E, in, out]` shape.
-      router_kernel_init, router_kernel_metadata: those of `router`.
-      All others: as in `MLP`.
-
-    >>> from flax import nnx
-    >>> layer = jg.nnx.MoE(8, 16, num_experts=4, top_k=2, rngs=nnx.Rngs(0))
-    >>> y, balance = layer(jnp.zeros((5, 8)))
-    >>> y.shape, float(balance)
-    ((5, 8), 1.0)
-    """
-
-    recipe: RecipeName | None = None  # Layers that release 0.1.0 pickled have none of their own.
-
-    def __init__(
-        self,
-        in_features: int,
-        hidden_features: int,
-        num_experts: int,
-        top_k: int = 2,
-        *,
-        activation: Activation = "silu",
-        gated: bool = True,
-        normalize: bool | None = None,
-        use_bias: bool = False,
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike = jnp.float32,
-        precision: lax.PrecisionLike = None,
-        kernel_init: Initializer = _EXPERTS_INIT,
-        bias_init: Initializer = nnx.initializers.zeros,
-        out_kernel_init: Initializer = _EXPERTS_INIT,
-        out_bias_init: Initializer = nnx.initializers.zeros,
-        router_kernel_init: Initializer = _KERNEL_INIT,
-        kernel_metadata: Metadata = _NO_METADATA,
-        bias_metadata: Metadata = _NO_METADATA,
-        out_kernel_metadata: Metadata = _NO_METADATA,
-        out_bias_metadata: Metadata = _NO_METADATA,
-        router_kernel_metadata: Metadata = _NO_METADATA,
-        config: Config | None = None,
-        recipe: RecipeName | None = None,
-        rngs: nnx.Rngs,
-    ) -> None:
-        if not 1 <= top_k <= num_experts:
-            raise ValueError(
-                f"MoE: top_k={top_k} must lie between 1 and num_experts={num_experts}."
-            )
-        self.router = Linear(
-            in_features,
-            num_experts,
-            use_bias=False,
-            dtype=jnp.promote_types(param_dtype, jnp.float32),
-            param_dtype=param_dtype,
-            precision=precision,
-            kernel_init=router_kernel_init,
-            kernel_metadata=router_kernel_metadata,
-            config=config,
-            rngs=rngs,
-        )
-        experts = functools.partial(
-            Experts, rngs=rngs, use_bias=use_bias, dtype=dtype, param_dtype=param_dtype
-        )
-        first = _Initialization(
-            kernel_init=kernel_init,
-            bias_init=bias_init,
-            kernel_metadata=kernel_metadata,
-            bias_metadata=bias_metadata,
-        )
-        self.gate = experts((num_experts, in_features, hidden_features), **first) if gated else None
-        self.up = experts((num_experts, in_features, hidden_features), **first)
-        self.down = experts(
-            (num_experts, hidden_features, in_features),
-            kernel_init=out_kernel_init,
-            bias_init=out_bias_init,
-            kernel_metadata=out_kernel_metadata,
-            bias_metadata=out_bias_metadata,
-        )
-        self.activation, self.top_k = canonicalize(activation, "MoE"), top_k
-        self.normalize = top_k > 1 if normalize is None else normalize
-        self.precision, self.config = precision, config
-        _set_recipe(self, recipe)
-
-    def __call__(
-        self, inputs: jax.Array, out_sharding: OutSharding = None
-    ) -> tuple[jax.Array, jax.Array]:
-        for part in (self.gate, self.up, self.down):
-            if not (part is None or isinstance(part, Experts) or _is_packed(part)):
-                raise TypeError(
-                    f"MoE: its experts cannot be replaced by a {type(part).__name__}. Change their "
-                    "kernel and bias, or call jax_gemm.moe from a layer of your own."
-                )
-        probabilities = jax.nn.softmax(self.router(inputs))
-        weights, chosen = lax.top_k(probabilities, self.top_k)
-        if self.normalize:
-            weights /= weights.sum(-1, keepdims=True)
-        y = moe(
-            **_block_operands(self, inputs)._asdict(),
-            expert_ids=chosen,
-            weights=weights,
-            activation=self.activation,
-            precision=self.precision,
-            out_sharding=out_sharding,
-            config=self.config,
-            recipe=_recipe_in_use(self),
-        )
-        return y, _balancing_loss(probabilities, chosen)
-
-
-def _balancing_loss(probabilities: jax.Array, chosen: jax.Array) -> jax.Array:
-    """`probabilities` is `[..., E]`, and `chosen` has the experts of each token, `[..., top_k]`."""
-    experts, top_k = probabilities.shape[-1], chosen.shape[-1]
-    token_axes = tuple(range(probabilities.ndim - 1))
-    choices = jax.nn.one_hot(chosen, experts, dtype=jnp.int32).sum((*token_axes, -2))
-    count = jnp.maximum(choices.sum(), 1).astype(probabilities.dtype)
-    shares = choices.astype(count.dtype) / count
-    # There are `count / top_k` tokens, so this takes the mean of their probabilities.
-    balance = (shares * probabilities.sum(token_axes)).sum() * top_k / count
-    loss: jax.Array = experts * balance.astype(probabilities.dtype)
-    return loss

@@ -22,8 +22,9 @@ from jax.typing import DTypeLike
 
 from jax_gemm._src.core.dtypes import describe
 from jax_gemm._src.flax import common
-from jax_gemm._src.flax.nnx_layers import Experts, LayerOperands, Linear, result_dtype, value_of
+from jax_gemm._src.flax.nnx_layers import LayerOperands, Linear, result_dtype, value_of
 from jax_gemm._src.flax.nnx_metadata import Heritage
+from jax_gemm._src.flax.nnx_moe import Experts
 from jax_gemm._src.operands.packed import Format, Packed, pack, panels_of
 from jax_gemm._src.ops.arguments import OutSharding
 from jax_gemm._src.ops.dense import matmul

@@ -8,11 +8,19 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax_gemm._src.backends import joint
 from jax_gemm._src.core.aliases import Equation
 from jax_gemm._src.core.jaxprs import scan_parts
+from jax_gemm._src.experts import automatic, indexed
 
 # A weight can also leave these as a result. Each has its body under this name.
-_BODIES = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr"}
-# The body of a joint call, which an earlier `accelerate` made, is its plain program.
-CALLS = (*_BODIES, joint.joint_p.name)
+_BODIES = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+    automatic.automatic_p.name: "jaxpr",
+}
+# The body of a joint call, which an earlier `accelerate` made, is its plain program. That of a
+# product with an index is its definition.
+CALLS = (*_BODIES, joint.joint_p.name, indexed.indexed_p.name)
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
@@ -26,6 +34,8 @@ def bodies_of(equation: Equation) -> list[Body]:
     """It is empty for any other equation."""
     if equation.primitive is joint.joint_p:
         equation = joint.plain_equation(equation)
+    if equation.primitive is indexed.indexed_p:
+        return [Body(indexed.body_of(equation), range(len(equation.invars)))]
     name, params, count = equation.primitive.name, equation.params, len(equation.invars)
     if name in CALLS or name in CUSTOM_DERIVATIVES:
         return [Body(params[_BODIES.get(name, "call_jaxpr")], range(count))]

@@ -21,7 +21,7 @@ from jax.interpreters import partial_eval
 
 from jax_gemm._src.accelerate import nnx_state
 from jax_gemm._src.accelerate.accelerate import accelerate
-from jax_gemm._src.backends import leaf_notes
+from jax_gemm._src.backends import notes
 from jax_gemm._src.backends.explain import default_platform
 from jax_gemm._src.core import results
 from jax_gemm._src.core.aliases import Aval, DType, PyTree
@@ -183,7 +183,7 @@ def _on_packed(
         paths, leaves, tree = _flatten(packed)
         for i, path in enumerate(paths):
             if path in findings.reasons and isinstance(leaves[i], jax.core.Tracer):
-                leaves[i] = leaf_notes.noted(leaves[i], path, findings.reasons[path])
+                leaves[i] = notes.on_leaf(leaves[i], path, findings.reasons[path])
         weights: list[Weight] = []
 
         def for_tracing(path: Path, leaf: Any) -> Any:

@@ -21,7 +21,7 @@ from jax.sharding import NamedSharding
 
 from jax_gemm._src.accelerate.dataflow import Dataflow
 from jax_gemm._src.accelerate.fusion import Fusion
-from jax_gemm._src.backends import leaf_notes
+from jax_gemm._src.backends import notes
 from jax_gemm._src.core.aliases import Atom, Aval, Equation, PyTree
 from jax_gemm._src.core.axes import cast_like
 from jax_gemm._src.core.config import Config
@@ -50,7 +50,7 @@ def _array(value: Value, atom: Atom, reader: str) -> jax.Array:
     if not isinstance(value, Weight):
         return value
     floats = _conformed(value.decoded(type_of(atom)), type_of(atom))
-    return leaf_notes.noted(floats, value.path, f"it is packed, but decoded for {reader}")
+    return notes.on_leaf(floats, value.path, f"it is packed, but decoded for {reader}")
 
 
 def _arrays(values: Sequence[Value], atoms: Sequence[Atom], reader: str) -> list[jax.Array]:

@@ -60,7 +60,7 @@ def _shares(
 
 
 def _rule(head: Head, types: Sequence[Aval]) -> SdyShardingRule:
-    factors = partition.Factors(head.spec, head.operand_axes + head.result_axes, types)
+    factors = partition.Factors(head.spec.padded, head.operand_axes + head.result_axes, types)
     mappings, count = [ArrayMapping(*x) for x in factors.mappings], len(head.operand_axes)
     return SdyShardingRule(tuple(mappings[:count]), tuple(mappings[count:]), **factors.sizes)
 

@@ -119,10 +119,13 @@ def _with_plain_shardings(
     results = run(out_sharding and _plain(out_sharding), *jax.tree.map(unmarked, arrays))
     if out_sharding is None or out_sharding == _plain(out_sharding):
         return results
-    rank = jax.tree.leaves(results)[0].ndim  # A bias gradient has fewer axes.
-    return jax.tree.map(
-        lambda y: jax.sharding.reshard(y, out_sharding) if y.ndim == rank else y, results
-    )
+    rank = jax.tree.leaves(results)[0].ndim
+
+    def marked(y: jax.Array) -> jax.Array:
+        """A bias gradient has fewer axes, and what `moe` has dropped is no sum."""
+        return jax.sharding.reshard(y, out_sharding) if y.ndim == rank and y.dtype != bool else y
+
+    return jax.tree.map(marked, results)
 
 
 class Compiled(Protocol[Result]):

@@ -1,13 +1,9 @@
-"""The mixture-of-experts layer: routing around two grouped products.
-
-A router sorts the tokens' assignments by expert, so that each expert's rows are one group. Two
-grouped layers then run as `mlp`'s do, and the router adds up each token's weighted results. The
-mesh decides which router that is.
-"""
+"""The public mixture-of-experts layer: its argument checks, and the specs of its two products."""
 
 import dataclasses
-import functools
-from typing import NamedTuple
+import math
+import numbers
+from typing import Literal, NamedTuple, TypedDict, Unpack, get_args, overload
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +12,14 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_gemm._src.core.activation import Activation, Unfused
-from jax_gemm._src.core.aliases import PyTree
-from jax_gemm._src.core.axes import explicit_sharding, on_mesh
+from jax_gemm._src.core.aliases import PyTree, Split
 from jax_gemm._src.core.config import Config
 from jax_gemm._src.core.dtypes import accumulator, describe
-from jax_gemm._src.core.gated import split
 from jax_gemm._src.core.promotion import check_dtype
 from jax_gemm._src.core.recipes import RecipeName
+from jax_gemm._src.experts import meshes
+from jax_gemm._src.experts.dispatch import DispatchName, Request, Sizes
+from jax_gemm._src.experts.layer import Arrays, Choices, Layer
 from jax_gemm._src.operands import counts
 from jax_gemm._src.operands.packed import Packed
 from jax_gemm._src.operands.qarray import QArray
@@ -38,9 +35,46 @@ from jax_gemm._src.ops.arguments import (
     make_options,
 )
 from jax_gemm._src.ops.layer import HIDDEN, Argument, K, N, Options, checked_recipe
-from jax_gemm._src.ops.routing import Router, ShardedRouter
-from jax_gemm._src.primitive.two_layers import two_layers
-from jax_gemm._src.sharding.partition import explicit_mesh
+
+ExpertAxis = str | tuple[str, ...] | None
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Parallelism:
+    """The arguments that say how the tokens reach other devices, in canonical form."""
+
+    request: Request
+    expert_axis: Split | None
+
+
+def checked_parallelism(
+    caller: str, dispatch: DispatchName | None, capacity_factor: float | None, axis: ExpertAxis
+) -> Parallelism:
+    if dispatch is not None and dispatch not in get_args(DispatchName):
+        raise ValueError(
+            f"{caller}: unknown dispatch {dispatch!r}. Use 'gather', 'all_to_all', or None to have "
+            "the one that sends fewer bytes."
+        )
+    if capacity_factor is not None:
+        if not isinstance(capacity_factor, numbers.Real) or isinstance(capacity_factor, bool):
+            raise TypeError(
+                f"{caller}: capacity_factor sets the size of buffers, so it must be a Python "
+                f"number, but is {capacity_factor!r}. Under jit, make it a static argument."
+            )
+        if not 0 < capacity_factor < math.inf:
+            raise ValueError(
+                f"{caller}: capacity_factor={capacity_factor} must be finite and above 0. Pass a "
+                "factor such as 1.25, or None to drop nothing."
+            )
+        capacity_factor = float(capacity_factor)
+    names = (axis,) if isinstance(axis, str) else axis
+    if names is not None and not (isinstance(names, tuple) and 0 < len(set(names)) == len(names)):
+        raise TypeError(
+            f"{caller}: expert_axis must be the name of a mesh axis, or a tuple of different "
+            f"names, but is {axis!r}."
+        )
+    return Parallelism(Request(dispatch, capacity_factor), names)
 
 
 class _Arrays(NamedTuple):
@@ -56,63 +90,28 @@ class _Arrays(NamedTuple):
     offset: jax.Array | None
 
 
-def _mixture(
-    options: Options, function: Unfused | None, router: Router, arrays: _Arrays
-) -> jax.Array:
-    x = arrays.x
-    assignments = jax.ShapeDtypeStruct((arrays.ids.size, x.shape[-1]), x.dtype)
-    layers = experts.ExpertLayers(options, assignments, w_in=arrays.w_in, w_out=arrays.w_out)
+def _layer(options: Options, given: _Arrays) -> tuple[Layer, meshes.Inputs]:
+    x, ids = given.x, given.ids
+    assignments = jax.ShapeDtypeStruct((ids.size, x.shape[-1]), x.dtype)
+    layers = experts.ExpertLayers(options, assignments, w_in=given.w_in, w_out=given.w_out)
     rows = layers.input("x")._replace(text=describe("x", x))
     weight = layers.weight("w_in", rows, K, HIDDEN, options.transpose_b)
     first, inner = layers.grouped(
-        (), rows, weight, ("b_in", arrays.b_in), activation=options.activation, last=False
+        (), rows, weight, ("b_in", given.b_in), activation=options.activation, last=False
     )
     hidden = layers.result("the hidden layer", first)
     weight = layers.weight("w_out", hidden, HIDDEN, N, options.transpose_b)
-    second, outer = layers.grouped((), hidden, weight, ("b_out", arrays.b_out))
+    second, outer = layers.grouped((), hidden, weight, ("b_out", given.b_out))
     hints = options.config
     second = second.replace(config=dataclasses.replace(hints, avg_n=hints.avg_k, avg_k=hints.avg_n))
 
-    dtype = inner.a[0].dtype
-    offset = np.int32(0) if arrays.offset is None else arrays.offset.reshape(())
-    tokens = x.astype(dtype).astype(accumulator(dtype))
-    routed = router.dispatch(tokens, arrays.ids, offset, layers.experts, dtype)
-    inner = inner._replace(a=(routed.rows,), groups=(routed.sizes,))
-    first, inner = router.layer(first, inner, last=False)
-    second, outer = router.layer(second, outer._replace(groups=inner.groups), last=True)
-    y = two_layers(first, second, inner, outer, function)
-    weights = arrays.weights.astype(accumulator(y.dtype))
-    return router.combine(routed._replace(rows=y), weights).astype(y.dtype)
-
-
-def _hidden_axis(options: Options, w_out: Argument) -> int | None:
-    """The axis of w_out's array that has the hidden units, unless that cannot be split."""
-    if isinstance(w_out, Packed):
-        return None if w_out.format.uneven[1] else 2
-    return 2 if options.transpose_b else 1
-
-
-def _on_explicit_axes(
-    options: Options, function: Unfused | None, arrays: _Arrays, out: jax.NamedSharding
-) -> jax.Array:
-    """`out` is the sharding of the result, whose mesh is the current one."""
-    mesh = out.mesh.abstract_mesh
-    arrays = jax.tree.map(lambda array: on_mesh(array, out), arrays)
-    layer = functools.partial(_mixture, dataclasses.replace(options, out_sharding=None), function)
-    if mesh.manual_axes and not mesh.auto_axes:
-        # JAX cannot differentiate a shard_map inside another, so the tokens are gathered.
-        x, ids, weights = jax.sharding.reshard((arrays.x, arrays.ids, arrays.weights), jax.P())
-        unsplit = dataclasses.replace(options, out_sharding=out.update(spec=jax.P()))
-        y = _mixture(unsplit, function, Router(), arrays._replace(x=x, ids=ids, weights=weights))
-    elif explicit_mesh([jax.typeof(array) for array in jax.tree.leaves(arrays)]):
-        stored = [jax.tree.leaves(part)[0] for part in (*split(arrays.w_in), arrays.w_out)]
-        y = layer(ShardedRouter(out, arrays.x, stored, _hidden_axis(options, arrays.w_out)), arrays)
-    else:
-        # Explicit axes do not allow a sort along them, so XLA gets to partition the routing.
-        whole = functools.partial(layer, Router())
-        y = jax.sharding.auto_axes(whole, axes=mesh.explicit_axes, out_sharding=out)(arrays)
-    result: jax.Array = jax.sharding.reshard(y, out)
-    return result
+    (d, n), dtypes = layers.shape((K, N)), (inner.a[0].dtype, second.out_dtype)
+    sizes = Sizes(ids.shape[:-1], ids.shape[-1], layers.experts, (d, n), dtypes)
+    weights = given.weights.astype(accumulator(second.out_dtype))
+    arrays = Arrays(x, weights, inner._replace(a=()), outer._replace(a=()))
+    offset = jnp.zeros((), np.int32) if given.offset is None else given.offset.reshape(())
+    layer = Layer(first, second, sizes, outer.a[0].dtype)
+    return layer, meshes.Inputs(arrays, Choices(ids, offset))
 
 
 def _check_routing(arrays: _Arrays) -> None:
@@ -143,19 +142,62 @@ def _for_floats(w: object) -> object:
 
 
 @compiled
-def _moe(options: Options, function: Unfused | None, arrays: _Arrays) -> jax.Array:
+def _moe(
+    options: Options, function: Unfused | None, arrays: _Arrays, parallelism: Parallelism
+) -> tuple[jax.Array, jax.Array]:
     _check_routing(arrays)
     if isinstance(arrays.x, QArray):
         checked_recipe("moe", options.recipe, arrays.x.dtype, {describe("x", arrays.x): arrays.x})
         w_in = jax.tree.map(_for_floats, arrays.w_in, is_leaf=lambda w: isinstance(w, Packed))
         arrays = arrays._replace(x=arrays.x.dequantize(), w_in=w_in)
-    shardings = (explicit_sharding(jax.typeof(array)) for array in jax.tree.leaves(arrays))
-    if (sharding := options.out_sharding or next(filter(None, shardings), None)) is None:
-        return _mixture(options, function, Router(), arrays)
-    tokens = jax.P(*jax.typeof(arrays.x).sharding.spec[: arrays.x.ndim - 1])
-    out = options.out_sharding or sharding.update(spec=tokens)
-    with jax.sharding.use_abstract_mesh(out.mesh.abstract_mesh):
-        return _on_explicit_axes(options, function, arrays, out)
+    layer, inputs = _layer(dataclasses.replace(options, out_sharding=None), arrays)
+    call = meshes.Call(layer, parallelism.request, parallelism.expert_axis, function)
+    y, dropped = call.run(inputs, options.out_sharding)
+    return y.astype(layer.second.out_dtype), dropped
+
+
+class _Keywords(TypedDict, total=False):
+    """Those of `moe` that do not change the type of its result."""
+
+    b_in: Bias | None
+    b_out: ArrayLike | None
+    activation: Activation
+    transpose_b: bool
+    group_offset: ArrayLike | None
+    precision: lax.PrecisionLike
+    preferred_element_type: DTypeLike | None
+    out_sharding: OutSharding
+    config: Config | None
+    recipe: RecipeName | None
+    dispatch: DispatchName | None
+    capacity_factor: float | None
+    expert_axis: ExpertAxis
+
+
+@overload
+def moe(
+    x: Input,
+    w_in: Weight,
+    w_out: Matrix,
+    expert_ids: ArrayLike,
+    weights: ArrayLike,
+    *,
+    return_dropped: Literal[False] = False,
+    **keywords: Unpack[_Keywords],
+) -> jax.Array: ...
+
+
+@overload
+def moe(
+    x: Input,
+    w_in: Weight,
+    w_out: Matrix,
+    expert_ids: ArrayLike,
+    weights: ArrayLike,
+    *,
+    return_dropped: Literal[True],
+    **keywords: Unpack[_Keywords],
+) -> tuple[jax.Array, jax.Array]: ...
 
 
 def moe(
@@ -175,11 +217,15 @@ def moe(
     out_sharding: OutSharding = None,
     config: Config | None = None,
     recipe: RecipeName | None = None,
-) -> jax.Array:
+    dispatch: DispatchName | None = None,
+    capacity_factor: float | None = None,
+    expert_axis: ExpertAxis = None,
+    return_dropped: bool = False,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Sends each token through its chosen experts, each an `mlp`, and sums the weighted results.
 
-    No token is dropped for lack of capacity, and an expert that no token chose is not read. The
-    result is differentiable in everything but `expert_ids`.
+    Nothing is dropped unless a capacity is given, and an expert that no token chose is not read.
+    The result is differentiable in everything but `expert_ids`.
 
     Args:
       x: `[..., D]`.
@@ -192,10 +238,19 @@ def moe(
       group_offset: the id of the first expert in the weights, when they hold only some. The results
         for all such parts add up to the whole. It may be traced.
       config: as in `matmul`. Its `avg_m` counts assignments per expert; `avg_n` is H and `avg_k` D.
+      dispatch: how tokens reach experts on other devices. With `"gather"`, each device gets all of
+        them, and with `"all_to_all"` only those for its experts. None takes whichever sends less.
+      capacity_factor: bounds the buffers. Of the A assignments of one device's tokens, each of the
+        P devices that split the experts takes the first `ceil(capacity_factor * A / P)` that are
+        for its experts. The others are dropped.
+      expert_axis: the mesh axis that splits the experts, where their type does not tell: inside
+        `shard_map`, and on auto axes.
+      return_dropped: whether to return also which assignments the capacity has dropped.
       activation, transpose_b, precision, preferred_element_type, out_sharding, recipe: as in `mlp`.
 
     Returns:
-      `[..., N]`, in the dtype to which `x`, `w_in` and `w_out` promote.
+      `[..., N]`, in the dtype to which `x`, `w_in` and `w_out` promote. With `return_dropped`, a
+      pair of that and `[..., top_k]` booleans.
 
     >>> x, w = jnp.ones((2, 1)), jnp.array([[[1.0]], [[3.0]]])
     >>> ids, weights = jnp.array([[0, 1], [1, -1]]), jnp.full((2, 2), 0.5)
@@ -220,4 +275,6 @@ def moe(
     ids = counts.to_int32(counts.integers("moe", "expert_ids", expert_ids))
     offset = counts.group_offset("moe", group_offset)
     given: tuple[PyTree, ...] = (x, w_in, b_in, w_out, b_out, ids, weights, offset)
-    return _moe(options, function, _Arrays(*given))
+    parallelism = checked_parallelism("moe", dispatch, capacity_factor, expert_axis)
+    y, dropped = _moe(options, function, _Arrays(*given), parallelism)
+    return (y, dropped) if return_dropped else y

@@ -183,10 +183,11 @@ class Factors:
     common divisor. A longer axis is a compound of that and a factor of its own.
     """
 
-    def __init__(self, spec: GemmSpec, all_axes: Sequence[Axes], types: Sequence[Aval]) -> None:
+    def __init__(self, padded: Axes, all_axes: Sequence[Axes], types: Sequence[Aval]) -> None:
+        """`padded` are the labels that end inside a panel, a word or a block."""
         pairs = zip(all_axes, types, strict=True)
         tensors = [tuple(zip(axes, x.shape, strict=True)) for axes, x in pairs]
-        self._padded, self._dimensions = spec.padded, flatten(tensors)
+        self._padded, self._dimensions = padded, flatten(tensors)
         self.whole_axes: set[str] = set()  # The shared factors that are all of some axis.
         self.in_compounds: dict[str, Size] = {}  # With their sizes.
         # For each tensor, the factor of each axis.
@@ -214,7 +215,7 @@ def _rule(spec: GemmSpec, types: Sequence[Aval]) -> SdyShardingRule:
 
     The sizes of the groups are never split.
     """
-    factors = Factors(spec, flatten(spec.operand_axes) + flatten(spec.result_axes), types)
+    factors = Factors(spec.padded, flatten(spec.operand_axes) + flatten(spec.result_axes), types)
     count = len(flatten(spec.operand_axes))
     operands, results = factors.mappings[:count], factors.mappings[count:]
     summed = (f"x{label}" for label in spec.labels if label not in spec.out)

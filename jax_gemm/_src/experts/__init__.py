@@ -1,0 +1,1 @@
+"""The mixture-of-experts layer, below its argument checks. `layer` is the place to start."""

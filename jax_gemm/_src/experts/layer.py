@@ -1,0 +1,214 @@
+"""The layer on any router, and its derivative.
+
+The value is that of the definition: the tokens go through both layers of their experts, and each
+token's results are weighted and added up. The derivative is taken of an equal function, which
+weights the hidden layer instead. The results of the experts then play no part in it, so the
+backward pass keeps only the tokens and the pre-activation. It reads the tokens and the cotangent
+through the sort's index, or sends them to the experts again.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_gemm._src.core import activation as activation_lib
+from jax_gemm._src.core.activation import Unfused
+from jax_gemm._src.core.aliases import DType, PyTree
+from jax_gemm._src.core.axes import cast_like
+from jax_gemm._src.core.dtypes import accumulator
+from jax_gemm._src.core.spec import GemmSpec, Operands, Parts, Results
+from jax_gemm._src.experts import indexed, tangent
+from jax_gemm._src.experts.dispatch import Dispatch, Sizes
+from jax_gemm._src.experts.routers import Plan, Router
+from jax_gemm._src.experts.rows import collect, take
+from jax_gemm._src.operands import groups as groups_lib
+from jax_gemm._src.primitive import autodiff
+from jax_gemm._src.primitive.primitive import gemm, product
+from jax_gemm._src.reference import epilogue
+
+
+class Arrays(NamedTuple):
+    x: jax.Array
+    weights: jax.Array
+    inner: Operands  # Those of the two products, without their rows and their groups.
+    outer: Operands
+
+
+class Choices(NamedTuple):
+    ids: jax.Array
+    first: jax.Array  # The id of the first expert in the weights.
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    first: GemmSpec
+    second: GemmSpec
+    sizes: Sizes
+    hidden_dtype: DType  # In which the second product reads the hidden layer.
+
+    def with_hints(self, dispatch: Dispatch) -> "Layer":
+        """A device's buffers may have room for many more rows than its experts will get."""
+        sizes = dispatch.sizes
+        if dispatch.expert_shards == 1 or self.first.config.avg_m is not None:
+            return self
+        average = -(-sizes.assignments * dispatch.peers // (sizes.experts * dispatch.expert_shards))
+        first, second = (
+            spec.replace(config=dataclasses.replace(spec.config, avg_m=average))
+            for spec in (self.first, self.second)
+        )
+        return dataclasses.replace(self, first=first, second=second)
+
+
+class _Kept(NamedTuple):
+    """What the forward pass keeps for the derivative, beside the layer's own operands."""
+
+    z: Parts
+    lines: jax.Array | None  # The tokens as the experts got them, unless they came as sorted rows.
+
+
+def _slopes(spec: GemmSpec, z: Parts, dz: Parts) -> tuple[jax.Array, jax.Array | None]:
+    """The hidden layer and its tangent, in the accumulator's dtype."""
+    z = tuple(part.astype(accumulator(part.dtype)) for part in z)
+    hidden = z[0] if spec.activation is None else activation_lib.value(spec.activation, z[0])
+    pairs = zip(dz, epilogue.slopes(spec.activation, z), strict=False)
+    terms = [part.astype(z[0].dtype) * slope for part, slope in pairs]
+    return hidden * z[1] if spec.gated else hidden, sum(terms[1:], terms[0]) if terms else None
+
+
+def _tangent_of(function: PyTree, primals: PyTree, tangents: PyTree) -> PyTree:
+    """`tangents` has the structure of `primals`, with None for a zero. If all are, so is this."""
+    flat, tree = jax.tree.flatten(primals)
+    moving = jax.tree.leaves(tangents, is_leaf=lambda x: x is None)
+    if all(x is None for x in moving):
+        return None
+    return autodiff.jvp_through(lambda *x: function(*jax.tree.unflatten(tree, x)), flat, moving)[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Steps:
+    layer: Layer
+    router: Router
+    # If so, `Arrays.x` is the hidden layer, and the first product is the caller's affair.
+    starts_hidden: bool = False
+
+    def first_product(
+        self, plan: Plan, lines: jax.Array, inner: Operands, aux: bool, function: Unfused | None
+    ) -> Results:
+        dtype, spec = self.layer.sizes.dtypes[0], self.layer.first
+        rows = lines if self.router.sorts_lines else take(lines, plan.lookup, dtype)
+        operands = inner._replace(a=(rows,), groups=(plan.sizes,))
+        return gemm(spec.replace(aux=aux and spec.nonlinear), operands, function)
+
+    def send(self, plan: Plan, x: jax.Array) -> jax.Array:
+        return self.router.send(plan, x.astype(self.layer.sizes.dtypes[0]))
+
+    def forward(self, plan: Plan, arrays: Arrays, keeps: bool) -> tuple[jax.Array, _Kept]:
+        hidden, kept = arrays.x, _Kept((), None)
+        if not self.starts_hidden:
+            lines = self.send(plan, arrays.x)
+            first = functools.partial(self.first_product, plan, lines, arrays.inner, keeps, None)
+            results = indexed.fused(first)
+            hidden = results.y
+            kept = _Kept(results.aux or results.out, None if self.router.sorts_lines else lines)
+        rows = (hidden.astype(self.layer.hidden_dtype),)
+        y = gemm(self.layer.second, arrays.outer._replace(a=rows, groups=(plan.sizes,))).y
+        return self.router.combine(plan, y, arrays.weights), kept
+
+    def _weighted(
+        self, plan: Plan, hidden: jax.Array, shares: jax.Array, outer: Operands
+    ) -> jax.Array:
+        """The rest of the layer, with the router's weights applied before the second product."""
+        spec, groups = self.layer.second, (plan.sizes,)
+        rows = (hidden * shares[..., None]).astype(self.layer.hidden_dtype)
+        y = gemm(spec.replace(bias=None), outer._replace(a=(rows,), bias=(), groups=groups)).y
+        if spec.bias is not None:
+            factors = shares.astype(y.dtype), outer.bias[0]
+            y += groups_lib.times_rows(spec, groups, product, *factors, spec.bias, y)
+        lines = y if self.router.sorts_lines else collect(y, plan.lookup, accumulator(y.dtype))
+        return self.router.receive(plan, lines)
+
+    def _hidden(
+        self, plan: Plan, kept: _Kept, arrays: Arrays, tangents: PyTree
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The hidden layer and its tangent."""
+        if self.starts_hidden:
+            wide = accumulator(arrays.x.dtype)
+            return arrays.x.astype(wide), None if tangents.x is None else tangents.x.astype(wide)
+        lines, d_lines = self.send(plan, arrays.x) if kept.lines is None else kept.lines, None
+        if tangents.x is not None:
+            # It travels in the accumulator's dtype, so that every sum of cotangents runs in that.
+            d_lines = self.router.send(plan, tangents.x.astype(accumulator(lines.dtype)))
+            lines = lines.astype(d_lines.dtype)
+
+        def preactivation(lines: jax.Array, inner: Operands) -> Parts:
+            results = self.first_product(plan, lines, inner, True, None)
+            return results.aux or results.out
+
+        dz = _tangent_of(preactivation, (lines, arrays.inner), (d_lines, tangents.inner))
+        return _slopes(self.layer.first, kept.z, dz or ())
+
+    def tangent(self, plan: Plan, kept: _Kept, arrays: Arrays, tangents: PyTree) -> jax.Array:
+        hidden, d_hidden = self._hidden(plan, kept, arrays, tangents)
+        shares, d_shares = (
+            None if x is None else self.router.shares(plan, x)
+            for x in (arrays.weights, tangents.weights)
+        )
+        dy: jax.Array = _tangent_of(
+            functools.partial(self._weighted, plan),
+            (hidden, shares, arrays.outer),
+            (d_hidden, d_shares, tangents.outer),
+        )
+        return dy
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _differentiable(steps: _Steps, plan: Plan, arrays: Arrays) -> jax.Array:
+    return steps.forward(plan, arrays, keeps=False)[0]
+
+
+def _jvp(
+    steps: _Steps, primals: tuple[Plan, Arrays], tangents: Sequence[PyTree]
+) -> tuple[jax.Array, jax.Array]:
+    plan, arrays = primals
+    y, kept = steps.forward(plan, arrays, keeps=True)
+    given, structure = jax.tree.flatten(tangents[1])
+    moving = jax.tree.unflatten(structure, autodiff.nonzero(given))
+    if not jax.tree.leaves(moving):
+        return y, jnp.zeros_like(y)
+    # Where the tokens are kept as the experts got them, x itself is needed only for its type.
+    held = (kept, arrays.x if kept.lines is None else None)
+    flat, tree = jax.tree.flatten((held, plan, arrays[1:], moving))
+    like = jax.typeof(y)
+
+    def linear(*flat: jax.Array) -> jax.Array:
+        (kept, x), plan, others, moving = jax.tree.unflatten(tree, flat)
+        return cast_like(steps.tangent(plan, kept, Arrays(x, *others), moving), like)
+
+    return y, tangent.in_one_piece(linear, flat, len(jax.tree.leaves(held)))
+
+
+_differentiable.defjvp(_jvp, symbolic_zeros=True)
+
+
+def run(
+    layer: Layer, router: Router, arrays: Arrays, choices: Choices, function: Unfused | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """The result in the accumulator's dtype, and which assignments were dropped for capacity.
+
+    A `function` takes the place of the first product's activation.
+    """
+    plan, overflows = router.plan(*choices)
+    steps = _Steps(layer, router)
+    if function is not None:
+        wide = arrays.x.astype(layer.sizes.dtypes[0]).astype(accumulator(layer.sizes.dtypes[0]))
+        lines = router.send(plan, wide)
+        first = functools.partial(steps.first_product, plan, lines, arrays.inner, False, function)
+        arrays = arrays._replace(x=indexed.fused(first).y, inner=Operands((), ()))
+        steps = _Steps(layer, router, starts_hidden=True)
+    if not jnp.issubdtype(layer.second.out_dtype, jnp.inexact):
+        return steps.forward(plan, arrays, keeps=False)[0], overflows
+    return _differentiable(steps, plan, arrays), overflows

@@ -48,7 +48,7 @@ def moe(params: Params, x: jax.Array) -> jax.Array:
     """Each device runs its own experts on its share of the tokens. No weight ever moves."""
     specs = {name: spec for name, (_, spec) in MOE.items()}
 
-    # On explicit axes jg.moe splits itself in this way. This is how to do it on any mesh.
+    # Outside a shard_map, jg.moe splits itself in this way. This is how to do it by hand.
     @jax.shard_map(in_specs=(specs, P("data")), out_specs=P("data"))
     def layer(own: Params, x: jax.Array) -> jax.Array:
         weights, expert_ids = jax.lax.top_k(jax.nn.softmax(jg.matmul(x, own["router"])), TOP_K)

@@ -164,6 +164,17 @@ class DispatchTest(backends.BackendTest):
         found = jax.jit(functools.partial(step, stacked))(case.placed(*self.layout))
         assert_close(found, case.expected())
 
+    @parameterized.parameters(*DISPATCHES)
+    def test_doubles_under_strict_promotion(self, dispatch):
+        self.enter_context(jax.enable_x64())
+        self.enter_context(jax.numpy_dtype_promotion("strict"))
+        self.enter_context(jax.numpy_rank_promotion("raise"))
+        self.start("eee")
+        case = Case.drawn(dtype="float64")
+        case.args["weights"] = oracle.wide(case.args["weights"])
+        compiled, args = self.compiled_step(case, dispatch=dispatch, capacity_factor=4)
+        assert_close(compiled(args), case.expected(), 1e-13)
+
     def test_a_shard_map_that_does_not_check_varying_axes(self):
         self.start("manual")
         case = Case.drawn()

@@ -76,7 +76,7 @@ def step(layer, args):
 
 
 def overflows(ids, experts, factor, senders, devices):
-    """The rule of docs/grouped.md, for tokens that are split along their first axis."""
+    """The rule of docs/experts.md, for tokens that are split along their first axis."""
     dropped = np.zeros((senders, ids.size // senders), bool)
     capacity = math.ceil(fractions.Fraction(str(factor)) * dropped.shape[1] / devices)
     for sender, own in enumerate(ids.reshape(dropped.shape)):

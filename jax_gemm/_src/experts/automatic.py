@@ -3,8 +3,8 @@
 The whole layer is one primitive, which the partitioner hands back to us with the shardings. Each
 device then runs the layer with its own router. The size of its buffers is not known before that, so
 the forward pass can save none of them. Instead each derivative is this primitive again, on a
-function that is derived from one device's, and that recomputes the first product. Where both passes
-are in one computation, XLA merges the two copies of it.
+function that is derived from one device's, and that recomputes the first product. XLA merges the
+two copies of it, if both passes are in one computation and the tokens stay on their devices.
 
 A device returns partial results. Each is added up over the mesh axes that share out the work and do
 not split that result, which holds for the value and for every derivative alike.
@@ -236,6 +236,8 @@ def run(layer: Layer, request: dispatch_lib.Request, arrays: Arrays, choices: Ch
     """The first result of `layer.run`, for a request without a capacity."""
     assert layer.first.ragged is not None
     experts, hidden = layer.first.ragged.group, layer.first.out[-1]
+    # A derivative exchanges the rows to recompute the first product, and needs them only briefly.
+    layer = dataclasses.replace(layer, keeps_exchanged_rows=True)
     tokens = tuple(_TOKEN - i for i in range(len(layer.sizes.tokens)))
     note = "XLA's partitioner tells how the auto axes split the layer, and its dispatch follows"
     choices = choices._replace(ids=notes.on_dispatch(choices.ids, note))

@@ -86,7 +86,9 @@ def _slots(slices: Slices, capacity: Size, none: Size) -> jax.Array:
         first_slots, slot = _starts(sizes), lax.iota(np.int32, capacity)
         changes = jnp.diff(starts - first_slots, prepend=np.int32(0))
         shifts = jnp.zeros(capacity, np.int32).at[first_slots].add(changes, mode="drop")
-        return jnp.where(slot < sizes.sum(), slot + jnp.cumsum(shifts, dtype=np.int32), none)
+        return jnp.where(
+            slot < sizes.sum(dtype=np.int32), slot + jnp.cumsum(shifts, dtype=np.int32), none
+        )
 
     return jax.vmap(of_a_peer)(slices.starts, slices.sizes)
 

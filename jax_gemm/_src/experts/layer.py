@@ -49,6 +49,8 @@ class Layer:
     second: GemmSpec
     sizes: Sizes
     hidden_dtype: DType  # In which the second product reads the hidden layer.
+    # Whether the backward pass gets the rows that were exchanged, or has them sent again.
+    keeps_exchanged_rows: bool = False
 
     def with_hints(self, dispatch: Dispatch) -> "Layer":
         """A device's buffers may have room for many more rows than its experts will get."""
@@ -67,7 +69,7 @@ class _Kept(NamedTuple):
     """What the forward pass keeps for the derivative, beside the layer's own operands."""
 
     z: Parts
-    lines: jax.Array | None  # The tokens as the experts got them, unless they came as sorted rows.
+    lines: jax.Array | None  # The tokens as the experts got them, unless they are sent again.
 
 
 def _slopes(spec: GemmSpec, z: Parts, dz: Parts) -> tuple[jax.Array, jax.Array | None]:
@@ -113,7 +115,8 @@ class _Steps:
             first = functools.partial(self.first_product, plan, lines, arrays.inner, keeps, None)
             results = indexed.fused(first)
             hidden = results.y
-            kept = _Kept(results.aux or results.out, None if self.router.sorts_lines else lines)
+            is_resent = self.router.sorts_lines and not self.layer.keeps_exchanged_rows
+            kept = _Kept(results.aux or results.out, None if is_resent else lines)
         rows = (hidden.astype(self.layer.hidden_dtype),)
         y = gemm(self.layer.second, arrays.outer._replace(a=rows, groups=(plan.sizes,))).y
         return self.router.combine(plan, y, arrays.weights), kept

@@ -6,9 +6,6 @@ goes through one linear primitive without a kernel,
     chain(u, dbias, z, w) = ((u + dbias) * act'(z)) @ w,
 
 whose transpose is the one fused call. Unlike custom_vjp, this keeps forward mode.
-
-In grouped layers the bias stays in `u`, and the weight-gradient GEMM sums its gradient. That one
-has all the rows of a group in one task.
 """
 
 import functools
@@ -40,7 +37,6 @@ class _Chain(NamedTuple):
     w: Parts
     u: Parts
     dbias: Parts
-    groups: Parts
 
 
 def _chain(spec: GemmSpec, operands: _Chain) -> jax.Array:
@@ -51,17 +47,17 @@ def _chain(spec: GemmSpec, operands: _Chain) -> jax.Array:
 def _split(spec: GemmSpec, flat: Sequence[object]) -> _Chain:
     parts = (None,) * (1 + spec.gated)
     dbias = () if spec.bias is None else parts
-    return _Chain(*unflatten(flat, (parts, (None,), parts, dbias, spec.operand_axes.groups)))
+    return _Chain(*unflatten(flat, (parts, (None,), parts, dbias)))
 
 
 def chain_product(spec: GemmSpec, flat: Sequence[Aval]) -> tuple[GemmSpec, list[Aval]]:
     """The GEMM that `chain_p` runs, with operands of the right types."""
     operands = _split(spec, flat)
-    return spec.product(), [operands.z[0], operands.w[0], *operands.groups]
+    return spec.product(), [operands.z[0], operands.w[0]]
 
 
 def _evaluate(*flat: jax.Array, spec: GemmSpec) -> jax.Array:
-    z, (w,), dz, dbias, groups = _split(spec, flat)
+    z, (w,), dz, dbias = _split(spec, flat)
     if spec.bias is not None:
         wide = accumulator(z[0].dtype)
         dz = tuple(
@@ -70,7 +66,7 @@ def _evaluate(*flat: jax.Array, spec: GemmSpec) -> jax.Array:
         )
     hidden = autodiff.activation_tangent(spec.activation, z, dz)
     assert hidden is not None
-    return tangent_product(spec.product(), "a", hidden, w, *groups)
+    return tangent_product(spec.product(), "a", hidden, w)
 
 
 def _result_type(*avals: Aval, spec: GemmSpec) -> Aval:
@@ -87,19 +83,19 @@ def _jvp(
 def _transpose(ct: MaybeZero, *flat: transpose.MaybeLinear, spec: GemmSpec) -> list[Tangent]:
     if isinstance(ct, ad.Zero):
         return [None] * len(flat)
-    z, w, u, dbias, groups = _split(spec, flat)
+    z, w, u, dbias = _split(spec, flat)
     backward = transpose.toward(spec, jax.typeof(z[0]), a="out", b="b", out="a")
     backward = backward.replace(z=spec.a, activation=spec.activation, gated=spec.gated)
     dtypes = {x.aval.dtype for x in dbias if ad.is_undefined_primal(x)}
     if dtypes:
         backward = backward.replace(sum=spec.bias, sum_dtype=dtypes.pop())
-    results = gemm(backward, Operands((ct,), w, z=z, groups=groups))
+    results = gemm(backward, Operands((ct,), w, z=z))
     found = results.out + (results.sum or (None,) * len(dbias))
     linear = [
         cast_like(value, x.aval) if ad.is_undefined_primal(x) else None
         for x, value in zip(u + dbias, found, strict=True)
     ]
-    return [*[None] * len(z + w), *linear, *[None] * len(groups)]
+    return [*[None] * len(z + w), *linear]
 
 
 def _batch(
@@ -107,13 +103,11 @@ def _batch(
 ) -> tuple[jax.Array, Dim]:
     if all(dim is None for dim in flat_dims):
         return chain_p.bind(*flat, spec=spec), None
-    (z, w, u, dbias, groups), dims = _split(spec, flat), _split(spec, flat_dims)
+    (z, w, u, dbias), dims = _split(spec, flat), _split(spec, flat_dims)
     hidden_dims = dims.z + dims.u
     hidden_dim = hidden_dims[0]
     dbias, bias_dim = batching_lib.share_dim(axis_data, dbias, dims.dbias)
-    ragged, groups = batching_lib.map_groups(spec, axis_data, groups, dims.groups)
-    needs_mapped_rows = bias_dim is not None or ragged != spec.ragged
-    if len(set(hidden_dims)) > 1 or (hidden_dim is None and needs_mapped_rows):
+    if len(set(hidden_dims)) > 1 or (hidden_dim is None and bias_dim is not None):
         z, u = (
             batching_lib.to_front(axis_data, z, dims.z),
             batching_lib.to_front(axis_data, u, dims.u),
@@ -122,7 +116,7 @@ def _batch(
     mapped, out_dim = batching_lib.map_product(spec, axis_data, hidden_dim, dims.w[0])
     if spec.bias is not None:
         mapped = mapped.replace(bias=inserted(spec.bias, bias_dim, batching_lib.new_label(spec)))
-    return _chain(mapped.replace(ragged=ragged), _Chain(z, w, u, dbias, groups)), out_dim
+    return _chain(mapped, _Chain(z, w, u, dbias)), out_dim
 
 
 chain_p.def_impl(_evaluate)
@@ -154,14 +148,14 @@ def _fused_layers_jvp(
 
     dy = None
     if moves_hidden:
-        moves_bias = not inner.groups and any(tangent is not None for tangent in d_inner.bias)
+        moves_bias = any(tangent is not None for tangent in d_inner.bias)
         rest = d_inner._replace(bias=()) if moves_bias else d_inner
         u = autodiff.preactivation_tangents(first, inner, rest, hidden[0])
         dbias = _instantiate(d_inner.bias, inner.bias) if moves_bias else ()
         spec = second.product(
             activation=first.activation, gated=first.gated, bias=first.bias if moves_bias else None
         )
-        dy = _chain(spec, _Chain(z, outer.b, _instantiate(u, z), dbias, outer.groups))
+        dy = _chain(spec, _Chain(z, outer.b, _instantiate(u, z), dbias))
     (dy,) = autodiff.preactivation_tangents(second, outer, d_outer._replace(a=(None,)), y, dy)
     if second.residual is not None:
         dy = autodiff.add_broadcast(dy, d_outer.residual[0], second.residual, second, y)

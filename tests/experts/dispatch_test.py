@@ -253,6 +253,16 @@ class DispatchTest(backends.BackendTest):
         self.assertEqual(set(kinds(compiled)), {"all-reduce"})
         self.assertEqual(re.findall(r"s32\[(\d+)\]\S*\) sort\(", compiled.as_text()), ["30"])
 
+    def test_a_split_result_does_not_split_packed_weights(self):
+        self.start("aaa", "data and tensor", must_run=False)
+        case = Case.drawn(widths=(32, 32, 16), biases=False)
+        args = arguments_of(case.placed(P(), "e"))
+        args |= {k: jax.device_put(jg.pack(case.args[k]), P("e")) for k in ("w_in", "w_out")}
+        layer = jax.jit(
+            lambda x: self.moe(**lax.optimization_barrier(x)), out_shardings=P(None, "t")
+        )
+        self.assertNotIn("all-gather", kinds(layer.lower(args).compile()))
+
     def test_the_backward_pass_saves_no_exchanged_rows(self):
         self.start("eee", must_run=False)
         case = Case.drawn(widths=(64, 2, 64), biases=False)
@@ -292,6 +302,14 @@ class ErrorsTest(parameterized.TestCase):
             args = arguments_of(Case.drawn(experts=4).placed(*layout))
             with self.assertRaisesRegex(ValueError, message):
                 jg.moe(**args, **options)
+
+    def test_a_capacity_does_not_take_the_only_large_auto_axis_for_the_experts(self):
+        with jax.set_mesh(make_mesh((4, 1), "de", "aa")):
+            args = arguments_of(Case.drawn().placed(P("d"), "e"))
+            with self.assertRaisesRegex(ValueError, "Name it with expert_axis"):
+                jg.moe(**args, capacity_factor=1)
+            _, dropped = jg.moe(**args, capacity_factor=1, expert_axis="e", return_dropped=True)
+        self.assertFalse(np.any(dropped))
 
     def test_tokens_that_do_not_divide_among_auto_axes(self):
         args = arguments_of(Case.drawn((6,)).args)

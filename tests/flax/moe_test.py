@@ -84,6 +84,8 @@ class MoETest(backends.BackendTest):
         layer.router.kernel[...] = -jnp.ones((16, 4))
         y, balance = layer(np.full((2, 16), 100, np.float32))
         np.testing.assert_array_equal([*y.ravel(), balance], 0)
+        x = np.repeat(np.arange(0, 8, 0.25, np.float32)[:, None], 16, 1)
+        self.assertTrue(np.isfinite(jax.grad(lambda x: sum(map(jnp.sum, layer(x))))(x)).all())
 
     @parameterized.parameters("e", "a")
     def test_an_exchange_with_a_capacity(self, types):

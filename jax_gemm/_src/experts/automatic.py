@@ -27,6 +27,7 @@ from jax_gemm._src.backends import notes, site
 from jax_gemm._src.core.aliases import AxisData, MeshShape, Shaped, Split
 from jax_gemm._src.core.axes import Axes, inserted, shards
 from jax_gemm._src.core.dtypes import accumulator
+from jax_gemm._src.core.formats import LANE
 from jax_gemm._src.core.spec import Operands, flatten
 from jax_gemm._src.experts import dispatch as dispatch_lib
 from jax_gemm._src.experts import layer as layer_lib
@@ -40,7 +41,7 @@ from jax_gemm._src.primitive.primitive import make_gemm_primitive
 from jax_gemm._src.sharding import partition
 
 # The labels of the axes that no product has. Those of the tokens count down from the last.
-_CHOICE, _INPUT, _OUTPUT, _TOKEN = -1, -2, -3, -4
+_CHOICE, _INPUT, _OUTPUT, _TOKEN = range(LANE - 1, LANE - 5, -1)
 
 
 @dataclasses.dataclass(frozen=True)

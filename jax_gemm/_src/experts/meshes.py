@@ -123,7 +123,7 @@ class Call:
 
     def _on_named_axes(self, mesh: AbstractMesh, inputs: Inputs) -> Outcome:
         """Makes auto axes explicit. All of them split the tokens, and some the experts."""
-        axes, sizes = _large(mesh, mesh.axis_names), self.layer.sizes
+        axes, sizes = mesh.axis_names, self.layer.sizes
         if self.expert_axis is None and len(axes) > 1:
             raise ValueError(
                 f"moe: on the auto axes {axes}, a capacity_factor needs to know which of them "

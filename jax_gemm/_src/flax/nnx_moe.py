@@ -32,8 +32,9 @@ from jax_gemm._src.ops.moe import ExpertAxis, checked_parallelism, moe
 Scores = Literal["softmax", "sigmoid"]
 
 _EXPERTS_INIT = nnx.initializers.lecun_normal(batch_axis=0)
-# Sigmoids can all be 0, and so can the softmax of experts that a bias has chosen.
-_LEAST_TOTAL = 1e-20
+# Sigmoids can all be 0, and so can the softmax of experts that a bias has chosen. The derivative
+# divides by the square of this.
+_LEAST_TOTAL = 1e-12
 
 
 class Experts(nnx.Module):

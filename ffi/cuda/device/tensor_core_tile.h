@@ -125,6 +125,7 @@ class TensorCoreTile {
     const int64_t n_stride = problem.n.stride[kB];
     const bool gated = problem.products() == 2;
     const int thread = FreshThread();
+    // NOLINTBEGIN(misc-const-correctness): only one that an index replaces stays unchanged.
     A a(thread, {t.a.At(run.a), patch.rows},
         {t.a.At(run.a + A::kHalf * m_stride), patch.rows - A::kHalf},
         kAAlongK ? m_stride : problem.k.stride[kA]);
@@ -132,6 +133,7 @@ class TensorCoreTile {
     B b(thread, {t.b[0].At(run.b), patch.cols},
         {t.b[gated ? 1 : 0].At(run.b + upper * n_stride), patch.cols - upper},
         kBAlongK ? n_stride : problem.k.stride[kB]);
+    // NOLINTEND(misc-const-correctness)
     if constexpr (kIndexed == Indexed::kA) {
       IndexedOperand<A> lines(thread, problem.index, run.entry, t.a.At(run.a), patch.rows);
       RunStages<kType, A, B>(thread, lines, b, run.depth);

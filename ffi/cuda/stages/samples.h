@@ -44,8 +44,8 @@ struct Sample {
   DType a;
   DType b;  // Its elements.
   DType out;
-  Ragged ragged = Ragged::kNone;
   Indexed indexed = Indexed::kNeither;
+  Ragged ragged = Ragged::kNone;
   SampleEpilogue epilogue = SampleEpilogue::kNone;
   SampleScales scales = SampleScales::kNone;
   bool has_zero_points = false;  // In b.

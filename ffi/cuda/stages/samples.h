@@ -39,6 +39,7 @@ struct SampleBlocks {
 // An outer block has so many blocks.
 inline constexpr int32_t kSampleOuterBlocks = 2;
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): its order is for the reader.
 struct Sample {
   const char* name;
   DType a;

@@ -175,7 +175,7 @@ class ProductTest(BlackwellTest):
 
     @everywhere
     def test_a_gated_moe_layer_and_its_gradients(self, where):
-        """Between them, its products use a bias, aux and the derivative."""
+        """Between them, its products use a bias and aux."""
         self.start(where)
         layer = moe_test.layer_of(gated=True, dtype="bfloat16")
         y = self.run_natively(lambda layer: self.moe(**layer), layer)
@@ -189,7 +189,7 @@ class ProductTest(BlackwellTest):
                 [direction],
             )
             oracle.assert_close(sum(abs(x).sum() for x in oracle.parts(gradient)), slope, 2**-6)
-        self.assert_calls(direct=5, staged=3)
+        self.assert_calls(direct=8, staged=2)
 
 
 class StagesTest(BlackwellTest):

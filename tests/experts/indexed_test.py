@@ -100,15 +100,14 @@ class IndexedTest(backends.BackendTest):
     def test_values_and_gradients_on_cuda(self, backend, sm, dtype, widths, route):
         self.use_gpu(backend, sm)
         case = uneven(150 if hasattr(self, "host") else 3000, widths, dtype)
-        del case.args["b_out"]
         expected = case.expected()
         # Nothing of a token without experts is read.
         case.args["x"][(case.args["expert_ids"] < 0).all(-1)] = np.nan
         config = jg.Config("cuda", sm_count=2 if hasattr(self, "host") else None)
         run = functools.partial(step, functools.partial(jg.moe, config=config))
         assert_close(self.run_natively(run, case.args), expected, TOLERANCES[dtype])
-        self.assertGreaterEqual(native.LIBRARIES["cuda"].module.take_route_calls()[route], 5)
-        self.assertEqual(jax.jit(run).lower(case.args).as_text().count("indexed = "), 5)
+        self.assertGreaterEqual(native.LIBRARIES["cuda"].module.take_route_calls()[route], 7)
+        self.assertEqual(jax.jit(run).lower(case.args).as_text().count("indexed = "), 7)
 
     @parameterized.parameters(
         (90, "float32", 8, 150),

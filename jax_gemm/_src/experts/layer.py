@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_gemm._src.core import activation as activation_lib
 from jax_gemm._src.core.activation import Unfused
@@ -25,10 +26,12 @@ from jax_gemm._src.experts import indexed, tangent
 from jax_gemm._src.experts.dispatch import Dispatch, Sizes
 from jax_gemm._src.experts.routers import Plan, Router
 from jax_gemm._src.experts.rows import collect, take
-from jax_gemm._src.operands import groups as groups_lib
 from jax_gemm._src.primitive import autodiff
 from jax_gemm._src.primitive.primitive import gemm, product
 from jax_gemm._src.reference import epilogue
+
+# A bias counts as a matrix of so many rows, all but one of them 0. Tensor cores take no fewer.
+_BIAS_DEPTH = 8
 
 
 class Arrays(NamedTuple):
@@ -121,18 +124,31 @@ class _Steps:
         y = gemm(self.layer.second, arrays.outer._replace(a=rows, groups=(plan.sizes,))).y
         return self.router.combine(plan, y, arrays.weights), kept
 
-    def _weighted(
+    def _second_product(
         self, plan: Plan, hidden: jax.Array, shares: jax.Array, outer: Operands
     ) -> jax.Array:
-        """The rest of the layer, with the router's weights applied before the second product."""
-        spec, groups = self.layer.second, (plan.sizes,)
+        """Without its bias, and with the router's weights applied to its input."""
         rows = (hidden * shares[..., None]).astype(self.layer.hidden_dtype)
-        y = gemm(spec.replace(bias=None), outer._replace(a=(rows,), bias=(), groups=groups)).y
-        if spec.bias is not None:
-            factors = shares.astype(y.dtype), outer.bias[0]
-            y += groups_lib.times_rows(spec, groups, product, *factors, spec.bias, y)
-        lines = y if self.router.sorts_lines else collect(y, plan.lookup, accumulator(y.dtype))
-        return self.router.receive(plan, lines)
+        operands = outer._replace(a=(rows,), groups=(plan.sizes,))
+        return gemm(self.layer.second.replace(bias=None), operands).y
+
+    def _weighted_bias(self, plan: Plan, shares: jax.Array, bias: jax.Array) -> jax.Array:
+        """Each row's weight times its expert's bias. As a product, it can use the sort's index."""
+        spec = self.layer.second
+        assert spec.bias is not None
+
+        def padded(x: jax.Array, axis: int) -> jax.Array:
+            widths = [(0, 0, 0)] * (x.ndim + 1)
+            widths[axis] = (0, _BIAS_DEPTH - 1, 0)
+            return lax.pad(jnp.expand_dims(x, axis), jnp.zeros((), x.dtype), widths)
+
+        thin = spec.product(
+            b=(*spec.bias[:-1], *spec.summed, spec.bias[-1]),
+            precision=(lax.Precision.HIGHEST,) * 2,
+            config=dataclasses.replace(spec.config, avg_k=None),
+            recipe=None,
+        )
+        return product(thin, padded(shares, -1), padded(bias, -2), plan.sizes)
 
     def _hidden(
         self, plan: Plan, kept: _Kept, arrays: Arrays, tangents: PyTree
@@ -156,16 +172,25 @@ class _Steps:
 
     def tangent(self, plan: Plan, kept: _Kept, arrays: Arrays, tangents: PyTree) -> jax.Array:
         hidden, d_hidden = self._hidden(plan, kept, arrays, tangents)
-        shares, d_shares = (
-            None if x is None else self.router.shares(plan, x)
-            for x in (arrays.weights, tangents.weights)
-        )
-        dy: jax.Array = _tangent_of(
-            functools.partial(self._weighted, plan),
-            (hidden, shares, arrays.outer),
-            (d_hidden, d_shares, tangents.outer),
-        )
-        return dy
+        shares = self.router.shares(plan, arrays.weights)
+        d_shares = None if tangents.weights is None else self.router.shares(plan, tangents.weights)
+        terms = [
+            _tangent_of(
+                functools.partial(self._second_product, plan),
+                (hidden, shares, arrays.outer._replace(bias=())),
+                (d_hidden, d_shares, tangents.outer._replace(bias=())),
+            )
+        ]
+        # The factors that are no tangents get the cotangent's dtype, and the gradients keep theirs.
+        dtype = self.layer.second.out_dtype
+        for bias, d_bias in zip(arrays.outer.bias, tangents.outer.bias, strict=True):
+            if d_bias is not None:
+                terms.append(self._weighted_bias(plan, shares.astype(dtype), d_bias))
+            if d_shares is not None:
+                terms.append(self._weighted_bias(plan, d_shares, bias.astype(dtype)))
+        dy = functools.reduce(jnp.add, (term for term in terms if term is not None))
+        lines = dy if self.router.sorts_lines else collect(dy, plan.lookup, accumulator(dtype))
+        return self.router.receive(plan, lines)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

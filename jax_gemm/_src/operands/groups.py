@@ -88,21 +88,6 @@ def spread(
     return _times_ones(spec, groups, product, ones, x, b=axes, out=out, out_sharding=sharding), out
 
 
-def times_rows(
-    spec: GemmSpec,
-    groups: Parts,
-    product: Product,
-    factors: jax.Array,
-    x: jax.Array,
-    axes: Axes,
-    like: jax.Array,
-) -> jax.Array:
-    """`spread` to all of the result's axes, times a factor for each row."""
-    sharding = explicit_sharding(jax.typeof(like))
-    changes = {"b": axes, "out_dtype": like.dtype, "out_sharding": sharding}
-    return _times_ones(spec, groups, product, factors, x, **changes)
-
-
 def collect(
     spec: GemmSpec, groups: Parts, product: Product, x: jax.Array, axes: Axes, kept: Axes
 ) -> jax.Array:

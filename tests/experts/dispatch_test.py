@@ -195,7 +195,8 @@ class DispatchTest(backends.BackendTest):
         args = {k: x for k, x in case.placed(*self.layout).items() if k not in experts}
 
         def run(packed, args):
-            return step(functools.partial(self.moe, **packed, dispatch="all_to_all"), args)
+            options = {"dispatch": "all_to_all", "expert_axis": "e" if activations else None}
+            return step(functools.partial(self.moe, **packed, **options), args)
 
         placed = jax.device_put(packed, P("e"))
         compiled = jax.jit(run).lower(placed, args).compile()
@@ -211,7 +212,9 @@ class DispatchTest(backends.BackendTest):
         ids = case.args["expert_ids"] % 8
         case = case.but(expert_ids=ids, weights=np.ones(ids.shape, "f"))
         case.args["x"][::37] *= 30
-        compiled, args = self.compiled_step(case, dispatch="all_to_all", recipe=recipe)
+        compiled, args = self.compiled_step(
+            case, dispatch="all_to_all", recipe=recipe, expert_axis="e"
+        )
         y, found = jax.device_get(compiled(args))
         order, sizes = np.argsort(ids[:, 0], kind="stable"), np.bincount(ids[:, 0])
         x, w_in, w_out, *_ = case.in_order()
@@ -229,7 +232,8 @@ class DispatchTest(backends.BackendTest):
         args = arguments_of(case.placed(*self.layout))
 
         def sent(**options):
-            layer = functools.partial(self.moe, **options)
+            axis = "e" if options["capacity_factor"] else None
+            layer = functools.partial(self.moe, **options, expert_axis=axis)
             found = collectives(jax.jit(layer).lower(**args).compile())
             # A reduce-scatter is listed with its result, which is a quarter of what it sends.
             return sum(x.bytes * (4 if x.kind == "reduce-scatter" else 1) for x in found)
@@ -239,7 +243,7 @@ class DispatchTest(backends.BackendTest):
             self.assertEqual(min(each, key=each.get), best)
             self.assertEqual(sent(capacity_factor=factor), each[best])
             if types == "eee" or factor:
-                explained = jg.explain(self.moe, **args, capacity_factor=factor)
+                explained = jg.explain(self.moe, **args, capacity_factor=factor, expert_axis="e")
                 self.assertIn(
                     f"moe: dispatch='{best}' among 4 devices, which sends", repr(explained)
                 )

@@ -146,7 +146,8 @@ class RecipeTest(backends.BackendTest):
         assert_rounded_alike(jax.jit(run)(*args), expected)
         if backend == "cpu":
             reasons = [product.reason for product in jg.explain(run, *args)]
-            self.assertEqual(reasons, [f"requested; recipe {recipe}"] * 8)
+            # The two gradients of the bias come from unquantised values.
+            self.assertCountEqual(reasons, [f"requested; recipe {recipe}"] * 8 + ["requested"] * 2)
 
     @parameterized.product(backend=("cpu", "xla"), recipe=RECIPES, bad=(np.nan, np.inf))
     def test_what_is_not_finite_spoils_all_that_shares_its_scale(self, backend, recipe, bad):

@@ -45,7 +45,7 @@ def step(layer, x, w, bias, ct, sizes):
 
 
 class LoweringTest(parameterized.TestCase):
-    @parameterized.product(platform=("tpu", "rocm"), case=(("ragged_dot", 3), ("moe", 6)))
+    @parameterized.product(platform=("tpu", "rocm"), case=(("ragged_dot", 3), ("moe", 8)))
     def test_each_product_is_the_platforms_kernel(self, platform, case):
         name, count = case
         product = products("bfloat16")[name]

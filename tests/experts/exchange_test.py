@@ -95,7 +95,9 @@ class ExchangeTest(backends.BackendTest):
     @parameterized.parameters("cuda", "tpu")
     def test_it_lowers_to_the_ragged_collective(self, platform):
         case = Case.drawn(dtype="bfloat16", biases=False)
-        run = functools.partial(step, functools.partial(jg.moe, dispatch="all_to_all"))
+        # The build may have no CUDA library, and the exchange does not depend on the kernels.
+        layer = functools.partial(jg.moe, dispatch="all_to_all", config=jg.Config("xla"))
+        run = functools.partial(step, layer)
         with jax.set_mesh(make_mesh((4,), "e", "e")):
             traced = jax.jit(run).trace(case.placed(P("e"), "e"))
             text = traced.lower(lowering_platforms=(platform,)).as_text()

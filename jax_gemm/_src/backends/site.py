@@ -60,9 +60,14 @@ def while_lowering(ctx: mlir.LoweringRuleContext, platform: str) -> Site:
     return Site(platform, spans, is_in_shard_map, is_exported, device_kind, frozenset(metadata))
 
 
+def visible_mesh(types: Sequence[Aval]) -> jax.sharding.AbstractMesh:
+    """The current mesh, or else that of the first of these types that has one."""
+    meshes = (jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in types))
+    return next((x for x in meshes if not x.empty), meshes[0])
+
+
 def while_tracing(types: Sequence[Aval], platform: str) -> Site:
     """The site under `jit`, as far as the current mesh and a call's types tell."""
-    meshes = (jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in types))
-    mesh = next((x for x in meshes if not x.empty), meshes[0])
+    mesh = visible_mesh(types)
     spans = _spans_devices(mesh.shape, mesh.manual_axes)
     return Site(platform, spans, bool(mesh.manual_axes), is_exported=False)

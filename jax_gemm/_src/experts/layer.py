@@ -28,7 +28,6 @@ from jax_gemm._src.experts.routers import Plan, Router
 from jax_gemm._src.experts.rows import collect, take
 from jax_gemm._src.primitive import autodiff
 from jax_gemm._src.primitive.primitive import gemm, product
-from jax_gemm._src.reference import epilogue
 
 # A bias counts as a matrix of so many rows, all but one of them 0. Tensor cores take no fewer.
 _BIAS_DEPTH = 8
@@ -75,13 +74,12 @@ class _Kept(NamedTuple):
     lines: jax.Array | None  # The tokens as the experts got them, unless they are sent again.
 
 
-def _slopes(spec: GemmSpec, z: Parts, dz: Parts) -> tuple[jax.Array, jax.Array | None]:
+def _activated(spec: GemmSpec, z: Parts, dz: Parts | None) -> tuple[jax.Array, jax.Array | None]:
     """The hidden layer and its tangent, in the accumulator's dtype."""
     z = tuple(part.astype(accumulator(part.dtype)) for part in z)
     hidden = z[0] if spec.activation is None else activation_lib.value(spec.activation, z[0])
-    pairs = zip(dz, epilogue.slopes(spec.activation, z), strict=False)
-    terms = [part.astype(z[0].dtype) * slope for part, slope in pairs]
-    return hidden * z[1] if spec.gated else hidden, sum(terms[1:], terms[0]) if terms else None
+    d_hidden = None if dz is None else autodiff.activation_tangent(spec.activation, z, dz)
+    return hidden * z[1] if spec.gated else hidden, d_hidden
 
 
 def _tangent_of(function: PyTree, primals: PyTree, tangents: PyTree) -> PyTree:
@@ -168,7 +166,7 @@ class _Steps:
             return results.aux or results.out
 
         dz = _tangent_of(preactivation, (lines, arrays.inner), (d_lines, tangents.inner))
-        return _slopes(self.layer.first, kept.z, dz or ())
+        return _activated(self.layer.first, kept.z, dz)
 
     def tangent(self, plan: Plan, kept: _Kept, arrays: Arrays, tangents: PyTree) -> jax.Array:
         hidden, d_hidden = self._hidden(plan, kept, arrays, tangents)
@@ -207,7 +205,7 @@ def _jvp(
     moving = jax.tree.unflatten(structure, autodiff.nonzero(given))
     if not jax.tree.leaves(moving):
         return y, jnp.zeros_like(y)
-    # Where the tokens are kept as the experts got them, x itself is needed only for its type.
+    # Where the tokens are kept as the experts got them, x itself is not needed.
     held = (kept, arrays.x if kept.lines is None else None)
     flat, tree = jax.tree.flatten((held, plan, arrays[1:], moving))
     like = jax.typeof(y)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
+from jax_gemm._src.backends import site
 from jax_gemm._src.core import compat
 from jax_gemm._src.core.activation import Unfused
 from jax_gemm._src.core.aliases import Aval, PyTree, Split
@@ -49,8 +50,7 @@ class Call:
 
     def run(self, inputs: Inputs, out: jax.NamedSharding | None) -> Outcome:
         """`out` is the sharding that the caller wants for the result."""
-        meshes = (jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in inputs.types))
-        mesh = next((x for x in meshes if not x.empty), meshes[0])
+        mesh = site.visible_mesh(inputs.types)
         if missing := [name for name in self.expert_axis or () if name not in mesh.shape]:
             raise ValueError(
                 f"moe: expert_axis names {missing[0]!r}, but the mesh has the axes "
@@ -70,10 +70,9 @@ class Call:
     def _on_each_device(self, mesh: AbstractMesh, inputs: Inputs, axes: Split = ()) -> Outcome:
         """The arrays are those of one device along `axes`, which are manual."""
         sizes = self.layer.sizes
-        request = self.request._replace(dispatch="gather") if self._is_empty else self.request
         pads = bool(axes) and dispatch_lib.pads_buffers(mesh)
         axes = () if self._is_empty else _large(mesh, axes)
-        dispatch = dispatch_lib.choose(request, sizes, mesh.shape, axes, axes, pads)
+        dispatch = dispatch_lib.choose(self.request, sizes, mesh.shape, axes, axes, pads)
         router = routers.on_a_device(dispatch)
         return layer_lib.run(self.layer.with_hints(dispatch), router, *inputs, self.function)
 

@@ -33,8 +33,8 @@ class Plan(NamedTuple):
 
 
 class Router(Protocol):
-    """`send`, `shares` and `receive` are linear. The results of the last two are partial sums over
-    the mesh axes that split the experts and not the tokens.
+    """`send`, `shares` and `receive` are linear. On one device, `receive` and `combine` return
+    partial sums over the mesh axes that split the experts and not the tokens.
     """
 
     @property

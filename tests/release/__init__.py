@@ -18,7 +18,9 @@ from tests.support import oracle
 from tests.support import quantized_oracle as exact
 
 FOLDERS = sorted(pathlib.Path(__file__).parent.glob("v*"))
-MODULES = ("jax_gemm", "jax_gemm.nnx", "jax_gemm.linen")
+MODULES = ("jax_gemm", "jax_gemm.nnx", "jax_gemm.linen", "jax_gemm.formats")
+# Only JAX and jax_gemm call these methods, so they are no part of the interface.
+_PYTREE_METHODS = ("tree_unflatten", "unchecked")
 
 
 def _parameters(function):
@@ -34,7 +36,8 @@ def _parameters(function):
 def _callables(name, value):
     yield name, value
     for member in vars(value) if inspect.isclass(value) else ():
-        if member == "__call__" or not (member.startswith("_") or member.isupper()):
+        is_private = member.startswith("_") or member.isupper() or member in _PYTREE_METHODS
+        if member == "__call__" or not is_private:
             yield f"{name}.{member}", getattr(value, member)
 
 

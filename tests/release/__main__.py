@@ -1,7 +1,7 @@
 """Writes the current version's folder. Run it under the oldest supported JAX, with CUDA built.
 
-It writes only what the folder lacks, so a new kind of fixture can be added for a past release by
-running it with that release's jax_gemm.
+It writes only what the folder lacks. To add a new kind of fixture for a past release, run its
+writer with that release's jax_gemm.
 """
 
 import json
@@ -16,6 +16,8 @@ from flax import nnx
 import jax_gemm as jg
 from tests import release
 from tests.release import layers, model
+from tests.release.since_0_2 import any_model, programs, weights
+from tests.release.since_0_2 import layers as more_layers
 
 
 def write_interface(path):
@@ -27,11 +29,11 @@ def write_interface(path):
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def write_programs(path):
+def write_programs(path, programs):
     # Otherwise the programs would hold the paths of their source files.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     stored = {}
-    for name, (function, args, _) in {**release.programs(), "stock": (abs, (1.0,), None)}.items():
+    for name, (function, args, _) in {**programs, "stock": (abs, (1.0,), None)}.items():
         export = jax.export.export(
             jax.jit(function), platforms=["cpu", "cuda"], disabled_checks=jg.disabled_checks()
         )
@@ -64,21 +66,39 @@ def write_structures(path):
     path.write_bytes(lzma.compress(pickle.dumps(stored)))
 
 
-def write_checkpoint(path, module):
+def write_pytree(path, pytree):
+    stored = {"pytree": pytree, "structure": jax.tree.structure(pytree)}
+    path.write_bytes(lzma.compress(pickle.dumps(stored)))
+
+
+def write_more_layers(path):
+    model = more_layers.make()
+    stored = {"model": pickle.dumps(model), "state": pickle.dumps(nnx.state(model))}
+    path.write_bytes(lzma.compress(pickle.dumps(stored)))
+
+
+def write_checkpoint(path, value):
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(path, nnx.state(module))
+        checkpointer.save(path, nnx.state(value) if isinstance(value, nnx.Module) else value)
     # It holds the folder's path.
     (path / "commit_success.txt").write_text("")
 
 
 WRITERS = {
     "interface.json": write_interface,
-    "programs.pickle.xz": write_programs,
+    "programs.pickle.xz": lambda path: write_programs(path, release.programs()),
     "objects.pickle.xz": write_objects,
     "names.pickle.xz": write_names,
     "structures.pickle.xz": write_structures,
     "checkpoint": lambda path: write_checkpoint(path, model.make()),
     "tied_checkpoint": lambda path: write_checkpoint(path, layers.in_every_mode(layers.tied)),
+    "weights.pickle.xz": lambda path: write_pytree(path, weights.stored()),
+    "weights_checkpoint": lambda path: write_checkpoint(path, weights.in_a_checkpoint()),
+    "any_model.pickle.xz": lambda path: write_pytree(path, any_model.stored()),
+    "any_model_checkpoint": lambda path: write_checkpoint(path, any_model.stored()),
+    "more_layers.pickle.xz": write_more_layers,
+    "more_layers_checkpoint": lambda path: write_checkpoint(path, more_layers.make()),
+    "more_programs.pickle.xz": lambda path: write_programs(path, programs.programs()),
 }
 
 folder = pathlib.Path(__file__).resolve().parent / f"v{jg.__version__}"

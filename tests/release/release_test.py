@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import lzma
 import pickle
 import pkgutil
 
@@ -14,15 +13,16 @@ from absl.testing import parameterized
 import jax_gemm as jg
 from jax_gemm._src.backends import native
 from tests import release
+from tests.release.stored import check_programs, read, restore
 from tests.support import backends, oracle
 from tests.support.required import import_or_skip
 
-# JAX promises to load an exported program for six months, and says this when it refuses one.
-EXPIRED = "older than the 6-month backward-compatibility window"
-
-
-def read(path):
-    return pickle.loads(lzma.decompress(path.read_bytes()))
+RELEASED_MODULES = [
+    (folder, module)
+    for folder in release.FOLDERS
+    for module in release.MODULES
+    if (folder.name, module) != ("v0.1.0", "jax_gemm.formats")
+]
 
 
 def unpickle(folder, name):
@@ -36,15 +36,15 @@ class ReleaseTest(backends.BackendTest):
         targets = [library.target for library in native.LIBRARIES.values()]
         self.assertEqual(targets, ["jax_gemm_cpu", "jax_gemm_cuda"])
 
-    @parameterized.product(folder=release.FOLDERS, module=release.MODULES)
+    @parameterized.parameters(RELEASED_MODULES)
     def test_the_interface_only_grows(self, folder, module):
-        if module != "jax_gemm":
+        if module in ("jax_gemm.nnx", "jax_gemm.linen"):
             import_or_skip("flax")
         found = release.interface(module)
         promised = json.loads((folder / "interface.json").read_text())
         mine = [x for x in promised if x.startswith(f"{module}.")]
         if module == "jax_gemm":
-            mine = [x for x in mine if x.split(".")[1] not in ("nnx", "linen")]
+            mine = [x for x in mine if x.split(".")[1] not in ("nnx", "linen", "formats")]
         self.assertNotEmpty(mine)
         for name in mine:
             old, new = promised[name], found[name]
@@ -56,31 +56,16 @@ class ReleaseTest(backends.BackendTest):
 
     @parameterized.product(folder=release.FOLDERS, backend=("cpu", "cuda"))
     def test_exported_programs(self, folder, backend):
-        stored = read(folder / "programs.pickle.xz")
-        try:
-            jax.export.deserialize(stored.pop("stock")[0]).call(1.0)
-        except ValueError as error:
-            if EXPIRED not in str(error):
-                raise
-            self.skipTest(f"JAX no longer loads its own programs of that age: {error}")
-        self.use(backend)
-        expected = {name: result for name, (*_, result) in release.programs().items()}
-        for name, (serialized, args) in stored.items():
-            program = jax.export.deserialize(serialized)
-            self.assertIn(f"@jax_gemm_{backend}", program.mlir_module())
-            oracle.assert_close(program.call(*args), expected[name])
+        check_programs(self, backend, folder / "programs.pickle.xz", release.programs)
 
     @parameterized.product(folder=release.FOLDERS)
     def test_a_quantised_checkpoint(self, folder):
-        nnx, ocp = map(import_or_skip, ("flax.nnx", "orbax.checkpoint"))
+        nnx = import_or_skip("flax.nnx")
         from tests.release import model
 
         self.use("cpu")
         restored, x = nnx.eval_shape(model.make), release.numbers(3, 32) / 8
-        here = jax.device_put(0).sharding
-        like = jax.tree.map(lambda x: x.update(sharding=here), nnx.state(restored))
-        state = ocp.StandardCheckpointer().restore(folder / "checkpoint", like)
-        nnx.update(restored, state)
+        nnx.update(restored, restore(folder / "checkpoint", nnx.state(restored)))
         for name in model.MODES:
             tolerance = {"int4_weights": 0.15}.get(name, 0.03 if "int8" in name else 2e-5)
             oracle.assert_close(restored[name](x), model.expected(x), tolerance)
@@ -100,9 +85,9 @@ class ReleaseTest(backends.BackendTest):
             y = jg.matmul(x, w, activation=stored["clamp"], config=config)
             oracle.assert_close(y, expected)
 
-    @parameterized.product(folder=release.FOLDERS, module=release.MODULES)
+    @parameterized.parameters(RELEASED_MODULES)
     def test_pickled_functions_and_classes(self, folder, module):
-        if module != "jax_gemm":
+        if module in ("jax_gemm.nnx", "jax_gemm.linen"):
             import_or_skip("flax")
         stored = read(folder / "names.pickle.xz")
         mine = [name for name in stored if name.rpartition(".")[0] == module]
@@ -169,15 +154,12 @@ class ReleaseTest(backends.BackendTest):
 
     @parameterized.product(folder=release.FOLDERS)
     def test_a_checkpoint_with_tied_kernels_and_lora(self, folder):
-        nnx, ocp = map(import_or_skip, ("flax.nnx", "orbax.checkpoint"))
+        nnx = import_or_skip("flax.nnx")
         from tests.release import layers
 
         self.use("cpu")
         graph, like = nnx.split(nnx.eval_shape(lambda: layers.in_every_mode(layers.tied)))
-        here = jax.device_put(0).sharding
-        like = jax.tree.map(lambda x: x.update(sharding=here), like)
-        state = ocp.StandardCheckpointer().restore(folder / "tied_checkpoint", like)
-        restored = nnx.merge(graph, state)
+        restored = nnx.merge(graph, restore(folder / "tied_checkpoint", like))
         for mode in layers.MODES:
             layers.check_tied(restored[mode], mode)
             # Version 0.1.0 stored a copy of the tied kernel, which is not read.

@@ -1,18 +1,16 @@
 """People store a pytree as its leaves and its pickled structure."""
 
-import lzma
-import pickle
-
 import jax
 from absl.testing import parameterized
 
 from tests import release
+from tests.release.stored import read
 
 
 class StructuresTest(parameterized.TestCase):
     @parameterized.product(folder=release.FOLDERS)
     def test_a_pickled_structure_takes_its_leaves_again(self, folder):
-        stored = pickle.loads(lzma.decompress((folder / "structures.pickle.xz").read_bytes()))
+        stored = read(folder / "structures.pickle.xz")
         programs = release.programs()
         self.assertNotEmpty(stored)
         for name, structure in stored.items():

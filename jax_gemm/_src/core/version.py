@@ -2,7 +2,7 @@
 
 import jax
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 OLDEST_JAX = (0, 10, 2)
 
 # pip only warns when a later installation downgrades JAX.

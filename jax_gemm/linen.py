@@ -42,7 +42,7 @@ class Dense(linen.Dense):
     It has the same fields, parameters and initial values, so checkpoints load either way. The
     `kernel` among the variables may be a `QArray` or a `Packed`.
 
-    Attributes:
+    Args:
       activation, config, recipe: as in `jax_gemm.matmul`.
 
     >>> from jax_gemm import linen

@@ -7,11 +7,11 @@ from scripts.evidence import record, sources, tables
 _BEGIN = "<!-- Generated from gpu-evidence.json by `python -m scripts.evidence.pages`. -->\n"
 _END = "\n<!-- End of the generated part. -->"
 
-_PAGES = {"docs/cuda.md": tables.evidence, "docs/performance.md": tables.timings}
+_PAGES = {"docs/gpu-testing.md": tables.evidence, "docs/performance.md": tables.timings}
 
 
 def rendered(runs: list[record.Run]) -> dict[pathlib.Path, str]:
-    """What each page should say, given these runs and today's sources."""
+    """What each page should say, given these runs and the current sources."""
     hashes, pages = sources.hashes(), {}
     for name, table in _PAGES.items():
         path = sources.ROOT / name

@@ -31,7 +31,7 @@ def _describe(run: Run, hashes: Hashes) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     is_current = {name: route["sources"] for name, route in run["routes"].items()} == hashes
     date = f", on {run['date']}" if run["date"] else ""
-    sources = "today's sources" if is_current else "**older sources**"
+    sources = "the current sources" if is_current else "**an earlier version of jax_gemm**"
     return f"{run['gpu']} (sm_{run['capability']}), with {versions}{date}, and {sources}."
 
 
@@ -44,7 +44,7 @@ def _route_rows(name: str, runs: list[Run], hashes: Hashes) -> list[list[object]
             [
                 name,
                 run["gpu"],
-                "today's" if route["sources"] == hashes[name] else "older",
+                "current" if route["sources"] == hashes[name] else "earlier",
                 route.get("known_answers", "not run"),
                 route.get("tests_passed", ""),
                 len(route["tests_failed"]) if "tests_failed" in route else "",
@@ -65,7 +65,7 @@ def _outcomes(run: Run, hashes: Hashes) -> str:
 
 
 def evidence(runs: list[Run], hashes: Hashes) -> str:
-    """What has been tested, for docs/cuda.md."""
+    """What has been tested, for docs/gpu-testing.md."""
     heading = ("Route", "GPU", "Sources", "Known answers", "Tests passed", "Failed", "Timings")
     rows = [row for name in hashes for row in _route_rows(name, runs, hashes)]
     outcomes = [_outcomes(run, hashes) for run in _newest(runs, lambda _: True)]

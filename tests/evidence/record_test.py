@@ -139,8 +139,8 @@ class DocsTest(parameterized.TestCase):
     def test_a_change_to_a_route_shows_in_its_row(self):
         runs = after([*PASSING, case("a", "passed", "first")])
         text = tables.evidence(runs, HASHES | {"second": "cccc", "third": "dddd"})
-        self.assertIn("| first | Some GPU | today's | passed | 1 | 0 |", text)
-        self.assertIn("| second | Some GPU | older | passed | 0 | 0 |", text)
+        self.assertIn("| first | Some GPU | current | passed | 1 | 0 |", text)
+        self.assertIn("| second | Some GPU | earlier | passed | 0 | 0 |", text)
         self.assertIn("| third | none on record |", text)
 
     def test_the_newest_timings_of_a_gpu_are_shown(self):

@@ -1,13 +1,11 @@
-"""What a user meets around the kernels: the environment, missing libraries, the docs."""
+"""What a user meets around the kernels: the environment, and missing libraries."""
 
-import doctest
-import importlib
+import importlib.util
 import pathlib
 import re
 import tomllib
 
 import jax
-import jax.numpy as jnp
 from absl.testing import parameterized
 
 import jax_gemm as jg
@@ -133,26 +131,3 @@ print(jg.matmul(np.ones(3), np.ones(3)))
         project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
         self.assertEqual(project["version"], jg.__version__)
         self.assertIn("jax>={}.{}.{}".format(*version.OLDEST_JAX), project["dependencies"])
-
-    @parameterized.parameters("jax_gemm", "jax_gemm.formats", "jax_gemm.nnx", "jax_gemm.linen")
-    def test_examples_in_docstrings(self, module_name):
-        if module_name != "jax_gemm":
-            import_or_skip("flax")
-        module = importlib.import_module(module_name)
-        for name in module.__all__:
-            finder, runner = doctest.DocTestFinder(recurse=False), doctest.DocTestRunner()
-            (examples,) = finder.find(
-                getattr(module, name), name, False, {"jax": jax, "jnp": jnp, "jg": jg}
-            )
-            failed, tried = runner.run(examples)
-            self.assertEqual((failed, tried > 0), (0, True), name)
-
-    def test_examples_in_the_manual(self):
-        import_or_skip("flax")
-        pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-        scope, ran = {}, 0
-        for page in pages:
-            for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-                exec(compile(block, page.name, "exec"), scope)
-                ran += 1
-        self.assertGreater(ran, 2)

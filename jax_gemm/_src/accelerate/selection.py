@@ -3,7 +3,8 @@
 An accelerated program must be no slower and no bigger than the stock one. Our call loses where XLA
 is already as fast, as for small and narrow products, and where it would force XLA to store an array
 that it would otherwise compute on the fly. Each rule here names one such case, and gives the reason
-that `explain` prints. docs/flax.md lists the rules, and `python -m benchmarks.zoo` measures them.
+that `explain` prints. docs/accelerate.md lists the rules, and `python -m benchmarks.zoo` measures
+them.
 """
 
 import math

@@ -2,8 +2,8 @@
 
 Stock JAX nearly always stores that copy, so not making it is a gain. The rules here name the cases
 in which XLA makes no copy, or makes it only once, or in which our kernels decode slowly. Such a
-product reads floats as before, and `selection` then decides where it runs. docs/flax.md lists the
-rules.
+product reads floats as before, and `selection` then decides where it runs. docs/accelerate.md lists
+the rules.
 """
 
 import numpy as np

@@ -11,7 +11,7 @@ _BACKENDS = (None, "cpu", "cuda", "xla")
 class Config:
     """Picks a back end and gives it hints. Hints change speed, never meaning.
 
-    Attributes:
+    Args:
       backend: `None` takes the native kernels where they serve and XLA elsewhere. `"cpu"`,
         `"cuda"` or `"xla"` runs there, or raises with the reason.
       avg_m, avg_n, avg_k: the sizes of an average group's `[M, K] @ [K, N]`, from which a grouped

@@ -294,6 +294,7 @@ class MLP(nnx.Module):
         *,
         residual: jax.Array | None = None,
     ) -> jax.Array:
+        """Applies the block to `[..., in_features]`, and adds any `residual` in its last kernel."""
         layers = self.gate, self.up, self.down
         if not (all(map(_fuses, layers)) and _are_stored_alike(self.gate, self.up)):
             y = _layer_by_layer(self, inputs, out_sharding)

@@ -77,6 +77,7 @@ class MoE(nnx.Module):
     `[E, out]`.
 
     Args:
+      in_features, hidden_features: the width of the tokens, and that of one expert's hidden layer.
       normalize: whether the chosen experts' weights are scaled to sum to 1. By default they are,
         unless `top_k` is 1, where the router would then get no gradient from the result.
       scores: whether the experts' scores are the softmax of the router's result, or its sigmoids.
@@ -94,7 +95,8 @@ class MoE(nnx.Module):
       dispatch, capacity_factor, expert_axis: as in `jax_gemm.moe`.
       kernel_init, out_kernel_init: get the whole `[E, in, out]` shape.
       router_kernel_init, router_kernel_metadata: those of `router`.
-      All others: as in `MLP`.
+
+    All other arguments are as in `MLP`.
 
     >>> from flax import nnx
     >>> layer = jg.nnx.MoE(8, 16, num_experts=4, top_k=2, rngs=nnx.Rngs(0))
@@ -230,6 +232,7 @@ class MoE(nnx.Module):
     def __call__(
         self, inputs: jax.Array, out_sharding: OutSharding = None, *, return_dropped: bool = False
     ) -> tuple[Any, ...]:
+        """Returns `(y, balance)` for `[..., in_features]`, or `(y, balance, dropped)`."""
         for part in (self.gate, self.up, self.down):
             if not (part is None or isinstance(part, Experts) or is_packed(part)):
                 raise TypeError(

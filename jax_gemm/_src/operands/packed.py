@@ -61,7 +61,7 @@ class Format(NamedTuple):
 
 
 def _has_dtype(name: str, params: Params, form: Format) -> bool:
-    """A checkpoint of 0.1.0 may restore wider parameters than `pack` makes today."""
+    """A checkpoint of 0.1.0 may restore wider parameters than `pack` makes."""
     packed = dict(zip(params, form.dtypes, strict=False)).get(name, _WIDE[name])
     widened = packed if f"outer_{name}" in params else _WIDE[name]
     return params[name].dtype.name in (packed, widened)

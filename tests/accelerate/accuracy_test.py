@@ -152,6 +152,19 @@ class OwnDerivativeTest(backends.BackendTest):
         wanted = slope(oracle.wide(x) @ oracle.wide(w)) @ oracle.wide(w).T
         oracle.assert_close(jax.jit(jax.value_and_grad(fast))(x)[1], wanted)
 
+    def test_a_look_alike_keeps_its_second_derivative(self):
+        """Its rule has relu's tangent, but computes the value with a function of another slope."""
+        self.use("cpu")
+        steep = with_slope(jax.nn.relu.fun, lambda z, dz: 2 * dz)
+        own = jax.custom_jvp(jax.nn.relu.fun)
+        own.defjvp(lambda z, dz: (steep(*z), lax.select(z[0] > 0, dz[0], lax.full_like(dz[0], 0))))
+
+        x, w = Random()(32, 16), Random(1)(16, 16)
+        slope = jax.grad(self.accelerate(lambda x: (own(x @ w) ** 2).sum()))
+        _, found = jax.jit(lambda x: jax.jvp(slope, (x,), (x,)))(x)
+        z = oracle.wide(x) @ oracle.wide(w)
+        oracle.assert_close(found, 4 * np.maximum(z, 0) @ oracle.wide(w).T)
+
     def test_a_rule_that_refuses_to_run_does_not_stop_a_forward_pass(self):
         self.use("cpu")
 

@@ -70,7 +70,7 @@ def pytest_collection_finish():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     ids = [x.instance.id() for x in items if isinstance(x.instance, parameterized.TestCase)]
-    sample.LEFT_OUT.update(sample.leave_out(ids, sample.ONE_IN))
+    sample.LEFT_OUT.update(sample.leave_out(ids, sample.SIZE))
 
 
 @pytest.fixture(autouse=True, scope="module")

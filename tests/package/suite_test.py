@@ -63,16 +63,17 @@ class InstructionSetTest(parameterized.TestCase):
 
 
 class SampleTest(parameterized.TestCase):
-    def test_each_function_keeps_a_case_of_each_xla_back_end(self):
+    def test_each_function_keeps_cases_of_each_back_end(self):
         groups = (
             [f"m.T.test_many{i} (backend='xla', n={i})" for i in range(9)],
             [f"m.T.test_many{i} (backend='xla-ragged_dot', n={i})" for i in range(9, 11)],
             [f"m.T.test_many{i} (backend='cpu', n={i})" for i in range(11, 16)],
             ["m.T.test_one0 ('xla')"],
-            ["m.T.test_plain"],
+            [f"m.T.test_few{i} ('host-sm90', {i})" for i in range(2)],
+            [f"m.T.test_plain{i} ({i})" for i in range(7)],
         )
         ids = [case for group in groups for case in group]
         left_out = sample.leave_out(ids, 4)
-        self.assertEqual([len(set(group) - left_out) for group in groups], [3, 1, 5, 1, 1])
+        self.assertEqual([len(set(group) - left_out) for group in groups], [1, 1, 4, 1, 2, 7])
         self.assertEqual(sample.leave_out(reversed(ids), 4), left_out)
-        self.assertEmpty(sample.leave_out(ids, 1))
+        self.assertEmpty(sample.leave_out(ids, 0))

@@ -141,9 +141,9 @@ class BackendTest(parameterized.TestCase):
     def use(self, backend, *, must_run=True):
         if backend in SKIPPED or (backend == RAGGED_DOT and "xla" in SKIPPED):
             self.skipTest(f"JAX_GEMM_TEST_SKIP names {backend}")
+        if self.id() in sample.LEFT_OUT:
+            self.skipTest("JAX_GEMM_TEST_SAMPLE leaves out this case")
         family, _, variant = backend.partition("-")
-        if family == "xla" and self.id() in sample.LEFT_OUT:
-            self.skipTest("JAX_GEMM_TEST_SAMPLE_XLA leaves out this case")
         self.backend = "cuda" if family == "host" else family
         self.config = jg.Config(backend=self.backend)
         device = gpu() if family == "cuda" else jax.devices("cpu")[0]

@@ -270,6 +270,7 @@ LEFT = {
     "rounded_to_fp8": (lambda x, q, s: x @ (f(q) * s).astype(jnp.float8_e3m4).astype(F32), ""),
     "truncated": (lambda x, q, s: x @ f((f(q) * s).astype(np.int32)), ""),
     "reciprocal": (lambda x, q, s: x @ (s / f(q)), ""),
+    "subtracted_from_a_number": (lambda x, q, s: x @ ((3 - f(q)) * s), ""),
     "skipped": (in_a_scope, ""),
 }
 

@@ -53,6 +53,9 @@ LOOKALIKES = {
     "zeroed by another mask": lambda x, z: jnp.where(
         z[0] > 0, softmax(jnp.where(z[1] > 0, x, -jnp.inf)), 0
     ),
+    "refilled with another number": lambda x, z: jnp.where(
+        (mask := z[0] > 0), softmax(jnp.where(mask, x, -jnp.inf)), 0.5
+    ),
     "transposed in between": lambda x, z: (
         (e := jnp.exp(x - x.max(1, keepdims=True))).T / e.sum(1, keepdims=True)
     ),

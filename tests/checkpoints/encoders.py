@@ -155,13 +155,17 @@ def _tiles(rng, shape, dtype, tile):
     return values, scale, values.astype(np.float64) * per_weight(scale, shape, *tile)
 
 
-def unpacked(rng, shape, dtype, tile=None, symmetric=True):
+def unpacked(rng, shape, dtype, tile=None, symmetric=True, scattered=False):
     """With one scale for a matrix, unless a `tile` is given."""
     values, scale, weights = _tiles(rng, shape, dtype, tile or shape[-2:])
     arrays = {"weight": values, "weight_scale": scale if tile else scale[..., 0]}
     if not symmetric:
         zeros = arrays["weight_zero_point"] = rng.integers(-128, 128, scale.shape, np.int8)
         weights -= per_weight(zeros * scale.astype(np.float64), shape, *tile)
+    if scattered:
+        arrays["weight_g_idx"], arrays["weight"], weights = _scattered(
+            rng, shape, tile[1], values, weights
+        )
     return Layer("from_compressed_tensors", arrays, {}, weights)
 
 

@@ -54,9 +54,14 @@ class ValuesTest(parameterized.TestCase):
         stored = layer(name, shape, **options)
         assert_exact(stored.convert(**changes), stored.weights)
 
-    @parameterized.parameters(("gptq", "g_idx"), ("compressed int4", "weight_g_idx"))
-    def test_scattered_groups_are_sorted_on_request(self, name, key):
-        stored = layer(name, (2, 8, 160), scattered=True)
+    @parameterized.parameters(
+        ("gptq", "g_idx", {}),
+        ("compressed int4", "weight_g_idx", {}),
+        ("compressed int8", "weight_g_idx", {"tile": (1, 32)}),
+        ("compressed fp8", "weight_g_idx", {"tile": (1, 32)}),
+    )
+    def test_scattered_groups_are_sorted_on_request(self, name, key, options):
+        stored = layer(name, (2, 8, 160), scattered=True, **options)
         with self.assertRaisesRegex(ValueError, "desc_act.*reorder=True"):
             stored.convert()
         order = np.argsort(stored.arrays[key], stable=True)[:, None]

@@ -129,6 +129,20 @@ class HalfKernelTest(DecodingTest):
         self.assertIn(expected, gemm.kernel)
 
 
+class OffsetTest(DecodingTest):
+    @parameterized.product(backend=("host-sm80", "cuda"), dtype=("bfloat16", "float32"))
+    def test_a_route_that_adds_no_offsets_is_passed_over(self, backend, dtype):
+        """The tensor-core kernel would take these products, but for their offsets."""
+        self.use(backend)
+        x, values = Random()(40, 96, dtype=dtype), integers(Random(1), "int8", 96, 32)
+        scale, offset = Random(2)(3, 32, scale=0.01), Random(3)(3, 32)
+        w = jg.pack(jg.QArray(values, scale, offset=offset))
+        floats = values * oracle.wide(scale).repeat(32, 0) + offset.repeat(32, 0)
+        config = jg.Config("cuda", max_workspace=0)
+        y = jg.matmul(x, w, preferred_element_type="float32", config=config)
+        assert_accurate(y, oracle.matmul(x, floats))
+
+
 class SliceTest(DecodingTest):
     @parameterized.parameters(
         ("int8", "bfloat16", 1, 4096, 4096, SHORT, 128),

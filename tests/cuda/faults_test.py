@@ -31,6 +31,8 @@ class FaultTest(backends.BackendTest):
         (100, 130201, 1),
         (100, 130202, 66),
         (100, 130300, 66),
+        (110, 130100, 1),
+        (110, 130101, 66),
         (120, 130100, 66),
     )
     def test_algorithm_66_is_avoided_where_it_meets_tensor_memory(self, sm, version, algorithm):

@@ -122,6 +122,16 @@ class FormatsTest(backends.BackendTest):
             y = self.matmul(np.ones((1, 64), "float32"), w)
             assert_same_bits(y, (256 * wide(scale[:1])).astype("float32"))
 
+    @parameterized.product(backend=BACKENDS)
+    def test_the_greatest_exponent_is_nan(self, backend):
+        self.use(backend)
+        scale = np.uint8([[127, 255, 127], [127, 127, 128]]).view(jnp.float8_e8m0fnu)
+        # QArray refuses such a scale unless it is traced.
+        w = jax.jit(lambda s: jg.pack(jg.QArray(np.ones((64, 3), jnp.float4_e2m1fn), s)))(scale)
+        for rows in (1, 40):
+            y = self.matmul(np.ones((rows, 64), "float32"), w)
+            np.testing.assert_array_equal(y, [[64, np.nan, 96]] * rows)
+
     @parameterized.product(
         backend=[x for x in BACKENDS if x.startswith("cpu")],
         kind=("q4_k", "q4_k int8", "q6_k int8"),

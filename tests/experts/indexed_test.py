@@ -52,9 +52,11 @@ class IndexedTest(backends.BackendTest):
         y = self.moe(x, w_in, w_out, ids, np.ones(ids.shape))
         oracle.assert_same_bits(y[order], self.ragged_dot(hidden, w_out, sizes))
 
-    def test_mapped_routings_share_their_weights_gradient(self):
+    # With many tokens, a chunk of the sum begins in the middle of one routing's rows.
+    @parameterized.parameters(40, 900)
+    def test_mapped_routings_share_their_weights_gradient(self, tokens):
         self.use("cpu")
-        case = Case.drawn((3, 40), 2, 4, (21, 9, 5), "bfloat16")
+        case = Case.drawn((3, tokens), 2, 4, (21, 9, 5), "bfloat16")
 
         def mapped(x, expert_ids, weights, **experts):
             layer = lambda x, ids, p: self.moe(x, expert_ids=ids, weights=p, **experts)  # noqa: E731

@@ -71,6 +71,12 @@ class MoETest(backends.BackendTest):
         jg.nnx.for_inference(layer := pickle.loads(pickle.dumps(layer)))
         oracle.assert_close(layer(X), meant(params))
 
+    def test_a_bias_that_makes_every_rank_negative_changes_no_choice(self):
+        self.use("cpu")
+        layer = deepseek()
+        layer.selection_bias[...] -= 2
+        oracle.assert_close(layer(X), meant(parameters_of(layer)))
+
     def test_the_bias_follows_the_load_only_in_training(self):
         layer, call = deepseek(selection_bias_rate=0.01), nnx.jit(lambda layer: layer(X))
         loads = np.bincount(routing(parameters_of(layer))[1].ravel(), minlength=8)

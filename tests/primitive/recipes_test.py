@@ -91,6 +91,19 @@ class RecipeTransformTest(backends.BackendTest):
             for got, want in zip(found, expected, strict=True):
                 assert_accurate(got[i], want)
 
+    def test_the_blocks_of_a_group_run_on_through_a_batch(self):
+        """In the last example, every group's three rows straddle two blocks of 32."""
+        x, w, dy = self.arrays((11, 12, 8), (4, 8, 5), (11, 12, 5))
+        layer = jax.vmap(functools.partial(self.ragged_dot, recipe="mxfp8"), (0, None, 0))
+        sizes = np.full((11, 4), 3)
+        *_, dw = jax.jit(functools.partial(step, lambda x, w: layer(x, w, sizes)))(x, w, dy)
+
+        def by_group(rows):
+            return rows.reshape(11, 4, 3, -1).swapaxes(0, 1).reshape(132, -1)
+
+        expected = recipe_oracle.ragged(by_group(x), w, sizes.sum(0), by_group(dy), "mxfp8")
+        assert_accurate(dw, expected[2])
+
     @parameterized.parameters(
         ("fp8", "scan"), ("mxfp8", "checkpoint"), ("int8", "policy"), ("fp8_block", "eager")
     )

@@ -70,10 +70,11 @@ class SampleTest(parameterized.TestCase):
             [f"m.T.test_many{i} (backend='cpu', n={i})" for i in range(11, 16)],
             ["m.T.test_one0 ('xla')"],
             [f"m.T.test_few{i} ('host-sm90', {i})" for i in range(2)],
-            [f"m.T.test_plain{i} ({i})" for i in range(7)],
+            [f"m.T.test_plain{i} ({i})" for i in range(20)],
+            [f"m.T.test_named_{i}" for i in range(20)],
         )
         ids = [case for group in groups for case in group]
         left_out = sample.leave_out(ids, 4)
-        self.assertEqual([len(set(group) - left_out) for group in groups], [1, 1, 4, 1, 2, 7])
+        self.assertEqual([len(set(group) - left_out) for group in groups], [1, 1, 4, 1, 2, 12, 20])
         self.assertEqual(sample.leave_out(reversed(ids), 4), left_out)
         self.assertEmpty(sample.leave_out(ids, 0))

@@ -1,8 +1,9 @@
 """Chooses the cases of a run with JAX_GEMM_TEST_SAMPLE=N, which has to end in limited time.
 
-Every test function keeps N cases for each back end that it forces. For XLA it keeps one, because
-XLA generates code for each product, which is slow. Cases that name no back end all run. The choice
-depends only on the names of the cases, so it is the same on every machine and in every worker.
+Every test function keeps N cases for each back end among its parameters. For XLA it keeps one,
+because XLA generates code for each product, which is slow. If its parameters name no back end, it
+keeps 3N. A case is left out only once it forces a back end, so the cheap tests of errors all run.
+The choice depends only on the names of the cases, so it is the same on every machine.
 """
 
 import collections
@@ -24,12 +25,14 @@ def leave_out(ids, size):
     cases = collections.defaultdict(list)
     for case in ids:
         name, _, parameters = case.partition(" ")
-        if backend := re.search(r"'((cpu|host|cuda|xla)(-\w+)?)'", parameters):
+        if parameters:
+            backend = re.search(r"'((cpu|host|cuda|xla)(-\w+)?)'", parameters)
             # A hash mixes the other parameters, where the first cases would share most of them.
             rank = hashlib.sha256(name.encode()).digest()
-            cases[name.rstrip("0123456789"), backend[1]].append((rank, case))
-    return {
-        case
-        for (_, backend), found in cases.items()
-        for _, case in sorted(found)[1 if backend.startswith("xla") else size :]
-    }
+            cases[name.rstrip("0123456789"), backend and backend[1]].append((rank, case))
+
+    left_out = set()
+    for (_, backend), found in cases.items():
+        kept = 3 * size if backend is None else 1 if backend.startswith("xla") else size
+        left_out.update(case for _, case in sorted(found)[kept:])
+    return left_out

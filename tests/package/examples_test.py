@@ -5,6 +5,7 @@ import re
 from absl.testing import parameterized
 
 from tests.support import backends
+from tests.support.required import import_or_skip
 
 
 def run(name, *args):
@@ -26,6 +27,7 @@ class ExamplesTest(parameterized.TestCase):
         self.assertLess(abs(float(re.search(r"int8 ends (\S+)%", result.stdout)[1])), 2)
 
     def test_lora_explains_a_bad_file(self):
+        import_or_skip("flax")
         result = run("lora", "no such file")
         self.assertEqual(result.returncode, 1)
         self.assertIn("Cannot read", result.stderr)
